@@ -1,0 +1,51 @@
+"""Finds a CUDA compiler: an installed toolkit, or else NVIDIA's wheels."""
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+OLDEST_MAJOR = 13
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    nvcc: Path
+    version: str
+    root: Path  # holds include/ and the static runtime
+
+    @property
+    def include_dirs(self) -> list[Path]:
+        return [self.root / "include", self.root / "include/cccl"]
+
+    @property
+    def library_dirs(self) -> list[Path]:
+        return [self.root / "lib", self.root / "lib64"]
+
+    def machine_codes(self) -> list[str]:
+        """The architectures it compiles for, as sm_80 and so on."""
+        return subprocess.check_output([self.nvcc, "--list-gpu-code"], text=True).split()
+
+
+def system_toolkit() -> Toolkit | None:
+    """The first recent enough toolkit in CUDA_HOME, on PATH or in the installer's default place."""
+    home = os.environ.get("CUDA_HOME")
+    candidates = [home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"]
+    programs = (shutil.which(candidate) for candidate in candidates if candidate)
+    toolkits = (inspect_nvcc(Path(program)) for program in programs if program)
+    return next(filter(None, toolkits), None)
+
+
+def inspect_nvcc(nvcc: Path) -> Toolkit | None:
+    """The toolkit behind `nvcc`, or None if it is too old or does not run."""
+    # The program may be a wrapper script, so its own path says nothing about the toolkit's.
+    steps = subprocess.run(
+        [nvcc, "-dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True
+    ).stderr
+    version = re.search(r"__CUDACC_VER_MAJOR__=(\d+) -D__CUDACC_VER_MINOR__=(\d+)", steps)
+    include = re.search(r'INCLUDES="-I([^"]+)"', steps)
+    if version is None or include is None or int(version[1]) < OLDEST_MAJOR:
+        return None
+    return Toolkit(nvcc, f"{version[1]}.{version[2]}", Path(include[1]).parent.resolve())
