@@ -22,7 +22,8 @@ def build_library(destination: Path) -> None:
     """Compiles what is out of date, and copies the library to `destination` if it differs."""
     options = read_options(find_families(ROOT))
     toolkit = _toolkit_for(options)
-    ninja = shutil.which("ninja") or installed_file("ninja", "bin/ninja")
+    # Not whichever is on PATH: one ninja version discards another's log and rebuilds everything.
+    ninja = installed_file("ninja", "bin/ninja")
     print(
         f"hpc_ops: building [{' '.join(options.families)}] for "
         f"[{' '.join(map(str, options.targets))}] with CUDA {toolkit.version} ({toolkit.nvcc})",

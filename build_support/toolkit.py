@@ -1,4 +1,4 @@
-"""Finds a CUDA compiler: an installed toolkit, or else NVIDIA's wheels."""
+"""Finds a CUDA toolkit, and the headers and libraries that belong to an nvcc."""
 
 import os
 import re
@@ -30,11 +30,10 @@ class Toolkit:
 
 
 def system_toolkit() -> Toolkit | None:
-    """The first recent enough toolkit in CUDA_HOME, on PATH or in the installer's default place."""
+    """A recent enough toolkit: in CUDA_HOME if that is set, else on PATH or in its usual place."""
     home = os.environ.get("CUDA_HOME")
-    candidates = [home and f"{home}/bin/nvcc", "nvcc", "/usr/local/cuda/bin/nvcc"]
-    programs = (shutil.which(candidate) for candidate in candidates if candidate)
-    toolkits = (inspect_nvcc(Path(program)) for program in programs if program)
+    candidates = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    toolkits = (inspect_nvcc(Path(program)) for program in map(shutil.which, candidates) if program)
     return next(filter(None, toolkits), None)
 
 
