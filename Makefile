@@ -58,5 +58,5 @@ $(VENV)/.has-torch:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit(\
 	  f"hpc_ops: error: PYTHON: expected Python 3.11 or later, got {sys.version}")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip show -qq torch || $(BIN)/python -m pip install torch==$(TORCH_VERSION)
+	$(BIN)/python -m pip show -qq torch || $(BIN)/python -m pip install 'torch==$(TORCH_VERSION)'
 	@touch $@
