@@ -67,6 +67,7 @@ def ninja_file(sources: list[Path], options: Options, toolkit: Toolkit, cutlass:
         *_HOST_FLAGS,
         "-Wall",
         "-Wextra",
+        "-Wno-missing-field-initializers",  # leaving trailing members zero is the C API's idiom
         "-DPy_LIMITED_API=0x030B0000",
         *_system_includes([cutlass, *toolkit.include_dirs, sysconfig.get_path("include")]),
     ]

@@ -14,7 +14,7 @@ _FUNCTION = re.compile(
     r"(?P<loads>\d+) bytes spill loads(?:\n.*Used (?P<registers>\d+) registers)?"
 )
 _SLOWDOWN = re.compile(r"^.*(?:wgmma.*serialized|setmaxnreg.*ignored).*$", re.MULTILINE)
-_NAME_NOISE = re.compile(r"^void |hpc_ops::|\(anonymous namespace\)::|__nv_")
+_NAME_NOISE = re.compile(r"^void |hpc::|\(anonymous namespace\)::|__nv_")
 
 
 @dataclass(frozen=True)
