@@ -31,7 +31,7 @@ def test_a_small_error_everywhere_fails_on_rms(exact):
 def test_the_allowance_follows_stock(exact):
     stock = (exact + 0.01).float()
     assert_accurate((exact + 0.019).float(), stock, exact)
-    with pytest.raises(AssertionError, match="at most 0.02"):
+    with pytest.raises(AssertionError, match=r"at most 0\.02"):
         assert_accurate((exact + 0.021).float(), stock, exact)
 
 
