@@ -1,0 +1,1 @@
+"""Benchmarks of hpc_ops against its peers. Each module here is a family of cases."""

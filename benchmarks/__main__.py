@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.runner.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Finds, checks, times and reports the cases that the families declare."""
