@@ -1,0 +1,1 @@
+"""What every family shares: op definition, routing, planning, settings and the launcher."""

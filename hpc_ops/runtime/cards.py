@@ -1,0 +1,64 @@
+"""What planners may know about a GPU."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from hpc_ops.runtime import library
+
+CLUSTER_SIZES = (1, 2, 4, 8)
+# What a block may use on every supported card: sm_86 and sm_89 have the least.
+PORTABLE_SHARED_BYTES = 99 * 1024
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int
+    # For each of CLUSTER_SIZES that the card has, the clusters that run at once when a block
+    # fills a multiprocessor. A cluster cannot span GPCs, so this is not a plain division.
+    resident_clusters: tuple[int, ...]
+
+    @property
+    def is_hopper(self) -> bool:
+        """Whether the sm_90a kernels run here: they are not forward compatible."""
+        return self.capability == (9, 0)
+
+    @property
+    def cluster_sizes(self) -> tuple[int, ...]:
+        return CLUSTER_SIZES[: len(self.resident_clusters)]
+
+    def clusters(self, size: int) -> int:
+        return self.resident_clusters[CLUSTER_SIZES.index(size)]
+
+    def portable(self) -> "Card":
+        """This card, held to what every supported card can do."""
+        return Card((8, 0), self.multiprocessors, PORTABLE_SHARED_BYTES, (self.multiprocessors,))
+
+
+@cache
+def card(device: int) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    capability = (properties.major, properties.minor)
+    resident = [properties.multi_processor_count]
+    if capability == (9, 0):
+        resident += [library.launch("resident_clusters", device, n) for n in CLUSTER_SIZES[1:]]
+    return Card(capability, resident[0], properties.shared_memory_per_block_optin, tuple(resident))
+
+
+_has_kernels: dict[int, bool] = {}
+
+
+def has_kernels(device: int) -> bool:
+    """Whether the card is an NVIDIA one from Ampere on."""
+    if device not in _has_kernels:
+        _has_kernels[device] = torch.version.hip is None and (
+            # Fake CUDA tensors exist on machines that have no card to ask.
+            not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
+        )
+    return _has_kernels[device]
+
+
+# What torch.compiler.assume_constant_result sets; calling it would import all of Dynamo.
+has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]

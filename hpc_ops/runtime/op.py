@@ -1,0 +1,132 @@
+"""The one way to define an op: a `torch.library` op, and a direct eager path to the same code."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpc_ops._version import __version__
+from hpc_ops.runtime import config, routing
+from hpc_ops.runtime.errors import bad_argument
+
+_library = torch.library.Library("hpc_ops", "DEF")
+
+# The compile cache does not hash Python backward formulas, and would serve an old release's.
+torch.compiler.config.cache_key_tag += f" hpc_ops-{__version__}"
+
+
+class Gradient(NamedTuple):
+    """`save(ctx, inputs, output)` and `backward(ctx, *grads)`, as for `register_autograd`.
+
+    The gradient of an unused output is None. `backward` calls ops through `Op.in_backward`.
+    """
+
+    save: Callable[..., None]
+    backward: Callable[..., Any]
+
+
+class Op:
+    """An op, from its schema and three functions of the schema's arguments, all positional.
+
+    `outputs(*args)` checks the arguments and returns the empty outputs. It is also the fake
+    function, so it reads no data or pointer, and its strides depend on the inputs alone.
+    `kernel(outputs, *args)` plans and launches. The first argument is a tensor.
+    `reference(*args)` computes the same outputs in differentiable stock torch.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        *,
+        outputs: Callable[..., Any],
+        kernel: Callable[..., None],
+        reference: Callable[..., Any],
+        gradient: Gradient | None = None,
+    ) -> None:
+        self.name = schema.partition("(")[0]
+        self.outputs = outputs
+        self.kernel = kernel
+        self.reference = reference
+        self.gradient = gradient
+
+        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+        _library.define(schema, tags=tags)
+        self.registered = getattr(torch.ops.hpc_ops, self.name).default
+        _library.impl(self.name, self._run_dispatched, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.registered, outputs, lib=_library)
+        if gradient is not None:
+            self._register_gradient(gradient)
+
+    def __call__(self, *args: Any) -> Any:
+        """Runs the op on tensors in which `routing.obstacle` has found nothing."""
+        if routing.is_traced():
+            return self.registered(*args)
+        if self.gradient and torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return self._apply(*args)
+        return self._run(*args)
+
+    def in_backward(self, *args: Any) -> Any:
+        """Runs the op on whatever autograd delivers, and keeps double backward right."""
+        reason = routing.obstacle(args)
+        needs_formula = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        if reason is None and needs_formula and self.gradient is None:
+            reason = "it is being differentiated again"
+        if reason is None:
+            return self(*args)
+        routing.announce_reference(self.name, reason, args)
+        return self.reference(*args)
+
+    def _run(self, *args: Any) -> Any:
+        outputs = self.outputs(*args)
+        if not args[0].is_cuda:
+            self._stand_in(outputs, *args)
+        elif config.current.nvtx:
+            with torch.cuda.nvtx.range(f"hpc_ops::{self.name}"):
+                self.kernel(outputs, *args)
+        else:
+            self.kernel(outputs, *args)
+        return outputs
+
+    def _run_dispatched(self, *args: Any) -> Any:
+        # Anyone can call a registered op, and a pointer into another device would crash the kernel.
+        device = args[0].device
+        for position, value in enumerate(args):
+            if isinstance(value, Tensor) and value.device != device:
+                argument = self.registered._schema.arguments[position].name
+                raise bad_argument(self.name, argument, f"be on {device}", value.device)
+        return self._run(*args)
+
+    def _stand_in(self, outputs: Any, *args: Any) -> None:
+        """Serves other devices, where an exported program may be moved."""
+        with torch.autocast(args[0].device.type, enabled=False):
+            results = self.reference(*args)
+        if isinstance(outputs, Tensor):
+            outputs, results = (outputs,), (results,)
+        for output, result in zip(outputs, results, strict=True):
+            if output is not None:
+                output.copy_(result)
+
+    def _register_gradient(self, gradient: Gradient) -> None:
+        def save(ctx: Any, inputs: Any, output: Any) -> None:
+            ctx.set_materialize_grads(False)
+            gradient.save(ctx, inputs, output)
+
+        def forward(ctx: Any, *args: Any) -> Any:
+            output = self._run(*args)
+            save(ctx, args, output)
+            return output
+
+        def backward(ctx: Any, *grads: Tensor | None) -> Any:
+            if all(grad is None for grad in grads):
+                return (None,) * len(ctx.needs_input_grad)
+            return gradient.backward(ctx, *grads)
+
+        torch.library.register_autograd(self.registered, backward, setup_context=save, lib=_library)
+        function = type(
+            "HpcOps" + self.name.title().replace("_", ""),
+            (torch.autograd.Function,),
+            {"forward": staticmethod(forward), "backward": staticmethod(backward)},
+        )
+        # Function.apply's Python layer only serves torch.func, which never gets this far.
+        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[arg-type]

@@ -1,0 +1,175 @@
+"""Decides whether a call can run on the kernels, or must go to stock torch (the reference)."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import wraps
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from hpc_ops.runtime import cards, config, plans
+from hpc_ops.runtime.errors import check_choice
+from hpc_ops.runtime.planner import strict_error, without_config
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32)
+
+# Sends CPU tensors through the ops too, where each op's reference stands in for its kernel, so
+# that schemas, fakes, autograd formulas and compilation can be tested without a GPU.
+ops_take_cpu_tensors = False
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_TRACING_TYPES = (FakeTensor, FunctionalTensor)
+_has_storage = torch._C._has_storage
+
+
+class Unsupported(NamedTuple):
+    """Returned by the body of a public function, to hand the call to stock torch."""
+
+    reason: str
+
+
+def is_traced() -> bool:
+    """Whether something is watching the dispatcher, and so must see a registered op."""
+    return bool(
+        is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or is_in_torch_dispatch_mode()
+        or torch._C._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def obstacle(values: Iterable[Any]) -> str | None:
+    """Why the kernels cannot take the tensors among `values`, if they cannot."""
+    # These come first even when compiling: a registered op would silently drop the tangents.
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode AD is active"
+    eager = not is_dynamo_compiling()
+    device = None
+    for value in values:
+        if not isinstance(value, Tensor):
+            continue
+        if type(value) not in _PLAIN_TYPES and not (type(value) in _TRACING_TYPES and is_traced()):
+            return f"{type(value).__name__} is a tensor subclass"
+        if not value.is_cuda and not (ops_take_cpu_tensors and value.is_cpu):
+            return f"a tensor is on the {value.device.type} device"
+        if value.is_nested or not (_has_storage(value) if eager else value.layout == torch.strided):
+            return "a tensor is nested, sparse or batched by vmap"
+        if eager and (value.is_neg() or value._is_zerotensor()):
+            return "a tensor's values are implied and not stored"
+        if device is None:
+            device = value.get_device()
+        elif device != value.get_device():
+            return "the tensors are on different devices"
+    if device is None:
+        return "no argument is a tensor"
+    if device >= 0 and not cards.has_kernels(device):
+        return "the card is not an NVIDIA one from Ampere on"
+    return None
+
+
+def announce_reference(op: str, reason: str, values: Iterable[Any]) -> None:
+    """Enforces `strict` and informs `explain`, before stock torch takes a call."""
+    if config.current.strict and any(isinstance(v, Tensor) and v.is_cuda for v in values):
+        raise strict_error(plans.Plan("reference", reason, op=op))
+    if not is_compiling() and plans.is_watched():
+        plans.report(plans.Plan("reference", reason, vendor=True, op=op))
+
+
+def public(
+    stock: Callable[..., Any],
+    *,
+    algorithms: Sequence[str],
+    dtypes: Collection[torch.dtype] = FLOAT_DTYPES,
+    autocast: Literal["lower", "fp32"] | None = None,
+) -> Callable[[Callable[P, R | Unsupported]], Callable[P, R]]:
+    """Makes a public function from a body that calls ops, and its formula in stock torch.
+
+    The body sees only dense CUDA tensors on one card, already cast for autocast, the first of
+    them in one of `dtypes`. Every other call goes to `stock`, without its `algorithm=`.
+    """
+
+    def decorate(body: Callable[P, R | Unsupported]) -> Callable[P, R]:
+        name = body.__name__
+
+        def routed(*args: Any, **kwargs: Any) -> Any:
+            values = (*args, *kwargs.values()) if kwargs else args
+            if not is_dynamo_compiling() and has_torch_function(values) and _is_overridden(values):
+                return handle_torch_function(routed, values, *args, **kwargs)
+            if kwargs and (algorithm := kwargs.get("algorithm")) is not None:
+                known = without_config(algorithm) if isinstance(algorithm, str) else algorithm
+                check_choice(name, "algorithm", known, algorithms)
+            reason = obstacle(values)
+            if reason is None:
+                first = args[0] if args and isinstance(args[0], Tensor) else _first_tensor(values)
+                cast_to = None
+                if autocast and torch._C._is_any_autocast_enabled():
+                    cast_to = _autocast_dtype(autocast, first.device.type)
+                dtype = cast_to if cast_to and _is_castable(first) else first.dtype
+                if dtype not in dtypes:
+                    reason = f"there is no kernel for {dtype}"
+                else:
+                    if cast_to:
+                        args = tuple(_cast(value, cast_to) for value in args)
+                        kwargs = {k: v if k == "out" else _cast(v, cast_to) for k, v in kwargs.items()}
+                    result = body(*args, **kwargs)
+                    if not isinstance(result, Unsupported):
+                        return result
+                    reason = result.reason
+            announce_reference(name, reason, values)
+            return stock(*args, **{k: v for k, v in kwargs.items() if k != "algorithm"})
+
+        # Dynamo counts recompilations by code object, so the functions must not share one.
+        routed.__code__ = routed.__code__.replace(co_name=name)
+        routed.algorithms = tuple(algorithms)  # type: ignore[attr-defined]
+        wraps(body)(routed)
+        return routed
+
+    return decorate
+
+
+def _is_overridden(values: Iterable[Any]) -> bool:
+    """True for modes and fx proxies. Subclasses know torch's functions, not ours: they get those."""
+    return not any(
+        isinstance(value, Tensor) and type(value) not in _PLAIN_TYPES + _TRACING_TYPES
+        for value in values
+    )
+
+
+def _first_tensor(values: Iterable[Any]) -> Tensor:
+    return [value for value in values if isinstance(value, Tensor)][0]  # noqa: RUF015
+
+
+def _autocast_dtype(policy: str, device_type: str) -> torch.dtype | None:
+    if not torch.is_autocast_enabled(device_type):
+        return None
+    if policy == "lower":
+        return torch.get_autocast_dtype(device_type)
+    # torch widens these ops on CUDA alone.
+    return torch.float32 if device_type == "cuda" else None
+
+
+def _is_castable(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return value.to(dtype) if _is_castable(value) else value
+
+
+def widening_of(aten_op: str) -> Literal["fp32"] | None:
+    """The autocast policy of an op that some torch versions run in fp32 and others leave alone."""
+    widened = torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{aten_op}", "AutocastCUDA")
+    return "fp32" if widened else None
