@@ -1,0 +1,15 @@
+"""CUDA kernels for PyTorch, as drop-in functions and modules."""
+
+# ruff: noqa: F401, F403
+from hpc_ops import nn, profiling, random
+from hpc_ops._version import __version__
+from hpc_ops.channel_norm import *
+from hpc_ops.elementwise import *
+from hpc_ops.gemm import *
+from hpc_ops.models import *
+from hpc_ops.moe import *
+from hpc_ops.reduction import *
+from hpc_ops.runtime.config import current_settings, settings
+from hpc_ops.runtime.errors import KernelsNotBuiltError, StrictError
+from hpc_ops.runtime.plans import Plan, algorithms, candidates, explain, plan
+from hpc_ops.selection import *
