@@ -21,6 +21,8 @@ class Activation(NamedTuple):
     stock_gradient: Callable[[Tensor, Tensor], Tensor]
     # Whether the gradient needs the input saved. If not, the output serves.
     saves_input: bool
+    # The stock function again, writing into `out=`.
+    stock_into: Callable[..., Tensor]
 
 
 def _silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
@@ -29,18 +31,25 @@ def _silu_gradient(grad: Tensor, x: Tensor) -> Tensor:
     return grad * gate * (1 + x * (1 - gate))
 
 
+def _relu_gradient(grad: Tensor, y: Tensor) -> Tensor:
+    return aten.threshold_backward(grad, y, 0)
+
+
+def _gelu(code: int, approximate: str) -> Activation:
+    forward, gradient, into = (
+        partial(function, approximate=approximate)
+        for function in (F.gelu, aten.gelu_backward, aten.gelu.out)
+    )
+    return Activation(code, forward, gradient, True, into)
+
+
 ACTIVATIONS = {
-    None: Activation(0, lambda x: x, lambda grad, _: grad, False),
-    "relu": Activation(1, F.relu, lambda grad, y: aten.threshold_backward(grad, y, 0), False),
-    "gelu": Activation(2, F.gelu, aten.gelu_backward, True),
-    "gelu_tanh": Activation(
-        3,
-        partial(F.gelu, approximate="tanh"),
-        partial(aten.gelu_backward, approximate="tanh"),
-        True,
-    ),
-    "silu": Activation(4, F.silu, _silu_gradient, True),
-    "sigmoid": Activation(5, torch.sigmoid, aten.sigmoid_backward, False),
+    None: Activation(0, lambda x: x, lambda grad, _: grad, False, lambda x, out: out.copy_(x)),
+    "relu": Activation(1, F.relu, _relu_gradient, False, partial(torch.clamp_min, min=0)),
+    "gelu": _gelu(2, "none"),
+    "gelu_tanh": _gelu(3, "tanh"),
+    "silu": Activation(4, F.silu, _silu_gradient, True, aten.silu.out),
+    "sigmoid": Activation(5, torch.sigmoid, aten.sigmoid_backward, False, torch.sigmoid),
 }
 
 

@@ -7,6 +7,7 @@ import torch
 
 from hpc_ops.runtime import library
 
+HOPPER = (9, 0)
 CLUSTER_SIZES = (1, 2, 4, 8)
 # What a block may use on every supported card: sm_86 and sm_89 have the least.
 PORTABLE_SHARED_BYTES = 99 * 1024
@@ -23,7 +24,7 @@ class Card(NamedTuple):
     @property
     def is_hopper(self) -> bool:
         """Whether the sm_90a kernels run here: they are not forward compatible."""
-        return self.capability == (9, 0)
+        return self.capability == HOPPER
 
     @property
     def cluster_sizes(self) -> tuple[int, ...]:
@@ -42,23 +43,31 @@ def card(device: int) -> Card:
     properties = torch.cuda.get_device_properties(device)
     capability = (properties.major, properties.minor)
     resident = [properties.multi_processor_count]
-    if capability == (9, 0):
+    if capability == HOPPER:
         resident += [library.launch("resident_clusters", device, n) for n in CLUSTER_SIZES[1:]]
     return Card(capability, resident[0], properties.shared_memory_per_block_optin, tuple(resident))
 
 
-_has_kernels: dict[int, bool] = {}
+_capabilities: dict[int, tuple[int, int]] = {}
+
+
+def _capability(device: int) -> tuple[int, int]:
+    if device not in _capabilities:
+        # Fake CUDA tensors exist on machines that have no card to ask.
+        has_card = torch.cuda.is_available()
+        _capabilities[device] = torch.cuda.get_device_capability(device) if has_card else HOPPER
+    return _capabilities[device]
 
 
 def has_kernels(device: int) -> bool:
     """Whether the card is an NVIDIA one from Ampere on."""
-    if device not in _has_kernels:
-        _has_kernels[device] = torch.version.hip is None and (
-            # Fake CUDA tensors exist on machines that have no card to ask.
-            not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 0)
-        )
-    return _has_kernels[device]
+    return _capability(device) >= (8, 0) and torch.version.hip is None
+
+
+def is_hopper(device: int) -> bool:
+    return _capability(device) == HOPPER
 
 
 # What torch.compiler.assume_constant_result sets; calling it would import all of Dynamo.
 has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+is_hopper._dynamo_marked_constant = True  # type: ignore[attr-defined]

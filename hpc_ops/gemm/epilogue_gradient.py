@@ -1,0 +1,79 @@
+"""Backward of the epilogue, in one pass: through the activation, and summed for the bias."""
+
+import torch
+from torch import Tensor
+
+from hpc_ops.runtime import cards
+from hpc_ops.runtime.activations import ACTIVATIONS, activation_named
+from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
+from hpc_ops.runtime.layout import DTYPE_CODES, as_rows, ceil_div, rows_are_packed
+from hpc_ops.runtime.library import launch
+from hpc_ops.runtime.op import Op
+from hpc_ops.runtime.routing import HALF_DTYPES
+
+Outputs = tuple[Tensor | None, Tensor | None]
+
+_NAME = "linear_epilogue_backward"
+# A block of csrc/gemm/epilogue_gradient.cu: threads along a row, and rows in one step.
+_BLOCK_LANES, _STEP_ROWS = 16, 64
+_BLOCKS_PER_MULTIPROCESSOR = 16
+# Up to here, one block down each column beats a second launch.
+_SINGLE_PASS_ROWS = 256
+
+
+def _outputs(grad: Tensor, saved: Tensor | None, activation: str | None, sums: bool) -> Outputs:
+    activation_named(_NAME, activation)
+    if (saved is None) != (activation is None):
+        raise bad_argument(_NAME, "saved", "come with an activation", "one without the other")
+    if saved is not None:
+        check_dtype(_NAME, "saved", saved, grad.dtype)
+        check_shape(_NAME, "saved", saved, grad.shape)
+    return (
+        None if saved is None else grad.new_empty(grad.shape),
+        grad.new_empty(grad.shape[-1]) if sums else None,
+    )
+
+
+def _kernel(
+    outputs: Outputs, grad: Tensor, saved: Tensor | None, activation: str | None, _: bool
+) -> None:
+    check_dtype(_NAME, "grad", grad, *HALF_DTYPES)
+    sums = outputs[1]
+    if grad.numel() == 0:
+        if sums is not None:
+            sums.zero_()
+        return
+    device, width = grad.get_device(), grad.shape[-1]
+    rows = grad.numel() // width
+    operands = as_rows(grad, 1, width), as_rows(saved, 1, width)
+    packed = rows_are_packed(width, grad.itemsize, *operands)
+    chunk_rows = _chunk_rows(device, rows, width // 8 if packed else width)
+    partials = None
+    if sums is not None and chunk_rows < rows:
+        partials = grad.new_empty(ceil_div(rows, chunk_rows) * width, dtype=torch.float32)
+    kinds = DTYPE_CODES[grad.dtype], ACTIVATIONS[activation].code, packed
+    launch(
+        "epilogue_gradient", device, *operands, *outputs, partials, rows, width, chunk_rows, *kinds
+    )
+
+
+def _chunk_rows(device: int, rows: int, packs_per_row: int) -> int:
+    if rows <= _SINGLE_PASS_ROWS:
+        return rows
+    blocks = cards.card(device).multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+    chunks = ceil_div(blocks, ceil_div(packs_per_row, _BLOCK_LANES))
+    return ceil_div(rows, chunks * _STEP_ROWS) * _STEP_ROWS
+
+
+def _reference(grad: Tensor, saved: Tensor | None, activation: str | None, sums: bool) -> Outputs:
+    if saved is not None:
+        grad = ACTIVATIONS[activation].stock_gradient(grad, saved)
+    return None if saved is None else grad, grad.sum_to_size(grad.shape[-1]) if sums else None
+
+
+epilogue_gradient = Op(
+    f"{_NAME}(Tensor grad, Tensor? saved, str? activation, bool sums) -> (Tensor?, Tensor?)",
+    outputs=_outputs,
+    kernel=_kernel,
+    reference=_reference,
+)

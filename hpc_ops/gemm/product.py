@@ -1,0 +1,158 @@
+"""The op behind every dense product and both of its gradients:
+
+    activation(alpha * input @ weight.mT + bias + beta * residual)
+
+`weight` is [N, K] under an `input` of [..., K], or [B, N, K] under one of [B, M, K].
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from hpc_ops.gemm.epilogue_gradient import epilogue_gradient
+from hpc_ops.gemm.execution import run_product
+from hpc_ops.runtime.activations import ACTIVATIONS, activation_named
+from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
+from hpc_ops.runtime.op import Gradient, Op
+from hpc_ops.runtime.planner import without_config
+
+# The second is the activation's input, if `keep` asks for it.
+Outputs = tuple[Tensor, Tensor | None]
+
+
+def _outputs(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str | None,
+    keep: bool,
+    algorithm: str | None,
+) -> Outputs:
+    x_shape, weight_shape, dtype = x.shape, weight.shape, x.dtype
+    if len(weight_shape) != 2 and not (
+        len(weight_shape) == len(x_shape) == 3 and weight_shape[0] == x_shape[0]
+    ):
+        expected = f"be a matrix, or one for each matrix in {list(x_shape)}"
+        raise bad_argument("linear", "weight", expected, f"shape {list(weight_shape)}")
+    if not x_shape or x_shape[-1] != weight_shape[-1]:
+        expected = f"end in size {weight_shape[-1]}, since `weight` has shape {list(weight_shape)}"
+        raise bad_argument("linear", "input", expected, f"shape {list(x_shape)}")
+    check_dtype("linear", "weight", weight, dtype)
+    shape = (*x_shape[:-1], weight_shape[-2])
+    if bias is not None:
+        check_dtype("linear", "bias", bias, dtype)
+        check_shape("linear", "bias", bias, shape[-1:])
+    if residual is not None:
+        check_dtype("linear", "residual", residual, dtype)
+        check_shape("linear", "residual", residual, shape)
+    if activation is not None:
+        activation_named("linear", activation)
+    return x.new_empty(shape), x.new_empty(shape) if keep else None
+
+
+def _reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str | None,
+    keep: bool,
+    algorithm: str | None,
+) -> Outputs:
+    if bias is None and residual is None and alpha == 1:
+        total = x @ weight.mT
+    else:
+        # One rounding, as in the kernel.
+        wide = torch.promote_types(x.dtype, torch.float32)
+        total = alpha * (x.to(wide) @ weight.mT.to(wide))
+        if bias is not None:
+            total = total + bias
+        if residual is not None and beta != 0:
+            total = torch.add(total, residual, alpha=beta)
+        total = total.to(x.dtype)
+    return ACTIVATIONS[activation].stock(total), total if keep else None
+
+
+def _save(ctx: Any, inputs: Any, outputs: Outputs) -> None:
+    x, weight, bias, residual, ctx.alpha, ctx.beta, ctx.activation, keep, algorithm = inputs
+    ctx.algorithm = without_config(algorithm)
+    ctx.weight_layout = weight.dim() == 3, weight.stride(-1) != 1
+    if ctx.activation is None:
+        activation_needs = None
+    elif not ACTIVATIONS[ctx.activation].saves_input:
+        activation_needs = outputs[0]
+    elif keep:
+        activation_needs = outputs[1]
+    else:
+        # A program exported without grad is being trained: backward redoes the product.
+        ctx.save_for_backward(x, weight, None, bias, residual)
+        return
+    # Each factor serves only the other's gradient, so a frozen weight keeps no input alive.
+    x_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(
+        x if weight_needs_grad else None, weight if x_needs_grad else None, activation_needs
+    )
+
+
+def _backward(ctx: Any, grad: Tensor | None, kept_grad: Tensor | None) -> tuple[Any, ...]:
+    x, weight, saved, *addends = ctx.saved_tensors
+    needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
+    alpha, algorithm = ctx.alpha, ctx.algorithm
+
+    def times_transposed(left: Tensor, right: Tensor) -> Tensor:
+        return product.in_backward(left, right, None, None, alpha, 1.0, None, False, algorithm)[0]
+
+    if addends:
+        saved, _ = product.in_backward(x, weight, *addends, alpha, ctx.beta, None, False, algorithm)
+    grad, bias_grad = _before_activation(grad, kept_grad, saved, ctx.activation, needs_bias)
+    x_grad = times_transposed(grad, weight.mT) if needs_x else None
+    weight_grad = None
+    if needs_weight:
+        batched, transposed = ctx.weight_layout
+        left, right = (t.mT if batched else _as_matrix(t).mT for t in (grad, x))
+        # In the weight's own layout, or autograd would copy it into that.
+        weight_grad = (
+            times_transposed(right, left).mT if transposed else times_transposed(left, right)
+        )
+    residual_grad = (grad if ctx.beta == 1 else grad * ctx.beta) if needs_residual else None
+    return x_grad, weight_grad, bias_grad, residual_grad, None, None, None, None, None
+
+
+def _before_activation(
+    grad: Any, kept_grad: Tensor | None, saved: Tensor | None, activation: str | None, sums: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The gradient of the activation's input and, if `sums`, its column sums."""
+    if kept_grad is not None:  # Only double backward reaches the kept output.
+        if grad is not None:
+            kept_grad = kept_grad + _before_activation(grad, None, saved, activation, False)[0]
+        grad, saved, activation = kept_grad, None, None
+    if activation is None and not sums:
+        return grad, None
+    through, column_sums = epilogue_gradient.in_backward(grad, saved, activation, sums)
+    return grad if through is None else through, column_sums
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
+
+
+product = Op(
+    "linear(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, float alpha, float beta, "
+    "str? activation, bool keep, str? algorithm) -> (Tensor, Tensor?)",
+    outputs=_outputs,
+    kernel=run_product,
+    reference=_reference,
+    gradient=Gradient(_save, _backward),
+)
+
+
+@register_flop_formula(torch.ops.hpc_ops.linear)
+def _flops(x_shape: torch.Size, weight_shape: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * x_shape.numel() * weight_shape[-2]
