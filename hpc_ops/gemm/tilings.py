@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import ceil_div
+from hpc_ops.runtime.layout import ceil_div, round_up
 
 # Every tile's sides are multiples of this, and it is the depth of one pipeline stage.
 BLOCK = 64
@@ -17,7 +17,7 @@ _BAND_ROWS = 2048
 
 
 class Tiling(NamedTuple):
-    """Fills a `Tiling` of csrc/tile/tiling.h, which says what each field means."""
+    """Fills a `Tiling` of csrc/tile/params.h, which says what each field means."""
 
     tile_m: int
     tile_n: int
@@ -26,17 +26,17 @@ class Tiling(NamedTuple):
     stages: int
     clusters: int
     band: int
-    split_tiles: int
+    split_patches: int
     splits: int
     prefetched: int
 
     def __str__(self) -> str:
-        split = f"/split{self.splits}" if self.split_tiles else ""
+        split = f"/split{self.splits}" if self.split_patches else ""
         return f"{self.tile_m}x{self.tile_n}/cluster{self.cluster_m}x{self.cluster_n}{split}"
 
     @property
     def partial_sums(self) -> int:
-        blocks = self.split_tiles * self.splits * self.cluster_m * self.cluster_n
+        blocks = self.split_patches * self.splits * self.cluster_m * self.cluster_n
         return blocks * self.tile_m * self.tile_n
 
     @property
@@ -45,8 +45,9 @@ class Tiling(NamedTuple):
 
 
 def _shared_bytes(tile_m: int, tile_n: int, stages: int) -> int:
-    """As `SharedPlan` in csrc/gemm/sm90/kernel.cuh lays it out."""
-    return stages * (2 * BLOCK * (tile_m + tile_n) + 16) + tile_m // 16 * (1024 + 2 * tile_n)
+    """As `GemmBlock` in csrc/gemm/sm90/kernel.cuh lays it out."""
+    scratch_and_barriers = round_up(tile_m // 16 * (1024 + 2 * tile_n) + 256, 1024)
+    return scratch_and_barriers + stages * 2 * BLOCK * (tile_m + tile_n)
 
 
 @lru_cache(1024)
@@ -68,10 +69,10 @@ def _timed_tilings(
             resident = card.clusters(cluster_m * cluster_n)
             tiles = batch * ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n)
             band = _BAND_ROWS // (tile_m * cluster_m)
-            for split_tiles, splits in _splittings(tiles, resident, k_blocks):
-                clusters = min(resident, tiles + split_tiles * (splits - 1))
+            for split_patches, splits in _splittings(tiles, resident, k_blocks):
+                clusters = min(resident, tiles + split_patches * (splits - 1))
                 shape = tile_m, tile_n, cluster_m, cluster_n
-                tiling = Tiling(*shape, stages, clusters, band, split_tiles, splits, stages)
+                tiling = Tiling(*shape, stages, clusters, band, split_patches, splits, stages)
                 yield _microseconds(tiling, tiles, k_blocks), tiling
 
 
@@ -87,7 +88,7 @@ def _microseconds(tiling: Tiling, tiles: int, k_blocks: int) -> float:
     tile_m, tile_n, cluster_m, cluster_n = tiling[:4]
     fetched = tile_m / cluster_n + tile_n / cluster_m
     step = max(tile_m * tile_n / 50_000, (tile_m + tile_n) / 900) + fetched / 10_000
-    time = 2.5 + ceil_div(tiles - tiling.split_tiles, tiling.clusters) * (k_blocks * step + 0.2)
-    if tiling.split_tiles:
+    time = 2.5 + ceil_div(tiles - tiling.split_patches, tiling.clusters) * (k_blocks * step + 0.2)
+    if tiling.split_patches:
         time += ceil_div(k_blocks, tiling.splits) * step + 2 + tiling.partial_sums / 500_000
     return time

@@ -1,0 +1,3 @@
+#include "gemm/sm90/kernel.cuh"
+
+template void hpc::sm90::gemm_in<hpc::fp16>(const Context&, const GemmParams&);

@@ -1,0 +1,35 @@
+// What Python tells every tiled product: its size, how to cut it, and what follows the sum.
+#pragma once
+
+#include "core/activation.h"
+#include "core/matrices.h"
+
+namespace hpc {
+
+struct ProductSize {
+  int batch, m, n, k;
+};
+
+// Filled from `Tiling` in hpc_ops/gemm/tilings.py. A patch is the tiles of one cluster.
+struct Tiling {
+  int tile_m, tile_n;
+  int cluster_m, cluster_n;  // Powers of two. A cluster's blocks share their loads.
+  int stages;
+  int clusters;       // The size of the persistent grid.
+  int band;           // The rows of patches that are walked together, column by column.
+  int split_patches;  // The last patches are each cut along K...
+  int splits;         // ...into this many parts, none of them empty.
+  int prefetched;     // The stages fetched into L2 while the previous kernel still runs.
+};
+
+// out = activation(alpha * sum + bias + beta * residual). All but `out` may be absent.
+struct Epilogue {
+  void* out;         // Dense, and aligned to 16 bytes.
+  void* kept;        // Likewise; receives the activation's input.
+  const void* bias;  // Aligned to 16 bytes.
+  Matrices residual;  // Row-major.
+  float alpha, beta;
+  Activation activation;
+};
+
+}  // namespace hpc

@@ -1,0 +1,87 @@
+// Deals the tiles of a product to a persistent grid. A unit of work is a patch (one tile for each
+// block of a cluster) with a range of K; cluster c takes units c, c + clusters, and so on.
+#pragma once
+
+#include <cutlass/fast_math.h>
+
+#include <algorithm>
+
+#include "core/rows.h"
+#include "tile/params.h"
+
+namespace hpc {
+
+// A block's place in its cluster.
+struct Seat {
+  int rank, row, column;
+};
+
+struct Work {
+  int batch, row, column;  // Of the tile's first element, which may lie outside the matrix.
+  int first_step, steps;   // Along K.
+  int partial;             // The tile of the workspace that takes a partial sum, or -1.
+};
+
+class Scheduler {
+ public:
+  Scheduler(const ProductSize& size, const Tiling& tiling, int step_depth)
+      : tiling_(tiling), cluster_size_(tiling.cluster_m * tiling.cluster_n),
+        cluster_rows_(tiling.cluster_m) {
+    const int rows = ceil_div(size.m, tiling.tile_m * tiling.cluster_m);
+    columns_ = ceil_div(size.n, tiling.tile_n * tiling.cluster_n);
+    const int band = std::min(tiling.band, rows);
+    last_band_ = (rows - 1) / band;
+    per_matrix_ = rows * columns_;
+    per_band_ = band * columns_;
+    band_rows_ = band;
+    last_band_rows_ = rows - last_band_ * band;
+    split_patches_ = std::max(tiling.split_patches, 1);
+    whole_patches_ = size.batch * rows * columns_ - tiling.split_patches;
+    units_ = whole_patches_ + tiling.split_patches * tiling.splits;
+    steps_ = ceil_div(size.k, step_depth);
+    split_steps_ = ceil_div(steps_, tiling.splits);
+  }
+
+  __host__ __device__ const Tiling& tiling() const { return tiling_; }
+  __host__ __device__ int cluster_size() const { return cluster_size_.divisor; }
+  __device__ int units() const { return units_; }
+  __device__ int first_split_unit() const { return whole_patches_; }
+  __device__ int cluster_of(int block) const { return cluster_size_.divide(block); }
+
+  __device__ Seat seat_of(int block) const {
+    Seat seat;
+    cluster_size_.divmod(seat.rank, block);
+    seat.column = cluster_rows_.divmod(seat.row, seat.rank);
+    return seat;
+  }
+
+  __device__ __forceinline__ Work work(int unit, const Seat& seat) const {
+    Work work{.first_step = 0, .steps = steps_, .partial = -1};
+    int patch = unit;
+    if (unit >= whole_patches_) {
+      // Neighbouring units share a range of K, and so their operands in L2.
+      work.partial = (unit - whole_patches_) * cluster_size() + seat.rank;
+      work.first_step = split_patches_.divmod(patch, unit - whole_patches_) * split_steps_;
+      work.steps = min(split_steps_, steps_ - work.first_step);
+      patch += whole_patches_;
+    }
+    int in_matrix, in_band, row;
+    work.batch = per_matrix_.divmod(in_matrix, patch);
+    const int band = per_band_.divmod(in_band, in_matrix);
+    int column = (band == last_band_ ? last_band_rows_ : band_rows_).divmod(row, in_band);
+    // Odd bands run backward, to start on the columns that L2 still holds.
+    if (band % 2) column = columns_ - 1 - column;
+    row += band * band_rows_.divisor;
+    work.row = (row * tiling_.cluster_m + seat.row) * tiling_.tile_m;
+    work.column = (column * tiling_.cluster_n + seat.column) * tiling_.tile_n;
+    return work;
+  }
+
+ private:
+  Tiling tiling_;
+  cutlass::FastDivmod cluster_size_, cluster_rows_;
+  cutlass::FastDivmod per_matrix_, per_band_, band_rows_, last_band_rows_, split_patches_;
+  int columns_, last_band_, whole_patches_, units_, steps_, split_steps_;
+};
+
+}  // namespace hpc
