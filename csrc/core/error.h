@@ -16,7 +16,8 @@ inline void require(bool condition, const char* what) {
 inline void check_cuda(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or the next call would report this failure again.
-  std::string message = std::string("CUDA error while ") + action + ": " + cudaGetErrorString(status);
+  std::string message =
+      std::string("CUDA error while ") + action + ": " + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInsufficientDriver) {
     message += ". `python -m hpc_ops doctor` says how to fix this";
   }

@@ -21,12 +21,12 @@ __device__ __forceinline__ float logistic(float x) {
 template <class T>
 __device__ __forceinline__ float normal_cdf(float x) {
   if constexpr (sizeof(T) == 4) return 0.5f * (1.0f + erff(0.70710678118654752f * x));
-  const float tail = fast_exp2(
-      std::is_same_v<T, bf16>
-          ? polynomial(fabsf(x), -1.0f, -1.14633477f, -0.470895569f, -0.0435743472f,
-                       0.00459385112f, -0.000209459462f)
-          : polynomial(fabsf(x), -1.0f, -1.15121437f, -0.458541586f, -0.0538909334f,
-                       0.00847684309f, -9.23184187e-4f, 6.07259038e-5f, -1.79376472e-6f));
+  const float tail =
+      fast_exp2(std::is_same_v<T, bf16>
+                    ? polynomial(fabsf(x), -1.0f, -1.14633477f, -0.470895569f, -0.0435743472f,
+                                 0.00459385112f, -0.000209459462f)
+                    : polynomial(fabsf(x), -1.0f, -1.15121437f, -0.458541586f, -0.0538909334f,
+                                 0.00847684309f, -9.23184187e-4f, 6.07259038e-5f, -1.79376472e-6f));
   return x > 0.0f ? 1.0f - tail : tail;
 }
 

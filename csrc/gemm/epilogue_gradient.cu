@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kLanes* kBlockRows)
   __shared__ Pack<float, kSize> row_sums[kBlockRows][kLanes];
   const int lane = threadIdx.x % kLanes, block_row = threadIdx.x / kLanes;
   const int64_t chunk = blockIdx.x / strips, first_column = int64_t{blockIdx.x % strips} * kColumns;
-  const int64_t begin = chunk * params.chunk_rows, end = min(begin + params.chunk_rows, params.rows);
+  const int64_t begin = chunk * params.chunk_rows,
+                end = min(begin + params.chunk_rows, params.rows);
   await_prior_kernels();
 
   Pack<float, kSize> sums = {};

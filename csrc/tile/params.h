@@ -24,9 +24,9 @@ struct Tiling {
 
 // out = activation(alpha * sum + bias + beta * residual). All but `out` may be absent.
 struct Epilogue {
-  void* out;         // Dense, and aligned to 16 bytes.
-  void* kept;        // Likewise; receives the activation's input.
-  const void* bias;  // Aligned to 16 bytes.
+  void* out;          // Dense, and aligned to 16 bytes.
+  void* kept;         // Likewise; receives the activation's input.
+  const void* bias;   // Aligned to 16 bytes.
   Matrices residual;  // Row-major.
   float alpha, beta;
   Activation activation;

@@ -25,7 +25,8 @@ struct Work {
 class Scheduler {
  public:
   Scheduler(const ProductSize& size, const Tiling& tiling, int step_depth)
-      : tiling_(tiling), cluster_size_(tiling.cluster_m * tiling.cluster_n),
+      : tiling_(tiling),
+        cluster_size_(tiling.cluster_m * tiling.cluster_n),
         cluster_rows_(tiling.cluster_m) {
     const int rows = ceil_div(size.m, tiling.tile_m * tiling.cluster_m);
     columns_ = ceil_div(size.n, tiling.tile_n * tiling.cluster_n);

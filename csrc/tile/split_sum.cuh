@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(kSplitSumThreads)
   const int tile = element / tile_size, in_tile = element % tile_size;
   const Work work = scheduler.work(scheduler.first_split_unit() + scheduler.cluster_of(tile),
                                    scheduler.seat_of(tile));
-  const int row = work.row + in_tile / tiling.tile_n, column = work.column + in_tile % tiling.tile_n;
+  const int row = work.row + in_tile / tiling.tile_n,
+            column = work.column + in_tile % tiling.tile_n;
   const auto place = OutputPlace::at(size, work.batch, row, column);
   await_prior_kernels();
   if (place.rows_left <= 0 || place.columns_left <= 0) return;

@@ -78,9 +78,9 @@ def _run_cublas(
     activation: str | None,
 ) -> None:
     total = out if kept is None else kept
-    shaped, multiply = total, torch.baddbmm
+    shaped, multiply = total, torch.addmm if weight.dim() == 2 else torch.baddbmm
     if weight.dim() == 2:
-        shaped, multiply = total.view(-1, total.shape[-1]), torch.addmm
+        shaped = total.view(-1, total.shape[-1])
         x = x.reshape(shaped.shape[0], x.shape[-1])
     with torch.no_grad():
         if bias is not None:

@@ -93,12 +93,11 @@ def _irregular_linear(
         bias, residual = (None if t is None else t.unsqueeze(-1) for t in (bias, residual))
         column = _irregular_linear(x, weight.unsqueeze(0), bias, activation, residual, algorithm)
         return column.squeeze(-1)
-    if bias is not None:
+    if bias is not None and bias.dim() > 1:
         check_dtype("linear", "bias", bias, x.dtype)
-        if bias.dim() <= 1:
-            bias = bias.expand(weight.shape[0])
-        else:
-            bias, residual = None, bias if residual is None else bias + residual
+        residual = bias if residual is None else bias + residual
+        return _regular_linear(x, weight, None, activation, residual, algorithm)
+    bias = None if bias is None else bias.expand(weight.shape[0])
     return _regular_linear(x, weight, bias, activation, residual, algorithm)
 
 

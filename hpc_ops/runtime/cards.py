@@ -45,7 +45,8 @@ def card(device: int) -> Card:
     resident = [properties.multi_processor_count]
     if capability == HOPPER:
         resident += [library.launch("resident_clusters", device, n) for n in CLUSTER_SIZES[1:]]
-    return Card(capability, resident[0], properties.shared_memory_per_block_optin, tuple(resident))
+    shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(capability, resident[0], shared_bytes, tuple(resident))
 
 
 _capabilities: dict[int, tuple[int, int]] = {}

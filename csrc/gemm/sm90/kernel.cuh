@@ -118,7 +118,8 @@ struct GemmBlock {
 
   __device__ __forceinline__ void consume(int warp) {
     Accumulator<T, kTileN> sum;
-    WarpEpilogue<T, kTileN> epilogue(arguments.epilogue, arguments.size, shared.scratch[warp], warp);
+    WarpEpilogue<T, kTileN> epilogue(arguments.epilogue, arguments.size, shared.scratch[warp],
+                                     warp);
     await_prior_kernels();
     for_each_work([&](const Work& work) {
       if (work.partial < 0) epilogue.request_bias(work);

@@ -4,7 +4,6 @@
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm90.hpp>
 
 #include "tile/output.cuh"
 #include "tile/scheduler.cuh"
@@ -83,12 +82,10 @@ class WarpEpilogue {
     // the code below it exists once.
 #pragma unroll
     for (int i = 0; i < kDrains; ++i) {
-      if (i != drained_) continue;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint32_t* pairs = &rounded_[8 * i + 4 * half];
-        cute::SM90_U32x4_STSM_N::copy(pairs[0], pairs[1], pairs[2], pairs[3],
-                                      staged(lane() % 16, 2 * half + lane() / 16));
+        store_fragments_if(i == drained_, &rounded_[8 * i + 4 * half],
+                           staged(lane() % 16, 2 * half + lane() / 16));
       }
     }
     __syncwarp();
@@ -130,6 +127,17 @@ class WarpEpilogue {
   static __device__ __forceinline__ void load_fragments(const cute::uint128_t& line,
                                                         uint32_t (&pairs)[4]) {
     cute::SM75_U32x4_LDSM_N::copy(line, pairs[0], pairs[1], pairs[2], pairs[3]);
+  }
+
+  // Given a branch, the compiler would index the registers at run time, in local memory.
+  static __device__ __forceinline__ void store_fragments_if(bool condition, const uint32_t* pairs,
+                                                            cute::uint128_t& line) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
+        "@p stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(
+            cute::cast_smem_ptr_to_uint(&line)),
+        "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(int{condition})
+        : "memory");
   }
 
   // Swizzled, so that neither eight rows of a group nor two whole rows meet in a bank.

@@ -41,10 +41,11 @@ struct Accumulator {
   __device__ __forceinline__ void multiply(uint32_t a, uint32_t b, bool add) {
     using Element = std::conditional_t<std::is_same_v<T, bf16>, cute::bfloat16_t, cute::half_t>;
     using Shape = cute::tuple<cute::Int<64>, cute::Int<kTileN>, cute::Int<kInstructionDepth>>;
-    using cute::GMMA::Major;
-    using Instruction = decltype(cute::GMMA::ss_op_selector<Element, Element, float, Shape,
-                                                            kAKMajor ? Major::K : Major::MN,
-                                                            kBKMajor ? Major::K : Major::MN>());
+    using cute::SM90::GMMA::Major;
+    using Instruction =
+        decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape,
+                                                  kAKMajor ? Major::K : Major::MN,
+                                                  kBKMajor ? Major::K : Major::MN>());
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < kSquareSide; k += kInstructionDepth) {
@@ -57,7 +58,7 @@ struct Accumulator {
   template <class Instruction, size_t... kIndex>
   __device__ __forceinline__ void issue(uint64_t a, uint64_t b, bool add,
                                         std::index_sequence<kIndex...>) {
-    Instruction::fma(a, b, values[kIndex]..., static_cast<cute::GMMA::ScaleOut>(add));
+    Instruction::fma(a, b, values[kIndex]..., static_cast<cute::SM90::GMMA::ScaleOut>(add));
   }
 
   // In units of 16 bytes: the address, the distance between squares, and that between 8 lines.
