@@ -10,6 +10,6 @@ from hpc_ops.models import *
 from hpc_ops.moe import *
 from hpc_ops.reduction import *
 from hpc_ops.runtime.config import current_settings, settings
-from hpc_ops.runtime.errors import KernelsNotBuiltError, StrictError
+from hpc_ops.runtime.errors import KernelsNotBuiltError, SettingsError, StrictError
 from hpc_ops.runtime.plans import Plan, algorithms, candidates, explain, plan
 from hpc_ops.selection import *

@@ -5,11 +5,12 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 
 from hpc_ops.runtime import logs
+from hpc_ops.runtime.errors import SettingsError
 
 _PREFIX = "HPC_OPS_"
 _FILE_VARIABLE = "HPC_OPS_CONFIG"
@@ -31,27 +32,42 @@ class Settings(NamedTuple):
     log_file: str | None = None
 
 
+class _Invalid:
+    """Takes the place of settings that failed to load, and raises their error at each use.
+
+    Raising it on import would also stop `python -m hpc_ops doctor`, which explains it.
+    """
+
+    def __init__(self, error: SettingsError) -> None:
+        self.message = str(error)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise SettingsError(self.message)
+
+
 current = Settings()
 
 
 def current_settings() -> Settings:
     """The settings in force now."""
-    return current
+    return current._replace()
 
 
-class settings:  # noqa: N801 - used like torch.no_grad
+class settings:
     """Changes settings at once and for every thread. As a context manager, until the block ends."""
 
     def __init__(self, **changes: object) -> None:
         refuse_while_compiling("settings")
         self._previous = current
-        _install(current._replace(**_validated(changes, "hpc_ops.settings")))
+        install(current._replace(**_validated(changes, "hpc_ops.settings")))
 
     def __enter__(self) -> Settings:
         return current
 
     def __exit__(self, *exception: object) -> None:
-        _install(self._previous)
+        install(self._previous)
 
 
 def refuse_while_compiling(name: str) -> None:
@@ -83,7 +99,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     try:
         return _validated(tomllib.loads(path.read_text(encoding="utf-8-sig")), source)
     except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise ValueError(f"{source}: expected a readable TOML file in UTF-8: {error}") from None
+        raise SettingsError(f"{source}: expected a readable TOML file in UTF-8: {error}") from None
 
 
 def _validated(values: Mapping[str, object], source: str) -> dict[str, Any]:
@@ -95,7 +111,7 @@ def _parse(key: str, value: object, source: str) -> object:
         close = difflib.get_close_matches(key.lower(), Settings._fields, n=1)
         hint = f" (did you mean {close[0]!r}?)" if close else ""
         known = ", ".join(Settings._fields)
-        raise ValueError(f"{source}: unknown setting {key!r}{hint}; the settings are {known}")
+        raise SettingsError(f"{source}: unknown setting {key!r}{hint}; the settings are {known}")
     word = str(value).strip()
     if isinstance(Settings._field_defaults[key], bool):
         if word.lower() in _SWITCH_WORDS:
@@ -111,14 +127,17 @@ def _parse(key: str, value: object, source: str) -> object:
         if isinstance(value, str | os.PathLike) and word:
             return os.path.abspath(os.path.expanduser(value))
         expected = "a path"
-    raise ValueError(f"{source}: expected `{key}` to be {expected}, got {value!r}")
+    raise SettingsError(f"{source}: expected `{key}` to be {expected}, got {value!r}")
 
 
-def _install(new: Settings) -> None:
+def install(new: Settings) -> None:
+    """Puts all of these settings in force."""
     global current
-    if (new.log_level, new.log_file) != (current.log_level, current.log_file):
-        logs.configure(new.log_level, new.log_file)
+    logs.configure(new.log_level, new.log_file)
     current = new
 
 
-_install(load())
+try:
+    install(load())
+except SettingsError as error:
+    current = cast(Settings, _Invalid(error))

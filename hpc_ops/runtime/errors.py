@@ -13,6 +13,10 @@ class KernelsNotBuiltError(RuntimeError):
     """A CUDA tensor met an installation that lacks the kernel for it."""
 
 
+class SettingsError(ValueError):
+    """A setting, from code, a variable or the config file, is misspelt or has a bad value."""
+
+
 def bad_argument(
     op: str, argument: str, expected: object, got: object, kind: type[Exception] = RuntimeError
 ) -> Exception:

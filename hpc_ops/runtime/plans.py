@@ -31,7 +31,7 @@ class Plan(NamedTuple):
         return f"{self.op}: {self.name} ({self.reason})"
 
 
-class explain:  # noqa: N801 - used like torch.no_grad
+class explain:
     """A context manager that lists the plan of each call made, on any thread, while it is open.
 
     In compiled code it sees hpc_ops's kernels, but not calls that were traced into stock torch.

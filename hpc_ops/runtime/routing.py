@@ -29,6 +29,8 @@ ops_take_cpu_tensors = False
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_TYPES = (FakeTensor, FunctionalTensor)
+# Stock torch adds a residual outside the autocast op, so an fp32 residual stream stays in fp32.
+_NEVER_CAST = ("out", "residual")
 _has_storage = torch._C._has_storage
 
 
@@ -123,7 +125,10 @@ def public(
                 else:
                     if cast_to:
                         args = tuple(_cast(value, cast_to) for value in args)
-                        kwargs = {k: v if k == "out" else _cast(v, cast_to) for k, v in kwargs.items()}
+                        kwargs = {
+                            k: v if k in _NEVER_CAST else _cast(v, cast_to)
+                            for k, v in kwargs.items()
+                        }
                     result = body(*args, **kwargs)
                     if not isinstance(result, Unsupported):
                         return result
@@ -141,7 +146,7 @@ def public(
 
 
 def _is_overridden(values: Iterable[Any]) -> bool:
-    """True for modes and fx proxies. Subclasses know torch's functions, not ours: they get those."""
+    """True for modes and fx proxies. A subclass knows only torch's functions, so it gets those."""
     return not any(
         isinstance(value, Tensor) and type(value) not in _PLAIN_TYPES + _TRACING_TYPES
         for value in values
