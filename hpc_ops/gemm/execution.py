@@ -57,7 +57,9 @@ def run_product(
         beta,
         ACTIVATIONS[activation].code,
     )
-    partials = x.new_empty(tiling.partial_sums, dtype=torch.float32) if tiling.split_patches else None
+    partials = (
+        x.new_empty(tiling.partial_sums, dtype=torch.float32) if tiling.split_patches else None
+    )
     factors = (x, x_operand.layout), (weight, weight_operand.layout)
     launch("gemm_sm90", device, *factors, epilogue, partials, DTYPE_CODES[x.dtype], size, tiling)
 

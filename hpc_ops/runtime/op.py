@@ -129,4 +129,4 @@ class Op:
             {"forward": staticmethod(forward), "backward": staticmethod(backward)},
         )
         # Function.apply's Python layer only serves torch.func, which never gets this far.
-        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
