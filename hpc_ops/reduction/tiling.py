@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import IntEnum
+from math import gcd
 from typing import Any, NamedTuple
 
 from hpc_ops.runtime.cards import Card
@@ -71,7 +72,8 @@ def on_chip_tilings(
 
 def split_tiling(rows: int, width: int, itemsize: int, packs: int, threads: int) -> Tiling:
     """One that reads a row twice, in two launches, and so takes any width on any card."""
-    parts = ceil_div(width * itemsize, threads * packs * PACK_BYTES)
+    slack = _LINE_BYTES if width * itemsize % PACK_BYTES else 0
+    parts = ceil_div(width * itemsize, threads * packs * PACK_BYTES - slack)
     span = round_up(ceil_div(width, parts), _LINE_BYTES // itemsize)
     return _tile(rows, width, itemsize, span, packs, Exchange.WORKSPACE)
 
@@ -80,9 +82,10 @@ def _tile(
     rows: int, width: int, itemsize: int, span: int, packs: int, exchange: Exchange
 ) -> Tiling:
     ragged = width * itemsize % PACK_BYTES != 0
-    needed = ceil_div(span * itemsize // PACK_BYTES, packs)
-    # A ragged row needs enough threads for the elements at its two ends.
-    needed = max(needed, WARP if exchange else 2 * packs if ragged else 1)
+    # A ragged row may start this far into its first pack. Its two ends take a thread each.
+    lead = PACK_BYTES - gcd(PACK_BYTES, width * itemsize)
+    needed = ceil_div(span * itemsize + lead, packs * PACK_BYTES)
+    needed = max(needed, WARP if exchange else 2 if ragged else 1)
     threads = next_power_of_two(needed) if needed <= WARP else round_up(needed, WARP)
     return Tiling(
         rows, width, ceil_div(width, span), span, threads, threads, packs, ragged, exchange
