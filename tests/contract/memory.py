@@ -86,4 +86,17 @@ def expanded(tensor):
     return tensor.detach()[:1].expand(tensor.shape).requires_grad_(tensor.requires_grad)
 
 
+def constant(tensor):
+    """The first element, with every stride 0, as the gradient of a sum arrives."""
+    first = tensor.detach()[(slice(1),) * tensor.dim()]
+    return first.expand(tensor.shape).requires_grad_(tensor.requires_grad)
+
+
+def with_wild_unit_strides(tensor):
+    """A dimension of size 1 may have any stride, here a huge and odd one."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    strides = [2**40 + 1 if size == 1 else stride for size, stride in pairs]
+    return tensor.detach().as_strided(tensor.shape, strides).requires_grad_(tensor.requires_grad)
+
+
 LAYOUTS = (transposed, sliced, stepped, offset, expanded)

@@ -8,7 +8,15 @@ import torch
 
 import hpc_ops
 from tests.contract.discovery import for_each_case
-from tests.contract.memory import LAYOUTS, expanded, poisoned_allocations, same_bits, twin
+from tests.contract.memory import (
+    LAYOUTS,
+    constant,
+    expanded,
+    poisoned_allocations,
+    same_bits,
+    twin,
+    with_wild_unit_strides,
+)
 from tests.contract.trial import Trial, noting, on_kernels, outputs_of, run
 
 
@@ -43,6 +51,10 @@ def test_layouts(case, dtype, device):
                 with noting(f"{name} {layout.__name__}"):
                     judge = Trial(case, call, gradients) if layout is expanded else trial
                     judge.check(call=call, upstream=gradients)
+        with noting("wild strides in dimensions of size 1"):
+            trial.check(call=trial.call.map(with_wild_unit_strides))
+        with noting("the incoming gradient of a sum"):
+            Trial(case, trial.call, {key: constant(g) for key, g in upstream.items()}).check()
 
 
 @for_each_case("memory")
