@@ -55,17 +55,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     expected = embed(stock, tokens)
 
     model = copy.deepcopy(stock).half()
-    hpc_ops.convert(model)
+    report = hpc_ops.convert(model)
+    # Under strict, a call that would not run on hpc_ops's own kernels is an error.
+    strict = not report.caveats
     backend = "inductor" if device == "cuda" else "aot_eager"
     runs = {"eager": model, "compiled": torch.compile(model, fullgraph=True, backend=backend)}
 
     cosines = []
     for mode, encoder in runs.items():
-        # Under strict, a call on the GPU that would not run on hpc_ops's own kernels is an error.
-        with hpc_ops.settings(strict=True), hpc_ops.explain() as calls:
+        with hpc_ops.settings(strict=strict), hpc_ops.explain() as calls:
             embeddings = embed(encoder, tokens)
         cosines.append(F.cosine_similarity(embeddings, expected).min().item())
-        print(f"\n{mode}, in fp16: lowest cosine to the stock fp32 embeddings {cosines[-1]:.6f}")
+        print(f"\n{mode}, fp16, {strict=}: lowest cosine to stock fp32 {cosines[-1]:.6f}")
         for route, count in Counter(f"{c.op} on {c.algorithm}" for c in calls).items():
             print(f"{count:5} {route}")
 

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from hpc_ops.gemm import linear
-from hpc_ops.runtime import plans, routing
-from hpc_ops.runtime.errors import StrictError
+from hpc_ops.runtime import config, plans, routing
 
 _PROBE_ROWS = 256
 _FAST_PATH = (
@@ -54,8 +53,8 @@ def tensor_caveat(module: Module) -> str | None:
 
 def _why_vendor_gemm(weight: Tensor) -> str | None:
     x = weight.new_empty(_PROBE_ROWS, weight.shape[1])
-    try:
+    with config.settings(strict=False):
         rivals = plans.candidates(linear, x, weight)
-    except StrictError:
-        return f"no kernel takes a {weight.dtype} weight of shape {list(weight.shape)} on this card"
-    return rivals[0].reason if all(plan.vendor for plan in rivals) else None
+    if not all(plan.vendor for plan in rivals):
+        return None
+    return rivals[0].reason + (" outside autocast" if "float32" in rivals[0].reason else "")

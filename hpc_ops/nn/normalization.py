@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hpc_ops.reduction import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from hpc_ops.runtime.errors import check_shape
 
 __all__ = ["LayerNorm", "RMSNorm"]
 
@@ -23,8 +24,9 @@ class LayerNorm(torch.nn.LayerNorm):
         shape, weight = self.normalized_shape, self.weight
         if residual is None:
             return layer_norm(input, shape, weight, self.bias, self.eps)
-        if _can_fuse(input, shape):
+        if _can_fuse(input, shape, weight):
             return add_layer_norm(input, residual, weight, self.bias, self.eps)
+        check_shape("nn.LayerNorm", "residual", residual, input.shape)
         total = input + residual
         return layer_norm(total, shape, weight, self.bias, self.eps), total
 
@@ -39,15 +41,16 @@ class RMSNorm(torch.nn.RMSNorm):
     def forward(
         self, x: Tensor, *, residual: Tensor | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
-        shape = self.normalized_shape
+        shape, weight = self.normalized_shape, self.weight
         if residual is None:
-            return rms_norm(x, shape, self.weight, self.eps)
-        if _can_fuse(x, shape):
-            return add_rms_norm(x, residual, self.weight, self.eps)
+            return rms_norm(x, shape, weight, self.eps)
+        if _can_fuse(x, shape, weight):
+            return add_rms_norm(x, residual, weight, self.eps)
+        check_shape("nn.RMSNorm", "residual", residual, x.shape)
         total = x + residual
-        return rms_norm(total, shape, self.weight, self.eps), total
+        return rms_norm(total, shape, weight, self.eps), total
 
 
-def _can_fuse(x: Tensor, normalized_shape: tuple[int, ...]) -> bool:
-    """The fused ops take no shape: they normalize the last dimension, whatever its size."""
-    return x.shape[-1:] == normalized_shape
+def _can_fuse(x: Tensor, normalized_shape: tuple[int, ...], weight: Tensor | None) -> bool:
+    """The fused ops take no shape: they normalize over the weight's, or else the last dimension."""
+    return weight is not None or x.shape[-1:] == normalized_shape

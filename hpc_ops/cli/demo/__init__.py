@@ -10,17 +10,23 @@ import torch
 from torch import Tensor
 
 from hpc_ops.cli.demo.training import Trainer, make_batches
-from hpc_ops.cli.demo.transformer import Size, Transformer
+from hpc_ops.cli.demo.transformer import HEAD_WIDTH, Size, Transformer
 from hpc_ops.profiling import compare
 from hpc_ops.runtime import cards, library
 from hpc_ops.runtime.plans import Plan, explain
 
 # GPT-2 small's blocks and context.
-GPU_SIZE = Size(layers=4, width=768, heads=12, vocabulary=1024, batch=16, length=1024)
-CPU_SIZE = Size(layers=1, width=64, heads=2, vocabulary=32, batch=4, length=16)
+GPU_SIZE = Size(layers=4, heads=12, vocabulary=1024, batch=16, length=1024)
+CPU_SIZE = Size(layers=1, heads=1, vocabulary=32, batch=4, length=16)
 DTYPE = torch.bfloat16
 LIBRARIES = ("stock", "hpc_ops")
 MODES = ("eager", "compiled")
+_SIZE_OPTIONS = {
+    "layers": "transformer blocks",
+    "heads": f"attention heads, each adding {HEAD_WIDTH} to the model's width",
+    "batch": "sequences in a step",
+    "length": "tokens in a sequence",
+}
 
 
 class Record(NamedTuple):
@@ -34,14 +40,16 @@ class Record(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=_positive, default=20, help="steps to train (default 20)")
-    parser.add_argument("--layers", type=_positive, help="transformer blocks")
-    parser.add_argument("--batch", type=_positive, help="sequences in a step")
+    for field, meaning in _SIZE_OPTIONS.items():
+        default = f"default {getattr(GPU_SIZE, field)} on a GPU"
+        parser.add_argument(f"--{field}", type=_positive, help=f"{meaning} ({default})")
 
 
 def run(options: argparse.Namespace) -> int:
     on_gpu = torch.cuda.is_available() and cards.has_kernels(torch.cuda.current_device())
     size = GPU_SIZE if on_gpu else CPU_SIZE
-    size = size._replace(layers=options.layers or size.layers, batch=options.batch or size.batch)
+    chosen = {field: value for field in _SIZE_OPTIONS if (value := getattr(options, field))}
+    size = size._replace(**chosen)
     if on_gpu:
         library.extension()  # without a build, fail before the minute of compiling
     _introduce(size, on_gpu)
@@ -85,7 +93,7 @@ def _compete(size: Size, steps: int, device: str) -> int:
         {name: trainer.step for name, trainer in rivals.items()},
         wall=True,
         samples=9,
-        sample_ms=100 if device == "cuda" else 10,
+        sample_ms=100 if device == "cuda" else 1,
     )
     step_ms = {name: timing.time_us / 1e3 for name, timing in timings.items()}
 

@@ -9,20 +9,24 @@ from torch import Tensor
 
 import hpc_ops.nn
 
+HEAD_WIDTH = 64
+
 
 class Size(NamedTuple):
     layers: int
-    width: int
     heads: int
     vocabulary: int
     batch: int
     length: int
 
+    @property
+    def width(self) -> int:
+        return self.heads * HEAD_WIDTH
+
 
 class StockBlock(torch.nn.Module):
     def __init__(self, size: Size, nn: ModuleType = torch.nn) -> None:
         super().__init__()
-        self.heads = size.heads
         self.attention_norm = nn.LayerNorm(size.width)
         self.qkv = nn.Linear(size.width, 3 * size.width)
         self.projection = nn.Linear(size.width, size.width)
@@ -36,7 +40,7 @@ class StockBlock(torch.nn.Module):
 
     def attend(self, x: Tensor) -> Tensor:
         parts = self.qkv(x).chunk(3, dim=-1)
-        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        q, k, v = (part.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2) for part in parts)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
 
 
