@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hpc_ops._version import __version__
 from hpc_ops.cli import demo, doctor
-from hpc_ops.runtime.errors import KernelsNotBuiltError, StrictError
+from hpc_ops.runtime.errors import KernelsNotBuiltError, SettingsError, StrictError
 
 _COMMANDS = {"demo": demo, "doctor": doctor}
 
@@ -22,6 +22,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         return _COMMANDS[options.command].run(options)
-    except (KernelsNotBuiltError, StrictError) as error:
+    except (KernelsNotBuiltError, SettingsError, StrictError) as error:
         print(f"{error}\n`python -m hpc_ops doctor` checks the installation.", file=sys.stderr)
         return 1

@@ -63,7 +63,7 @@ def convert(
                 chosen.append(module)
     # Only now, so that an error above leaves the model as it was.
     for module in chosen:
-        module.__class__ = ours[type(module)]
+        _change_class(module, ours[type(module)])
 
     report = ConversionReport(tuple(outcomes))
     if verbose:
@@ -79,6 +79,12 @@ def counterparts() -> dict[type[Module], type[Module]]:
         for stock, ours in pairs
         if isinstance(stock, type) and isinstance(ours, type) and stock in ours.__mro__[1:]
     }
+
+
+def _change_class(module: Module, kind: type[Module]) -> None:
+    module.__class__ = kind
+    # Compiled code skips its guards while no dict has changed, and would keep the old class's graph.
+    vars(module)["training"] = vars(module).pop("training")
 
 
 def _why_irreplaceable(

@@ -71,6 +71,10 @@ def _abridged(names: list[str]) -> str:
     """A few of the names, with those that differ only in an index given once."""
     alike = defaultdict(list)
     for name in names:
-        alike[re.sub(r"\b\d+\b", "*", name)].append(name or "(the model)")
-    shown = [pattern if len(group) > 1 else group[0] for pattern, group in alike.items()]
+        alike[re.sub(r"\b\d+\b", "*", name)].append(name.split("."))
+    shown = [
+        ".".join(part[0] if len(set(part)) == 1 else "*" for part in zip(*group, strict=True))
+        or "(the model)"
+        for group in alike.values()
+    ]
     return ", ".join(shown[:_NAMES_SHOWN]) + (", ..." if len(shown) > _NAMES_SHOWN else "")

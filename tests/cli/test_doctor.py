@@ -103,5 +103,5 @@ def test_a_misspelt_setting_is_diagnosed():
     command = [sys.executable, "-m", "hpc_ops", "doctor"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert run.returncode == 1
-    assert "did you mean 'strict'" in " ".join((run.stdout + run.stderr).split())
-    assert "Traceback" not in run.stderr
+    assert "did you mean 'strict'" in run.stdout
+    assert run.stdout.endswith("\n1 problem found.\n")

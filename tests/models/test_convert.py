@@ -148,4 +148,20 @@ def test_the_printed_report(capsys):
     model["scale"] = nn.RMSNorm(8, elementwise_affine=False)
     report = hpc_ops.convert(model, skip="body.0.1")
     assert repr(report) == "<ConversionReport: 24 replaced, 3 skipped>"
-    assert_expected_inline(capsys.readouterr().out, """""")
+    assert_expected_inline(capsys.readouterr().out, """\
+hpc_ops.convert: replaced 24 of 27 modules
+Replaced:
+    1 RMSNorm: scale
+Replaced, but not always on hpc_ops's kernels:
+   12 LayerNorm: body.*.*
+        as it is now, stock PyTorch does its work, because a tensor is on the cpu device
+   11 Linear: body.*.*
+        as it is now, stock PyTorch does its work, because a tensor is on the cpu device
+Not replaced:
+    1 Embedding: words
+        hpc_ops.nn has no counterpart
+    1 Linear: body.0.1
+        it is covered by `skip`
+    1 Doubled: head
+        it is a subclass of Linear, whose own behaviour would be lost
+""")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hpc_ops._version import __version__
 from hpc_ops.cli.doctor.machine import Build, Gpu, Machine, Version, parse_version
 from hpc_ops.runtime import config
+from hpc_ops.runtime.errors import SettingsError
 from hpc_ops.runtime.library import INSTALL_ADVICE
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
@@ -53,15 +54,16 @@ def can_launch(machine: Machine, gpu: Gpu) -> bool:
 
 
 def load_settings() -> Finding:
-    """Reads the config file and the variables, and puts them in force if they are valid."""
+    """Reads the config file and the variables, and puts them in force, or else the defaults."""
     path = config.config_path()
     try:
         loaded = config.load()
-        config.settings(**loaded._asdict())
-    except ValueError as error:
+        config.install(loaded)
+    except SettingsError as error:
+        config.install(config.Settings())
         fix = (
             f"Correct or remove it, in the HPC_OPS_* variables or in {path}. "
-            "Until then, `import hpc_ops` raises this error."
+            "Until then, every hpc_ops call raises this error."
         )
         return Finding(Status.PROBLEM, "settings", str(error).removeprefix("hpc_ops: "), fix)
     values = ", ".join(f"{key}={value}" for key, value in loaded._asdict().items())
