@@ -83,7 +83,7 @@ def counterparts() -> dict[type[Module], type[Module]]:
 
 def _change_class(module: Module, kind: type[Module]) -> None:
     module.__class__ = kind
-    # Compiled code skips its guards while no dict has changed, and would keep the old class's graph.
+    # Compiled code skips its guards while no dict has changed, and would keep its old graph.
     vars(module)["training"] = vars(module).pop("training")
 
 

@@ -35,6 +35,7 @@ def with_its_own_activation():
     return layer
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
@@ -148,14 +149,16 @@ def test_the_printed_report(capsys):
     model["scale"] = nn.RMSNorm(8, elementwise_affine=False)
     report = hpc_ops.convert(model, skip="body.0.1")
     assert repr(report) == "<ConversionReport: 24 replaced, 3 skipped>"
-    assert_expected_inline(capsys.readouterr().out, """\
+    assert_expected_inline(
+        capsys.readouterr().out,
+        """\
 hpc_ops.convert: replaced 24 of 27 modules
 Replaced:
     1 RMSNorm: scale
 Replaced, but not always on hpc_ops's kernels:
-   12 LayerNorm: body.*.*
+   12 LayerNorm: body.*.0
         as it is now, stock PyTorch does its work, because a tensor is on the cpu device
-   11 Linear: body.*.*
+   11 Linear: body.*.1
         as it is now, stock PyTorch does its work, because a tensor is on the cpu device
 Not replaced:
     1 Embedding: words
@@ -164,4 +167,5 @@ Not replaced:
         it is covered by `skip`
     1 Doubled: head
         it is a subclass of Linear, whose own behaviour would be lost
-""")
+""",
+    )

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import hpc_ops
@@ -139,10 +140,8 @@ def test_a_parametrization_added_afterwards_applies(x, device):
 
 @pytest.fixture
 def mesh(device):
-    """Of this process alone."""
-    backend = "nccl" if device == "cuda" else "gloo"
-    store = torch.distributed.HashStore()
-    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
+    """Of this process alone, which has nothing to send."""
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     yield init_device_mesh(device, (1,))
     torch.distributed.destroy_process_group()
 

@@ -102,7 +102,9 @@ def _compete(size: Size, steps: int, device: str) -> int:
     for name, record in records.items():
         stock = name.replace("hpc_ops", "stock")
         speedup = f"{step_ms[stock] / step_ms[name]:9.2f}x" if name != stock else ""
-        print(f"{name:18}{errors[name]:16.2e}{record.last_loss:11.4f}{step_ms[name]:11.2f}{speedup}")
+        print(
+            f"{name:18}{errors[name]:16.2e}{record.last_loss:11.4f}{step_ms[name]:11.2f}{speedup}"
+        )
     print(
         "\nThe error is the relative distance of the first step's gradient from the fp32 run's.\n"
         "Times are medians of whole steps (forward, backward, AdamW), with the rivals interleaved."

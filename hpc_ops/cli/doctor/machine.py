@@ -106,7 +106,9 @@ def _gpus() -> tuple[tuple[Gpu, ...], str | None]:
             cards = [torch.cuda.get_device_properties(index) for index in range(count)]
         except RuntimeError as error:
             return (), str(error)
-    gpus = tuple(Gpu(f"cuda:{i}", c.name, (c.major, c.minor), c.total_memory) for i, c in enumerate(cards))
+    gpus = tuple(
+        Gpu(f"cuda:{i}", c.name, (c.major, c.minor), c.total_memory) for i, c in enumerate(cards)
+    )
     return gpus, str(caught[0].message) if caught and not gpus else None
 
 
