@@ -106,13 +106,22 @@ class RowShare {
     for_each_pack([&](int slot) { for_each_in(slot, [&](int index) { visit(slot, index); }); });
   }
 
-  // Slots that are not held become zeros.
+  // `source` is where this part of the row starts. A slot that is not held gives zeros.
+  __device__ __forceinline__ Pack<T> load(const T* source, int slot) const {
+    return holds(slot) ? load_streaming(source + offset(slot)) : Pack<T>{};
+  }
+
   __device__ __forceinline__ void load(const Rows& tensor, Pack<T> (&packs)[kPacks]) const {
     const T* source = tensor.row<T>(row) + start;
 #pragma unroll
-    for (int slot = 0; slot < kPacks; ++slot) {
-      packs[slot] = holds(slot) ? load_streaming(source + offset(slot)) : Pack<T>{};
-    }
+    for (int slot = 0; slot < kPacks; ++slot) packs[slot] = load(source, slot);
+  }
+
+  // Asks L2 for the same columns of another row.
+  __device__ __forceinline__ void prefetch(const Rows& tensor, int64_t other_row) const {
+    const T* source = tensor.row<T>(other_row) + start;
+    for_each_pack(
+        [&](int slot) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source + offset(slot))); });
   }
 
   // Where this part of the row starts in a dense tensor.

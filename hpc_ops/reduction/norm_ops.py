@@ -21,7 +21,9 @@ from hpc_ops.runtime.routing import FLOAT_DTYPES
 _PARAMETERS = "Tensor? weight, Tensor? bias, int dims, float eps, str? algorithm"
 
 
-def _check(op: str, x: Tensor, weight: Tensor | None, bias: Tensor | None, dims: int) -> None:
+def _check(
+    op: str, x: Tensor, weight: Tensor | None, bias: Tensor | None, dims: int, centered: bool
+) -> None:
     dtype, shape = x.dtype, x.shape
     if dtype not in DTYPE_CODES:
         check_dtype(op, "x", x, *FLOAT_DTYPES)
@@ -32,6 +34,8 @@ def _check(op: str, x: Tensor, weight: Tensor | None, bias: Tensor | None, dims:
         if weight.dtype != dtype:
             check_dtype(op, "weight", weight, dtype, torch.float32)
     if bias is not None:
+        if not centered:
+            raise bad_argument(op, "bias", "be None", "a tensor")
         check_shape(op, "bias", bias, shape[-dims:])
         check_dtype(op, "bias", bias, *(dtype, torch.float32) if weight is None else [weight.dtype])
 
@@ -91,7 +95,9 @@ def _backward_outputs(
     bias_dtype: torch.dtype | None,
     algorithm: str | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    _check("norm_backward", x, weight, None, dims)
+    _check("norm_backward", x, weight, None, dims, centered)
+    if bias_dtype is not None and not centered:
+        raise bad_argument("norm_backward", "bias_dtype", "be None for RMSNorm", bias_dtype)
     _check_alike("norm_backward", "grad", grad, x)
     if grad_total is not None:
         _check_alike("norm_backward", "grad_total", grad_total, x)
@@ -131,6 +137,8 @@ def _launch_backward(
     operands = 2 if grad_total is None else 3
     sums = (grad_weight is not None) + (grad_bias is not None)
     plan = _plan_backward(device, algorithm, count // width, width, dtype.itemsize, operands, sums)
+    partials = sums * plan.config.teams * width
+    exchange_bytes = plan.config.tiling.exchange_bytes
     launch(
         "norm_backward",
         device,
@@ -141,7 +149,8 @@ def _launch_backward(
         grad_x,
         (grad_weight, DTYPE_CODES[weight_dtype or dtype]),
         (grad_bias, DTYPE_CODES[bias_dtype or dtype]),
-        workspace(plan, x),
+        x.new_empty(exchange_bytes, dtype=torch.uint8) if exchange_bytes else None,
+        x.new_empty(partials, dtype=torch.float32) if partials else None,
         DTYPE_CODES[dtype],
         weight is not None and weight.dtype != dtype,
         centered,
@@ -184,7 +193,7 @@ def _define_norm(name: str, centered: bool) -> Op:
     def outputs(
         x: Tensor, weight: Tensor | None, bias: Tensor | None, dims: int, *_: Any
     ) -> Tensor:
-        _check(name, x, weight, bias, dims)
+        _check(name, x, weight, bias, dims, centered)
         return dense_like(x)
 
     def reference(x: Tensor, weight: Any, bias: Any, dims: int, eps: float, _: Any) -> Tensor:
@@ -208,7 +217,7 @@ def _define_add_norm(name: str, centered: bool) -> Op:
     def outputs(
         x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, dims: int, *_: Any
     ) -> tuple[Tensor, Tensor]:
-        _check(name, x, weight, bias, dims)
+        _check(name, x, weight, bias, dims, centered)
         _check_alike(name, "residual", residual, x)
         return dense_like(x), dense_like(x)
 

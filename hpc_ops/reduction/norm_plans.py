@@ -1,6 +1,6 @@
 """Plans for the norms."""
 
-from collections.abc import Iterator
+from itertools import product
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -18,8 +18,9 @@ from hpc_ops.runtime.plans import Plan
 
 # At 128 registers each, the backward kernel's threads on one multiprocessor.
 _RESIDENT_THREADS = 512
-# For each block: the reducer's own shared memory, and what the driver keeps.
+# For each block: the reducer's own shared memory, and what the driver keeps beyond the limit.
 _RESERVED_SHARED_BYTES = 3 * 1024
+_DRIVER_SHARED_BYTES = 1024
 _FLOAT_BYTES = 4
 
 
@@ -28,14 +29,20 @@ class Sweep(NamedTuple):
 
     tiling: Tiling
     teams: int  # Sets of `tiling.parts` blocks.
-    stages: int  # Rows that a thread has in shared memory or on their way there.
+    stages: int = 0  # In backward: rows that a thread has in shared memory or on their way.
 
     def __str__(self) -> str:
         return f"{self.tiling},{self.teams}t{self.stages}s"
 
 
 def propose_forward(card: Card, rows: int, width: int, itemsize: int) -> list[Plan]:
-    return [plan_of(tiling) for tiling in register_tilings(card, rows, width, itemsize)]
+    plans = []
+    for tiling in register_tilings(card, rows, width, itemsize):
+        sweeps = [Sweep(tiling, ceil_div(rows, tiling.block_rows))]
+        if tiling.packs == 8 and tiling.block_rows == 1:
+            sweeps.append(Sweep(tiling, _teams(card, tiling, itemsize, 1024 // tiling.threads)))
+        plans += [plan_of(tiling, sweep) for sweep in dict.fromkeys(sweeps)]
+    return plans
 
 
 def propose_backward(
@@ -45,47 +52,41 @@ def propose_backward(
     tilings = [
         tiling
         for packs in (2, 4)
-        for block in (512, 256)
+        for block in (512, 256, 128)
         for tiling in on_chip_tilings(card, rows, width, itemsize, packs, block, _RESIDENT_THREADS)
     ]
     tilings += [split_tiling(rows, width, itemsize, 2, threads) for threads in (256, 512)]
-    sweeps = [
-        sweep
-        for tiling in dict.fromkeys(tilings)
-        for sweep in _sweeps(card, tiling, _stage_bytes(tiling, itemsize, operands), itemsize)
-    ]
-    return [
-        plan_of(
-            sweep.tiling,
-            sweep,
-            sums * sweep.teams * width * _FLOAT_BYTES,
-            sweep.stages * _stage_bytes(sweep.tiling, itemsize, operands),
-        )
-        for sweep in sorted(sweeps, key=_rank)
-    ]
-
-
-def _stage_bytes(tiling: Tiling, itemsize: int, operands: int) -> int:
-    edges = ceil_div(PACK_BYTES // itemsize, tiling.packs) if tiling.ragged else 0
-    return operands * tiling.block_threads * (tiling.packs * PACK_BYTES + edges * 4)
-
-
-def _sweeps(card: Card, tiling: Tiling, stage_bytes: int, itemsize: int) -> Iterator[Sweep]:
-    for stages in (2, 3, 4):
-        fitting = card.shared_bytes // (stages * stage_bytes + _RESERVED_SHARED_BYTES)
+    plans = []
+    for tiling, stages in product(dict.fromkeys(tilings), (2, 3)):
+        shared_bytes = _shared_bytes(tiling, itemsize, operands, stages)
+        block_bytes = shared_bytes + _RESERVED_SHARED_BYTES + _DRIVER_SHARED_BYTES
+        fitting = (card.shared_bytes + _DRIVER_SHARED_BYTES) // block_bytes
         resident = min(_RESIDENT_THREADS // tiling.block_threads, fitting)
-        if resident == 0:
-            return
-        if tiling.exchange == Exchange.CLUSTER:
-            teams = resident * card.clusters(tiling.parts)
-        else:
-            teams = resident * card.multiprocessors // tiling.parts
-        # A thread keeps its columns only if all its rows start equally far from a pack's boundary.
-        period = PACK_BYTES // gcd(PACK_BYTES, tiling.block_rows * tiling.width * itemsize)
-        teams = max(teams // period, 1) * period
-        yield Sweep(tiling, min(teams, ceil_div(tiling.rows, tiling.block_rows)), stages)
+        if resident:
+            sweep = Sweep(tiling, _teams(card, tiling, itemsize, resident), stages)
+            partials = sums * sweep.teams * width * _FLOAT_BYTES
+            plans.append(plan_of(tiling, sweep, partials, shared_bytes))
+    return sorted(plans, key=lambda plan: _rank(plan.config))
+
+
+def _shared_bytes(tiling: Tiling, itemsize: int, operands: int, stages: int) -> int:
+    """The ring, and the weights in fp32 if a thread has too many for its registers."""
+    elements = tiling.packs * PACK_BYTES // itemsize
+    weight_bytes = _FLOAT_BYTES if elements > 16 else 0
+    return tiling.block_threads * elements * (stages * operands * itemsize + weight_bytes)
+
+
+def _teams(card: Card, tiling: Tiling, itemsize: int, resident: int) -> int:
+    """As many as run at once, with `resident` blocks on each multiprocessor."""
+    if tiling.exchange == Exchange.CLUSTER:
+        teams = resident * card.clusters(tiling.parts)
+    else:
+        teams = resident * card.multiprocessors // tiling.parts
+    # A thread keeps its columns only if all its rows start equally far from a pack's boundary.
+    period = PACK_BYTES // gcd(PACK_BYTES, tiling.block_rows * tiling.width * itemsize)
+    return min(max(teams // period, 1) * period, ceil_div(tiling.rows, tiling.block_rows))
 
 
 def _rank(sweep: Sweep) -> tuple[Any, ...]:
     tiling = sweep.tiling
-    return tiling.exchange, tiling.parts, tiling.packs, sweep.teams, abs(sweep.stages - 3)
+    return tiling.exchange, tiling.parts, tiling.packs, sweep.teams, sweep.stages

@@ -1,0 +1,310 @@
+// Persistent blocks step through the rows. A thread keeps its columns throughout, so it sums the
+// parameters' gradients in registers; `column_sums` then adds up the teams.
+#include <cuda_pipeline.h>
+
+#include "device/column_sum.h"
+#include "device/row_share.cuh"
+#include "reduction/moments.cuh"
+#include "reduction/norm.h"
+#include "reduction/parameters.cuh"
+
+namespace hpc {
+namespace {
+
+constexpr int kMaxThreads = 512;
+
+struct GradientMoments {
+  Moments x;
+  float weighted;  // The sum of weight * grad,
+  float cross;     // and of that times x - pivot.
+
+  static __device__ __forceinline__ GradientMoments identity() { return {}; }
+  static __device__ __forceinline__ GradientMoments merge(GradientMoments first,
+                                                          GradientMoments second) {
+    const Moments x = Moments::merge(first.x, second.x);
+    const auto cross = [&](const GradientMoments& part) {
+      return part.cross + (part.x.pivot - x.pivot) * part.weighted;
+    };
+    return {x, first.weighted + second.weighted, cross(first) + cross(second)};
+  }
+};
+
+enum Operand { kX, kGrad, kGradTotal };
+
+// The rows on their way in, as [stage][operand][slot][thread]. A thread reads only what it
+// copied itself, so the ring needs no barrier.
+template <class T, int kPacks>
+class Ring {
+ public:
+  __device__ __forceinline__ Ring(void* memory, const NormBackwardParams& params)
+      : params_(params), own_(static_cast<Pack<T>*>(memory) + threadIdx.x) {}
+
+  // Starts to copy the share's columns of a row, if it exists, and moves on to the next stage.
+  template <class Share>
+  __device__ __forceinline__ void refill(const Share& share, int64_t row, bool measuring) {
+    const auto copy = [&](const Rows& tensor, Operand operand) {
+      const T* source = tensor.row<T>(row) + share.start;
+#pragma unroll
+      for (int slot = 0; slot < kPacks; ++slot) {
+        if (share.covers(slot)) {
+          __pipeline_memcpy_async(&at(operand, slot), source + share.offset(slot), sizeof(Pack<T>));
+        }
+      }
+    };
+    if (row >= 0 && row < params_.sweep.tiling.rows) {
+      copy(params_.x, kX);
+      copy(params_.grad, kGrad);
+      if (params_.grad_total.data && !measuring) copy(params_.grad_total, kGradTotal);
+    }
+    __pipeline_commit();
+    stage_ += stage_packs();
+    if (stage_ == params_.sweep.stages * stage_packs()) stage_ = 0;
+  }
+
+  __device__ __forceinline__ void await_stage() const {
+    if (params_.sweep.stages == 2) {
+      __pipeline_wait_prior(1);
+    } else {
+      __pipeline_wait_prior(2);
+    }
+  }
+
+  __device__ __forceinline__ Pack<T>& at(Operand operand, int slot) const {
+    return own_[stage_ + (operand * kPacks + slot) * blockDim.x];
+  }
+
+  // The shared memory after the ring.
+  __device__ __forceinline__ void* end() const {
+    return own_ - threadIdx.x + params_.sweep.stages * stage_packs();
+  }
+
+ private:
+  __device__ __forceinline__ int stage_packs() const {
+    return (params_.grad_total.data ? 3 : 2) * kPacks * blockDim.x;
+  }
+
+  const NormBackwardParams& params_;
+  Pack<T>* own_;
+  int stage_ = 0;
+};
+
+// A thread's weights in fp32: in registers, or else in shared memory as [quad][thread].
+template <int kPacks, int kSize, bool kInRegisters>
+class Weights {
+ public:
+  using Values = Pack<float, kSize>;
+
+  __device__ __forceinline__ explicit Weights(void* memory)
+      : own_(static_cast<Pack<float>*>(memory) + threadIdx.x) {}
+
+  template <class Source>
+  __device__ __forceinline__ void set(int slot, const Source& source) {
+    if constexpr (kInRegisters) {
+      held_[slot] = Values::from([&](int i) { return source[i]; });
+    } else {
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad) {
+        at(slot, quad) = Pack<float>::from([&](int i) { return source[4 * quad + i]; });
+      }
+    }
+  }
+
+  __device__ __forceinline__ Values operator[](int slot) const {
+    if constexpr (kInRegisters) return held_[slot];
+    Pack<float> quads[kQuads];
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) quads[quad] = at(slot, quad);
+    return bits_as<Values>(quads);
+  }
+
+ private:
+  static constexpr int kQuads = kSize / 4;
+
+  __device__ __forceinline__ Pack<float>& at(int slot, int quad) const {
+    return own_[(slot * kQuads + quad) * blockDim.x];
+  }
+
+  Pack<float>* own_;
+  Values held_[kPacks];
+};
+
+// Adds up the sums of the block's rows in `scratch`, and writes them to its team's row.
+template <class T, int kPacks, bool kRagged>
+__device__ __forceinline__ void write_partials(const RowShare<T, kPacks, kRagged>& share,
+                                               const RowTiling& tiling,
+                                               const float (&sums)[kPacks][kPackSize<T>],
+                                               float* scratch, float* partials) {
+  constexpr int kSize = kPackSize<T>, kRun = kRagged ? 1 : 4;
+  const unsigned threads = tiling.threads, groups = blockDim.x / threads;
+  const unsigned team = blockIdx.x / tiling.parts, pitch = threads * kPacks * kSize;
+  // Each row of `scratch` starts at the pack that holds the part's first column.
+  const auto origin = [&](unsigned group) {
+    const unsigned elements_before = (team * groups + group) * static_cast<unsigned>(tiling.width);
+    return scratch + group * pitch + (kRagged ? elements_before % kSize : 0);
+  };
+  __syncthreads();
+  float* own = origin(threadIdx.x / threads);
+#pragma unroll
+  for (int slot = 0; slot < kPacks; ++slot) {
+    if (!share.covers(slot)) continue;
+    Pack<float, kSize>::from([&](int i) { return sums[slot][i]; }).store(own + share.offset(slot));
+  }
+  __syncthreads();
+  partials += team * tiling.width + share.start;
+#pragma unroll 1
+  for (int offset = threadIdx.x * kRun; offset < share.count; offset += blockDim.x * kRun) {
+    Pack<float, kRun> total{};
+#pragma unroll 4
+    for (unsigned group = 0; group < groups; ++group) {
+      const auto run = Pack<float, kRun>::load(origin(group) + offset);
+      total = Pack<float, kRun>::from([&](int i) { return total[i] + run[i]; });
+    }
+    total.store(partials + offset);
+  }
+}
+
+// Where the bias's partial sums start.
+__host__ __device__ float* bias_partials(const NormBackwardParams& params) {
+  const int64_t each = params.sweep.teams * params.sweep.tiling.width;
+  return params.partials + (params.grad_weight.data ? each : 0);
+}
+
+template <class T, int kPacks, bool kRagged, bool kCentered>
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    norm_backward_kernel(const __grid_constant__ NormBackwardParams params, RowMeeting meeting) {
+  constexpr int kSize = kPackSize<T>;
+  // With more elements, the sums take the registers, and each pass reads shared memory again.
+  constexpr bool kInRegisters = kPacks * kSize <= 16;
+  extern __shared__ float4 shared_memory[];
+  const RowTiling& tiling = params.sweep.tiling;
+  RowShare<T, kPacks, kRagged> share(tiling);
+  RowReducer reducer(tiling, meeting);
+  Ring<T, kPacks> ring(shared_memory, params);
+  Weights<kPacks, kSize, kInRegisters> weights(ring.end());
+  const float per_column = 1.0f / tiling.width;
+
+  // From the last rows to the first: the kernel before this one has left the last ones in L2.
+  const int block_rows = blockDim.x / tiling.threads;
+  const int64_t stride = params.sweep.teams * block_rows;
+  const int64_t first_row = int64_t{blockIdx.x / tiling.parts} * block_rows;
+  int steps = static_cast<int>(ceil_div(tiling.rows - first_row, stride));
+  share.move_to(share.row + (steps - 1) * stride, tiling);
+  await_prior_kernels();
+
+#pragma unroll 1
+  for (int stage = 0; stage < params.sweep.stages; ++stage) {
+    ring.refill(share, share.row - stage * stride, reducer.only_measures());
+  }
+  const auto load_weights = [&]<class W>() {
+    Pack<W, kSize> loaded[kPacks] = {};
+#pragma unroll
+    for (int slot = 0; slot < kPacks; ++slot) {
+      if (!share.covers(slot)) continue;
+      loaded[slot] =
+          load_parameter<W, kSize, kRagged>(params.weight, share.column(slot), tiling.width, 1.0f);
+    }
+#pragma unroll
+    for (int slot = 0; slot < kPacks; ++slot) weights.set(slot, loaded[slot]);
+  };
+  if (params.fp32_parameters) {
+    load_weights.template operator()<float>();
+  } else {
+    load_weights.template operator()<T>();
+  }
+
+  float weight_sums[kPacks][kSize] = {}, bias_sums[kPacks][kSize] = {};
+  for (; steps > 0; --steps) {
+    ring.await_stage();
+    Pack<T> held[2][kPacks];
+    if constexpr (kInRegisters) {
+#pragma unroll
+      for (int slot = 0; slot < kPacks; ++slot) {
+        held[kX][slot] = ring.at(kX, slot), held[kGrad][slot] = ring.at(kGrad, slot);
+      }
+    }
+    const auto read = [&](Operand operand, int slot) {
+      return kInRegisters ? held[operand][slot] : ring.at(operand, slot);
+    };
+
+    const GradientMoments row = reducer.whole_row(share, [&] {
+      float pivot = 0, sum = 0, squares = 0, weighted = 0, cross = 0;
+      if (kCentered) pivot = find_pivot(share, reducer, [&](int slot) { return read(kX, slot); });
+      share.for_each_pack([&](int slot) {
+        const Pack<T> x = read(kX, slot), grad = read(kGrad, slot);
+        const auto weight = weights[slot];
+        share.for_each_in(slot, [&](int i) {
+          const float deviation = x[i] - pivot, product = __fmul_rn(weight[i], grad[i]);
+          sum += deviation, squares += deviation * deviation;
+          weighted += product, cross += product * deviation;
+        });
+      });
+      const float count = share.count;
+      if constexpr (kCentered) {
+        const auto [all] = reducer.within_part(Sums<4>{sum, squares, weighted, cross});
+        return GradientMoments{{count, pivot, all[0], all[1]}, all[2], all[3]};
+      } else {
+        const auto [all] = reducer.within_part(Sums<2>{squares, cross});
+        return GradientMoments{{count, 0, 0, all[0]}, 0, all[1]};
+      }
+    });
+
+    if (!reducer.only_measures()) {
+      const Standardizer standardize(row.x, per_column, params.eps);
+      const float scale = standardize.scale, mean_product = row.weighted * per_column;
+      const float slope = (row.cross - standardize.excess * row.weighted) * per_column * scale;
+      T* grad_x = share.part_of(params.grad_x, tiling);
+      share.for_each_pack([&](int slot) {
+        const Pack<T> x = read(kX, slot), grad = read(kGrad, slot);
+        const auto weight = weights[slot];
+        float result[kSize];
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) {
+          const float standard = kCentered ? standardize(x[i]) : x[i] * scale;
+          const float product = __fmul_rn(weight[i], grad[i]);
+          weight_sums[slot][i] += grad[i] * standard;
+          bias_sums[slot][i] += grad[i];
+          result[i] = ((kCentered ? product - mean_product : product) - standard * slope) * scale;
+        }
+        if (params.grad_total.data) {
+          const Pack<T> grad_total = ring.at(kGradTotal, slot);
+#pragma unroll
+          for (int i = 0; i < kSize; ++i) result[i] += grad_total[i];
+        }
+        share.store(grad_x, slot, Pack<T>::from([&](int i) { return result[i]; }));
+      });
+    }
+    ring.refill(share, share.row - params.sweep.stages * stride, reducer.only_measures());
+    share.move_to(share.row - stride, tiling);
+  }
+
+  if (reducer.only_measures()) return;
+  float* scratch = reinterpret_cast<float*>(shared_memory);
+  if (params.grad_weight.data) write_partials(share, tiling, weight_sums, scratch, params.partials);
+  if (kCentered && params.grad_bias.data) {
+    write_partials(share, tiling, bias_sums, scratch, bias_partials(params));
+  }
+}
+
+}  // namespace
+
+void norm_backward(const Context& context, const NormBackwardParams& params) {
+  const auto& [tiling, teams, stages] = params.sweep;
+  require(stages == 2 || stages == 3, "a ring of 2 or 3 stages");
+  dispatch_float(params.dtype, [&]<class T>() {
+    dispatch_value<2, 4>(tiling.packs, [&]<int kPacks>() {
+      dispatch_value<false, true>(tiling.ragged, [&]<bool kRagged>() {
+        dispatch_value<false, true>(params.centered, [&]<bool kCentered>() {
+          launch_rows<norm_backward_kernel<T, kPacks, kRagged, kCentered>, GradientMoments>(
+              context, tiling, teams, params.workspace, params, params.shared_bytes);
+        });
+      });
+    });
+  });
+  const auto sum_of = [&](const float* partials, const ParameterGradient& gradient) {
+    return ColumnSum{partials, teams, tiling.width, gradient.data, gradient.dtype};
+  };
+  column_sums(context, sum_of(params.partials, params.grad_weight),
+              sum_of(bias_partials(params), params.grad_bias));
+}
+
+}  // namespace hpc
