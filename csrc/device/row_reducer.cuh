@@ -19,6 +19,7 @@
 #include <cuda/ptx>
 
 #include "core/launch.cuh"
+#include "device/math.cuh"
 #include "device/pack.cuh"
 #include "device/row_tiling.h"
 
@@ -109,7 +110,9 @@ class RowReducer {
       : tiling_(tiling), meeting_(meeting) {
 #if __CUDA_ARCH__ >= 900
     if (tiling.exchange == Exchange::kCluster) {
-      if (threadIdx.x < 2) cuda::ptx::mbarrier_init(&shared().arrived[threadIdx.x], 1);
+      if (threadIdx.x == 0) {
+for (uint64_t& barrier : shared().arrived) cuda::ptx::mbarrier_init(&barrier, 1);
+}
       cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
       cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
     }
@@ -133,7 +136,7 @@ class RowReducer {
     const unsigned lane = threadIdx.x % kWarpSize, warps = threads / kWarpSize;
     if (lane == 0) memcpy(slots[threadIdx.x / kWarpSize].words, &statistic, sizeof(Statistic));
     __syncthreads();
-    if (blockDim.x != threads) slots += threadIdx.x / threads * warps;
+    if (blockDim.x != threads) slots += thread_quotient(threadIdx.x, threads) * warps;
     const unsigned lanes = 1u << (32 - __clz(warps - 1)), source = lane & (lanes - 1);
     return merge_lanes(source < warps ? slots[source].as<Statistic>() : Statistic::identity(),
                        lanes);

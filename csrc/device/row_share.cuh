@@ -5,6 +5,7 @@
 // neighbours' elements, which `holds` and `for_each` leave out and `store` does not write.
 #pragma once
 
+#include "device/math.cuh"
 #include "device/pack.cuh"
 #include "device/row_tiling.h"
 
@@ -18,6 +19,14 @@ __device__ __forceinline__ Pack<T> load_streaming(const T* address) {
                : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
                : "l"(address));
   return bits_as<Pack<T>>(bits);
+}
+
+// The compiler would otherwise fold a row's address into each slot's, in 64-bit arithmetic.
+template <class T>
+__device__ __forceinline__ T* computed_once(T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 // Slots and indices within a pack must be known at compile time, as in an unrolled loop.
@@ -36,8 +45,8 @@ class RowShare {
       : step_(tiling.threads * kSize) {
     const unsigned threads = tiling.threads, parts = tiling.parts;
     if (parts == 1) {
-      const unsigned group = threadIdx.x / threads;
-      row = int64_t{blockIdx.x} * (blockDim.x / threads) + group;
+      const unsigned group = thread_quotient(threadIdx.x, threads);
+      row = int64_t{blockIdx.x} * thread_quotient(blockDim.x, threads) + group;
       member = threadIdx.x - group * threads;
       part = 0;
     } else {
@@ -56,13 +65,15 @@ class RowShare {
       offset_ -= kSize + phase;
       first_ = member == 0 ? limit_ : offset_;
     }
-    move_to(row, tiling);
+    live_ = row < tiling.rows;
   }
 
   // The thread keeps its columns, so the new row must start as far into a pack as the old one.
   __device__ __forceinline__ void move_to(int64_t new_row, const RowTiling& tiling) {
     row = new_row;
     live_ = row < tiling.rows;
+    // Or the compiler keeps each slot's addresses in registers from row to row.
+    asm volatile("" : "+r"(offset_), "+r"(first_));
   }
 
   // Of the slot's first element, from `start`. Negative for the head of a ragged row.
@@ -112,28 +123,33 @@ class RowShare {
   }
 
   __device__ __forceinline__ void load(const Rows& tensor, Pack<T> (&packs)[kPacks]) const {
-    const T* source = tensor.row<T>(row) + start;
+    const T* source = part_of(tensor, row);
 #pragma unroll
     for (int slot = 0; slot < kPacks; ++slot) packs[slot] = load(source, slot);
   }
 
   // Asks L2 for the same columns of another row.
   __device__ __forceinline__ void prefetch(const Rows& tensor, int64_t other_row) const {
-    const T* source = tensor.row<T>(other_row) + start;
+    const T* source = part_of(tensor, other_row);
     for_each_pack(
         [&](int slot) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source + offset(slot))); });
   }
 
   // Where this part of the row starts in a dense tensor.
   __device__ __forceinline__ T* part_of(void* dense, const RowTiling& tiling) const {
-    return static_cast<T*>(dense) + row * tiling.width + start;
+    return computed_once(static_cast<T*>(dense) + row * tiling.width + start);
+  }
+
+  __device__ __forceinline__ const T* part_of(const Rows& tensor, int64_t any_row) const {
+    return computed_once(tensor.row<T>(any_row) + start);
   }
 
   // `destination` comes from `part_of`, and the slot is held.
   __device__ __forceinline__ void store(T* destination, int slot, const Pack<T>& pack) const {
     destination += offset(slot);
     if (inside(slot, 0) && inside(slot, kSize - 1)) {
-      __stwb(reinterpret_cast<uint4*>(destination), bits_as<uint4>(pack));
+      const uint4 bits = bits_as<uint4>(pack);
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
     } else {
       for_each_in(slot, [&](int index) {
         if constexpr (Pack<T>::kPaired) {

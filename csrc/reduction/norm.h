@@ -28,6 +28,7 @@ struct NormForwardParams {
   bool fp32_parameters;  // Or else they have `dtype`.
   bool centered;
   float eps;
+  float per_column;  // 1 / width.
   RowSweep sweep;
 };
 
@@ -50,6 +51,7 @@ struct NormBackwardParams {
   bool fp32_parameters;
   bool centered;
   float eps;
+  float per_column;  // 1 / width.
   RowSweep sweep;
   int shared_bytes;
 };

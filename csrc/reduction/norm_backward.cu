@@ -43,7 +43,7 @@ class Ring {
   template <class Share>
   __device__ __forceinline__ void refill(const Share& share, int64_t row, bool measuring) {
     const auto copy = [&](const Rows& tensor, Operand operand) {
-      const T* source = tensor.row<T>(row) + share.start;
+      const T* source = share.part_of(tensor, row);
 #pragma unroll
       for (int slot = 0; slot < kPacks; ++slot) {
         if (share.covers(slot)) {
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   RowReducer reducer(tiling, meeting);
   Ring<T, kPacks> ring(shared_memory, params);
   Weights<kPacks, kSize, kInRegisters> weights(ring.end());
-  const float per_column = 1.0f / tiling.width;
+  const float per_column = params.per_column;
 
   // From the last rows to the first: the kernel before this one has left the last ones in L2.
   const int block_rows = blockDim.x / tiling.threads;

@@ -8,6 +8,7 @@ namespace hpc {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+constexpr int kMaxSteppingThreads = 640;
 
 // Stops the compiler from keeping a pack's fp32 values from one pass to the next, which would
 // take twice the registers.
@@ -24,7 +25,7 @@ __device__ __forceinline__ void add_residual(const RowShare<T, kPacks, kRagged>&
                                              const Rows& residual, Pack<T> (&x)[kPacks]) {
   // As many loads at once as there are registers for.
   constexpr int kBatch = kPacks == 8 ? 2 : kPacks;
-  const T* source = residual.row<T>(share.row) + share.start;
+  const T* source = share.part_of(residual, share.row);
 #pragma unroll
   for (int first = 0; first < kPacks; first += kBatch) {
     Pack<T> addends[kBatch];
@@ -64,15 +65,14 @@ __device__ __forceinline__ Moments measure_part(const RowShare<T, kPacks, kRagge
 // A kernel with few packs serves small inputs, where latency counts: it fetches the parameters
 // along with the row. Only the one with the most steps through rows, which keeps the parameters of
 // a wide row in L1.
-template <class T, class W, int kPacks, bool kRagged>
-__global__ void __launch_bounds__(kMaxThreads, 1)
+template <class T, class W, int kPacks, bool kRagged, bool kSteps>
+__global__ void __launch_bounds__(kSteps ? kMaxSteppingThreads : kMaxThreads, 1)
     norm_forward_kernel(const __grid_constant__ NormForwardParams params, RowMeeting meeting) {
   constexpr int kSize = kPackSize<T>;
   constexpr bool kFetchesEarly = kPacks * kSize * sizeof(W) <= 32;
   const RowTiling& tiling = params.sweep.tiling;
   RowShare<T, kPacks, kRagged> share(tiling);
   RowReducer reducer(tiling, meeting);
-  const float per_column = 1.0f / tiling.width;
   struct Affine {
     Pack<W, kSize> weight, bias;
   };
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       }
     }
     const int64_t next_row = share.row + params.sweep.teams;
-    const bool continues = kPacks == 8 && blockDim.x == tiling.threads && next_row < tiling.rows;
+    const bool continues = kSteps && next_row < tiling.rows;
     if (continues) {
       share.prefetch(params.x, next_row);
       if (params.residual.data) share.prefetch(params.residual, next_row);
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     const Moments moments =
         reducer.whole_row(share, [&] { return measure_part(share, reducer, x, params.centered); });
     if (!reducer.only_measures()) {
-      const Standardizer standardize(moments, per_column, params.eps);
+      const Standardizer standardize(moments, params.per_column, params.eps);
       T* out = share.part_of(params.out, tiling);
       share.for_each_pack([&](int slot) {
         const Affine affine = kFetchesEarly ? early[slot] : fetch(slot);
@@ -131,8 +131,10 @@ void norm_forward(const Context& context, const NormForwardParams& params) {
       dispatch_value<2, 4, 8>(tiling.packs, [&]<int kPacks>() {
         dispatch_value<false, true>(tiling.ragged, [&]<bool kRagged>() {
           using W = std::conditional_t<kFp32, float, T>;
-          launch_rows<norm_forward_kernel<T, W, kPacks, kRagged>, Moments>(
+          dispatch_value<false, kPacks == 8>(params.sweep.teams < tiling.teams(), [&]<bool kSteps>() {
+          launch_rows<norm_forward_kernel<T, W, kPacks, kRagged, kSteps>, Moments>(
               context, tiling, params.sweep.teams, params.workspace, params);
+});
         });
       });
     });

@@ -79,6 +79,7 @@ def _launch_forward(
         parameter is not None and parameter.dtype != dtype,
         centered,
         eps,
+        1 / width,
         plan.config,
     )
 
@@ -155,6 +156,7 @@ def _launch_backward(
         weight is not None and weight.dtype != dtype,
         centered,
         eps,
+        1 / width,
         plan.config,
         plan.shared_bytes,
     )

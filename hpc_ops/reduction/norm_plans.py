@@ -39,8 +39,8 @@ def propose_forward(card: Card, rows: int, width: int, itemsize: int) -> list[Pl
     plans = []
     for tiling in register_tilings(card, rows, width, itemsize):
         sweeps = [Sweep(tiling, ceil_div(rows, tiling.block_rows))]
-        if tiling.packs == 8 and tiling.block_rows == 1:
-            sweeps.append(Sweep(tiling, _teams(card, tiling, itemsize, 1024 // tiling.threads)))
+        if tiling.packs == 8 and tiling.block_rows == 1 and tiling.threads <= 640:
+            sweeps.append(Sweep(tiling, _teams(card, tiling, itemsize, 640 // tiling.threads)))
         plans += [plan_of(tiling, sweep) for sweep in dict.fromkeys(sweeps)]
     return plans
 
