@@ -111,8 +111,8 @@ class RowReducer {
 #if __CUDA_ARCH__ >= 900
     if (tiling.exchange == Exchange::kCluster) {
       if (threadIdx.x == 0) {
-for (uint64_t& barrier : shared().arrived) cuda::ptx::mbarrier_init(&barrier, 1);
-}
+        for (uint64_t& barrier : shared().arrived) cuda::ptx::mbarrier_init(&barrier, 1);
+      }
       cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
       cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
     }

@@ -149,7 +149,8 @@ class RowShare {
     destination += offset(slot);
     if (inside(slot, 0) && inside(slot, kSize - 1)) {
       const uint4 bits = bits_as<uint4>(pack);
-      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
+      asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(destination), "r"(bits.x),
+                   "r"(bits.y), "r"(bits.z), "r"(bits.w));
     } else {
       for_each_in(slot, [&](int index) {
         if constexpr (Pack<T>::kPaired) {

@@ -111,8 +111,8 @@ __global__ void __launch_bounds__(kSteps ? kMaxSteppingThreads : kMaxThreads, 1)
         const Affine affine = kFetchesEarly ? early[slot] : fetch(slot);
         const Pack<T> pack = afresh(x[slot]);
         share.store(out, slot, Pack<T>::from([&](int i) {
-          return fmaf(standardize(pack[i]), affine.weight[i], affine.bias[i]);
-        }));
+                      return fmaf(standardize(pack[i]), affine.weight[i], affine.bias[i]);
+                    }));
       });
     }
     if (!continues) return;
@@ -131,10 +131,11 @@ void norm_forward(const Context& context, const NormForwardParams& params) {
       dispatch_value<2, 4, 8>(tiling.packs, [&]<int kPacks>() {
         dispatch_value<false, true>(tiling.ragged, [&]<bool kRagged>() {
           using W = std::conditional_t<kFp32, float, T>;
-          dispatch_value<false, kPacks == 8>(params.sweep.teams < tiling.teams(), [&]<bool kSteps>() {
-          launch_rows<norm_forward_kernel<T, W, kPacks, kRagged, kSteps>, Moments>(
-              context, tiling, params.sweep.teams, params.workspace, params);
-});
+          dispatch_value<false, kPacks == 8>(
+              params.sweep.teams < tiling.teams(), [&]<bool kSteps>() {
+                launch_rows<norm_forward_kernel<T, W, kPacks, kRagged, kSteps>, Moments>(
+                    context, tiling, params.sweep.teams, params.workspace, params);
+              });
         });
       });
     });

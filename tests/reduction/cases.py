@@ -1,0 +1,3 @@
+from tests.reduction import norm_cases
+
+CASES = [*norm_cases.CASES]
