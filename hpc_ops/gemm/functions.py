@@ -166,8 +166,8 @@ def addmm(
     if alpha == 0:  # As in BLAS, the factors are then not read.
         mat1, mat2 = mat1[:, :0], mat2[:0]
     bias, residual = None, None
-    if beta == 1 and input.dim() <= 1:
-        bias = input.expand(shape[1])
+    if beta == 1 and math.prod(input.shape[:-1]) == 1:
+        bias = input.flatten().expand(shape[1])
     else:
         residual = input.expand(shape)
     scales = float(alpha), float(beta)

@@ -5,6 +5,7 @@
 `weight` is [N, K] under an `input` of [..., K], or [B, N, K] under one of [B, M, K].
 """
 
+import math
 from typing import Any
 
 import torch
@@ -33,26 +34,27 @@ def _outputs(
     keep: bool,
     algorithm: str | None,
 ) -> Outputs:
-    x_shape, weight_shape, dtype = x.shape, weight.shape, x.dtype
+    shape, weight_shape, dtype = [*x.shape], weight.shape, x.dtype
     if len(weight_shape) != 2 and not (
-        len(weight_shape) == len(x_shape) == 3 and weight_shape[0] == x_shape[0]
+        len(weight_shape) == len(shape) == 3 and weight_shape[0] == shape[0]
     ):
-        expected = f"be a matrix, or one for each matrix in {list(x_shape)}"
+        expected = f"be a matrix, or one for each matrix in {shape}"
         raise bad_argument("linear", "weight", expected, f"shape {list(weight_shape)}")
-    if not x_shape or x_shape[-1] != weight_shape[-1]:
+    if not shape or shape[-1] != weight_shape[-1]:
         expected = f"end in size {weight_shape[-1]}, since `weight` has shape {list(weight_shape)}"
-        raise bad_argument("linear", "input", expected, f"shape {list(x_shape)}")
+        raise bad_argument("linear", "input", expected, f"shape {shape}")
     check_dtype("linear", "weight", weight, dtype)
-    shape = (*x_shape[:-1], weight_shape[-2])
+    shape[-1] = weight_shape[-2]
     if bias is not None:
         check_dtype("linear", "bias", bias, dtype)
-        check_shape("linear", "bias", bias, shape[-1:])
+        check_shape("linear", "bias", bias, (shape[-1],))
     if residual is not None:
         check_dtype("linear", "residual", residual, dtype)
-        check_shape("linear", "residual", residual, shape)
+        check_shape("linear", "residual", residual, tuple(shape))
     if activation is not None:
         activation_named("linear", activation)
-    return x.new_empty(shape), x.new_empty(shape) if keep else None
+    # torch parses separate sizes in half the time of a sequence.
+    return x.new_empty(*shape), x.new_empty(*shape) if keep else None
 
 
 def _reference(
@@ -140,7 +142,8 @@ def _before_activation(
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor.unsqueeze(0)
+    *rows, width = tensor.shape
+    return tensor if len(rows) == 1 else tensor.reshape(math.prod(rows), width)
 
 
 product = Op(

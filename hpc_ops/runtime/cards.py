@@ -49,20 +49,17 @@ def card(device: int) -> Card:
     return Card(capability, resident[0], shared_bytes, tuple(resident))
 
 
-_capabilities: dict[int, tuple[int, int]] = {}
-
-
+@cache
 def _capability(device: int) -> tuple[int, int]:
-    if device not in _capabilities:
-        # Fake CUDA tensors exist on machines that have no card to ask.
-        has_card = torch.cuda.is_available()
-        _capabilities[device] = torch.cuda.get_device_capability(device) if has_card else HOPPER
-    return _capabilities[device]
+    if torch.version.hip is not None:  # AMD cards answer too, with numbers of their own.
+        return (0, 0)
+    # Fake CUDA tensors exist on machines that have no card to ask.
+    return torch.cuda.get_device_capability(device) if torch.cuda.is_available() else HOPPER
 
 
 def has_kernels(device: int) -> bool:
     """Whether the card is an NVIDIA one from Ampere on."""
-    return _capability(device) >= (8, 0) and torch.version.hip is None
+    return _capability(device) >= (8, 0)
 
 
 def is_hopper(device: int) -> bool:

@@ -6,9 +6,15 @@ from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
@@ -29,9 +35,11 @@ ops_take_cpu_tensors = False
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_TYPES = (FakeTensor, FunctionalTensor)
+# Tested first, since isinstance is slow to say no for a class with a metaclass.
+_SCALAR_TYPES = (float, int, tuple, bool, str)
 # Stock torch adds a residual outside the autocast op, so an fp32 residual stream stays in fp32.
 _NEVER_CAST = ("out", "residual")
-_has_storage = torch._C._has_storage
+_NOT_DENSE = "a tensor is nested, sparse or batched by vmap"
 
 
 class Unsupported(NamedTuple):
@@ -44,33 +52,42 @@ def is_traced() -> bool:
     """Whether something is watching the dispatcher, and so must see a registered op."""
     return bool(
         is_compiling()
-        or torch._C._len_torch_dispatch_stack()
+        or _len_torch_dispatch_stack()
         or is_in_torch_dispatch_mode()
-        or torch._C._is_tracing()
-        or torch.autograd.profiler._is_profiler_enabled
+        or _is_tracing()
+        or profiler._is_profiler_enabled
     )
 
 
 def obstacle(values: Iterable[Any]) -> str | None:
     """Why the kernels cannot take the tensors among `values`, if they cannot."""
     # These come first even when compiling: a registered op would silently drop the tangents.
-    if torch._C._are_functorch_transforms_active():
+    if _are_functorch_transforms_active():
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode AD is active"
     eager = not is_dynamo_compiling()
     device = None
     for value in values:
-        if not isinstance(value, Tensor):
+        if type(value) in _PLAIN_TYPES:
+            has_data = eager
+        elif value is None or type(value) in _SCALAR_TYPES or not isinstance(value, Tensor):
             continue
-        if type(value) not in _PLAIN_TYPES and not (type(value) in _TRACING_TYPES and is_traced()):
+        elif type(value) in _TRACING_TYPES and is_traced():
+            has_data = False
+        else:
             return f"{type(value).__name__} is a tensor subclass"
         if not value.is_cuda and not (ops_take_cpu_tensors and value.is_cpu):
             return f"a tensor is on the {value.device.type} device"
-        if value.is_nested or not (_has_storage(value) if eager else value.layout == torch.strided):
-            return "a tensor is nested, sparse or batched by vmap"
-        if eager and (value.is_neg() or value._is_zerotensor()):
-            return "a tensor's values are implied and not stored"
+        if value.is_nested or not (has_data or value.layout == torch.strided):
+            return _NOT_DENSE
+        if has_data:
+            try:  # The cheapest question that finds every tensor without a storage.
+                address = value.data_ptr()
+            except RuntimeError:
+                return _NOT_DENSE
+            if value.is_neg() or (not address and value.numel()):
+                return "a tensor's values are implied and not stored"
         if device is None:
             device = value.get_device()
         elif device != value.get_device():
@@ -117,7 +134,7 @@ def public(
             if reason is None:
                 first = args[0] if args and isinstance(args[0], Tensor) else _first_tensor(values)
                 cast_to = None
-                if autocast and torch._C._is_any_autocast_enabled():
+                if autocast and _is_any_autocast_enabled():
                     cast_to = _autocast_dtype(autocast, first.device.type)
                 dtype = cast_to if cast_to and _is_castable(first) else first.dtype
                 if dtype not in dtypes:

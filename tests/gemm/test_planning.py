@@ -1,0 +1,90 @@
+"""What must hold of every plan, however the tilings are ranked."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hpc_ops.gemm.operands import describe, repacked
+from hpc_ops.gemm.planning import planner
+from hpc_ops.gemm.tilings import BLOCK
+from hpc_ops.runtime.layout import ceil_div
+from tests.contract.planning import CARDS, H100, assert_plans_fit
+
+# An H100 for PCIe, and the smallest slice of one.
+HOPPERS = (
+    H100,
+    H100._replace(multiprocessors=114, resident_clusters=(114, 57, 26, 12)),
+    H100._replace(multiprocessors=16, resident_clusters=(16, 8, 4, 2)),
+)
+SIDES = st.one_of(st.integers(1, 600), st.integers(1, 70_000))
+
+
+def dense(*shape):
+    return shape, torch.empty(shape, device="meta").stride(), True
+
+
+def problem(m, n, k, batch=()):
+    return dense(*batch, m, k), dense(*batch, n, k), None
+
+
+def test_every_card_has_a_plan_that_fits():
+    sizes = (1, 1, 1), (7, 50, 712), (8192, 8192, 8192), (16, 4096, 65536), (8, 8, 8, (65537,))
+    assert_plans_fit(planner, (problem(*size) for size in sizes))
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_only_hopper_is_offered_the_kernel(card):
+    plans = list(planner.propose(card, *problem(4096, 4096, 4096)))
+    assert any(not plan.vendor for plan in plans) == card.is_hopper
+
+
+@pytest.mark.parametrize("size", [(2**31, 8, 8), (8, 2**31, 8), (8, 8, 2**31), (2**23, 2**23, 8)])
+def test_sizes_past_32_bit_coordinates_go_to_cublas(size):
+    assert [plan.algorithm for plan in planner.propose(H100, *problem(*size))] == ["cublas"]
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(HOPPERS), st.sampled_from([1, 3, 200]), SIDES, SIDES, SIDES)
+def test_every_tiling_meets_the_kernels_terms(card, batch, m, n, k):
+    plans = [plan for plan in planner.propose(card, *problem(m, n, k, (batch,))) if not plan.vendor]
+    assert plans
+    for plan in plans:
+        tiling, steps = plan.config.tiling, ceil_div(k, BLOCK)
+        patch_m, patch_n = tiling.tile_m * tiling.cluster_m, tiling.tile_n * tiling.cluster_n
+        patches = batch * ceil_div(m, patch_m) * ceil_div(n, patch_n)
+        units = patches + tiling.split_patches * (tiling.splits - 1)
+        assert (
+            1 <= tiling.clusters <= min(units, card.clusters(tiling.cluster_m * tiling.cluster_n))
+        )
+        assert tiling.band >= 1 and 2 <= tiling.stages <= 16
+        assert plan.shared_bytes <= card.shared_bytes
+        assert tiling.split_patches <= patches
+        assert (tiling.splits - 1) * ceil_div(steps, tiling.splits) < steps, "an empty split"
+        assert 4 * tiling.partial_sums <= min(plan.workspace_bytes, 2**26)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_aligned_slices_are_not_copied_in_either_major_order(transpose):
+    tensor = torch.empty(3, 40, 96, device="meta")[:, 3:, 8:29]
+    tensor = tensor.mT if transpose else tensor
+    operand = describe(tensor.shape, tensor.stride(), True, tensor.shape)
+    assert operand == ((96, 40 * 96, not transpose), 0)
+
+
+DIMENSIONS = st.tuples(st.sampled_from([1, 2, 5, 8]), st.sampled_from([0, 1, 2, 8, 16, 40, 64]))
+
+
+@settings(max_examples=300)
+@given(st.tuples(DIMENSIONS, DIMENSIONS, DIMENSIONS), st.booleans(), st.booleans(), st.booleans())
+def test_any_operand_is_read_as_its_own_values(dimensions, batched, aligned, transposable):
+    shape, strides = zip(*dimensions, strict=True)
+    tensor = torch.arange(1500).as_strided(shape, strides, int(not aligned))
+    size = shape if batched else (1, shape[0] * shape[1], shape[2])
+    operand = describe(shape, strides, aligned, size, transposable=transposable)
+    stride, batch_stride, row_major = operand.layout
+    assert stride > 0 and stride % 8 == batch_stride % 8 == 0 and (row_major or transposable)
+    source = repacked(tensor, operand, size) if operand.copied_elements else tensor
+    assert source.storage_offset() == 0
+    seen = source.as_strided(size, (batch_stride, *((stride, 1) if row_major else (1, stride))))
+    assert torch.equal(seen, tensor.reshape(size))
