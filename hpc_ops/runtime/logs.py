@@ -18,7 +18,7 @@ def configure(level: str | None, file: str | None) -> None:
     if file is not None:
         try:
             handler = logging.FileHandler(file, encoding="utf-8")
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise SettingsError(f"hpc_ops: expected `log_file` to be writable: {error}") from None
     elif level is not None and not logging.getLogger().handlers:
         handler = logging.StreamHandler()

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import DispatchKey, DispatchKeySet, _any_requires_grad
 
 from hpc_ops._version import __version__
 from hpc_ops.runtime import config, routing
@@ -53,23 +54,30 @@ class Op:
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
         _library.define(schema, tags=tags)
         self.registered = getattr(torch.ops.hpc_ops, self.name).default
+        self._other_tensors = [
+            position
+            for position, argument in enumerate(self.registered._schema.arguments)
+            if position and str(argument.type) in ("Tensor", "Optional[Tensor]")
+        ]
         _library.impl(self.name, self._run_dispatched, "CompositeExplicitAutograd")
         torch.library.register_fake(self.registered, outputs, lib=_library)
         if gradient is not None:
             self._register_gradient(gradient)
+            for backend in ("CPU", "CUDA"):
+                self._register_shortcut(backend)
 
     def __call__(self, *args: Any) -> Any:
         """Runs the op on tensors in which `routing.obstacle` has found nothing."""
         if routing.is_traced():
             return self.registered(*args)
-        if self.gradient and torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        if self.gradient and is_grad_enabled() and _any_requires_grad(*args):
             return self._apply(*args)
         return self._run(*args)
 
     def in_backward(self, *args: Any) -> Any:
         """Runs the op on whatever autograd delivers, and keeps double backward right."""
         reason = routing.obstacle(args)
-        needs_formula = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        needs_formula = is_grad_enabled() and _any_requires_grad(*args)
         if reason is None and needs_formula and self.gradient is None:
             reason = "it is being differentiated again"
         if reason is None:
@@ -91,8 +99,9 @@ class Op:
     def _run_dispatched(self, *args: Any) -> Any:
         # Anyone can call a registered op, and a pointer into another device would crash the kernel.
         device = args[0].device
-        for position, value in enumerate(args):
-            if isinstance(value, Tensor) and value.device != device:
+        for position in self._other_tensors:
+            value = args[position]
+            if value is not None and value.device != device:
                 argument = self.registered._schema.arguments[position].name
                 raise bad_argument(self.name, argument, f"be on {device}", value.device)
         return self._run(*args)
@@ -130,3 +139,17 @@ class Op:
         )
         # Function.apply's Python layer only serves torch.func, which never gets this far.
         self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def _register_shortcut(self, backend: str) -> None:
+        """Spares compiled code a second trip through the dispatcher, a third of its host time."""
+        key = f"Autograd{backend}"
+        general = torch.library.get_kernel(self.registered, key)
+        plain = DispatchKeySet(getattr(DispatchKey, backend)).add(getattr(DispatchKey, key))
+        plain_bits = plain.raw_repr()
+
+        def shortcut(keys: DispatchKeySet, *args: Any) -> Any:
+            if keys.raw_repr() != plain_bits or (is_grad_enabled() and _any_requires_grad(*args)):
+                return general.call_boxed(keys, *args)
+            return self._run_dispatched(*args)
+
+        _library.impl(self.name, shortcut, key, with_keyset=True)

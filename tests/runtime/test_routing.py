@@ -171,3 +171,10 @@ def test_a_device_that_is_not_current(x):
     out = norm(x.to("cuda:1"))
     assert (out.get_device(), torch.cuda.current_device()) == (1, 0)
     torch.testing.assert_close(out.to(x.device), norm(x))
+
+
+def test_a_registered_op_called_directly_keeps_the_dispatchers_services(x):
+    op, arguments = torch.ops.hpc_ops.rms_norm.default, (None, None, 1, 1e-5, None)
+    assert torch.equal(op(x, *arguments), norm(x))
+    assert torch.equal(op(torch._neg_view(x), *arguments), norm(-x))
+    assert op(x.requires_grad_(), *arguments).requires_grad
