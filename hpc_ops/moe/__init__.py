@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""Mixtures of experts."""
+
+from hpc_ops.moe.route import moe_route
+
+__all__ = ["moe_route"]

@@ -1,0 +1,159 @@
+// One warp routes one token. Both scores rise with the logit, so experts are chosen by logit, and
+// only the chosen ones need a score.
+#include "core/launch.cuh"
+#include "device/warp_select.cuh"
+#include "moe/route.h"
+
+namespace hpc {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+
+__device__ __forceinline__ float warp_sum(float value) {
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    value += __shfl_xor_sync(kFullWarp, value, distance);
+  }
+  return value;
+}
+
+// A token's scores up to a common factor. Where they are to be normalised, the factor keeps the
+// best one near 1, so that their sum neither overflows nor vanishes.
+class Scores {
+ public:
+  __device__ __forceinline__ Scores(const Routing& routing, float best_logit)
+      : sigmoid_(routing.sigmoid),
+        shift_(sigmoid_ ? (routing.renormalize ? fminf(best_logit, 0.f) : 0.f) : best_logit) {}
+
+  __device__ __forceinline__ float softmax(float logit) const { return expf(logit - shift_); }
+
+  __device__ __forceinline__ float operator()(float logit) const {
+    if (!sigmoid_) return softmax(logit);
+    return __fdividef(expf(fminf(logit, 0.f) - shift_), 1.f + expf(-fabsf(logit)));
+  }
+
+  // The derivative of the score's logarithm.
+  __device__ __forceinline__ float log_slope(float logit) const {
+    return sigmoid_ ? 1.f / (1.f + expf(logit)) : 1.f;
+  }
+
+ private:
+  bool sigmoid_;
+  float shift_;
+};
+
+__device__ __forceinline__ int64_t own_token() {
+  return int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+}
+
+// Shares the numbers below `count` among a warp's lanes.
+template <class Visit>
+__device__ __forceinline__ void across_lanes(int count, Visit visit) {
+#pragma unroll 1
+  for (int i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) visit(i);
+}
+
+template <class T, int kGroups>
+__global__ void __launch_bounds__(kThreads)
+    moe_route_kernel(const __grid_constant__ RouteParams params) {
+  using Select = WarpSelect<kGroups>;
+  extern __shared__ uint32_t shared[];
+  const Routing& routing = params.routing;
+  const int64_t token = own_token();
+  const int k = routing.k;
+  await_prior_kernels();
+  if (__any_sync(kFullWarp, token >= routing.tokens)) return;
+
+  const T* logits = routing.logits.row<T>(token);
+  const Select row(logits, 1, routing.experts);
+  const uint32_t* chosen =
+      row.select(k, Order(true), shared + threadIdx.x / kWarpSize * Select::shared_words(k));
+  const auto logit_of = [&](int rank) { return static_cast<float>(logits[chosen[rank]]); };
+  const Scores scores(routing, logit_of(0));
+
+  float total = 0.f;
+  if (routing.renormalize) {
+    across_lanes(k, [&](int rank) { total += scores(logit_of(rank)); });
+  } else if (!routing.sigmoid) {
+    row.for_each([&](float logit) { total += scores.softmax(logit); });
+  }
+  total = routing.renormalize || !routing.sigmoid ? warp_sum(total) : 1.f;
+  across_lanes(k, [&](int rank) {
+    const float weight = scores(logit_of(rank)) / total;
+    static_cast<T*>(params.weights)[token * k + rank] = static_cast<T>(weight);
+    params.expert_ids[token * k + rank] = chosen[rank];
+  });
+}
+
+// Weights are computed again in fp32: the stored ones were rounded.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    moe_route_backward_kernel(const __grid_constant__ RouteBackwardParams params) {
+  const Routing& routing = params.routing;
+  const int64_t token = own_token();
+  const int k = routing.k, experts = routing.experts;
+  await_prior_kernels();
+  if (token >= routing.tokens) return;
+
+  const T* logits = routing.logits.row<T>(token);
+  const T* grad_weights = params.grad_weights.row<T>(token);
+  const int64_t* ids = params.expert_ids.row<int64_t>(token);
+  T* grad_logits = static_cast<T*>(params.grad_logits) + token * experts;
+  // The op can be called with any ids, and must stay inside the row.
+  const auto expert_at = [&](int rank) { return min(static_cast<uint32_t>(ids[rank]), experts - 1u); };
+  const auto logit_of = [&](int expert) { return static_cast<float>(logits[expert]); };
+  const Scores scores(routing, logit_of(expert_at(0)));
+  const bool over_all = !routing.renormalize && !routing.sigmoid;
+
+  // A normalised weight also falls as the others rise, by the weighted mean of the gradients.
+  float total = 1.f, mean_grad = 0.f;
+  if (routing.renormalize || over_all) {
+    total = 0.f;
+    if (over_all) across_lanes(experts, [&](int expert) { total += scores.softmax(logit_of(expert)); });
+    across_lanes(k, [&](int rank) {
+      const float score = scores(logit_of(expert_at(rank)));
+      if (!over_all) total += score;
+      mean_grad += score * static_cast<float>(grad_weights[rank]);
+    });
+    total = warp_sum(total);
+    mean_grad = warp_sum(mean_grad) / total;
+  }
+
+  if (over_all) {
+    const float scale = -mean_grad / total;
+    across_lanes(experts, [&](int expert) {
+      grad_logits[expert] = static_cast<T>(scores.softmax(logit_of(expert)) * scale);
+    });
+  } else {
+    across_lanes(experts, [&](int expert) { grad_logits[expert] = T{}; });
+  }
+  __syncwarp();
+  across_lanes(k, [&](int rank) {
+    const int expert = expert_at(rank);
+    const float logit = logit_of(expert);
+    const float slope = scores(logit) / total * scores.log_slope(logit);
+    grad_logits[expert] = static_cast<T>(slope * (static_cast<float>(grad_weights[rank]) - mean_grad));
+  });
+}
+
+}  // namespace
+
+void moe_route(const Context& context, const RouteParams& params) {
+  const Routing& routing = params.routing;
+  dispatch_float(routing.dtype, [&]<class T>() {
+    dispatch_groups(routing.experts, [&]<int kGroups>() {
+      const int shared_bytes = kWarps * WarpSelect<kGroups>::shared_words(routing.k) * 4;
+      launch<moe_route_kernel<T, kGroups>>(
+          context, {ceil_div(routing.tokens, kWarps), kThreads, shared_bytes}, params);
+    });
+  });
+}
+
+void moe_route_backward(const Context& context, const RouteBackwardParams& params) {
+  dispatch_float(params.routing.dtype, [&]<class T>() {
+    launch<moe_route_backward_kernel<T>>(
+        context, {ceil_div(params.routing.tokens, kWarps), kThreads}, params);
+  });
+}
+
+}  // namespace hpc
