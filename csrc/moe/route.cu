@@ -53,6 +53,24 @@ __device__ __forceinline__ void across_lanes(int count, Visit visit) {
   for (int i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) visit(i);
 }
 
+// `logit_of(rank)` is a chosen expert's logit. `each_logit(visit)` visits this lane's share of all.
+template <class T, class LogitOf, class EachLogit>
+__device__ __forceinline__ void write_weights(const RouteParams& params, int64_t token,
+                                              LogitOf logit_of, EachLogit each_logit) {
+  const Routing& routing = params.routing;
+  const Scores scores(routing, logit_of(0));
+  float total = 0.f;
+  if (routing.renormalize) {
+    across_lanes(routing.k, [&](int rank) { total += scores(logit_of(rank)); });
+  } else if (!routing.sigmoid) {
+    each_logit([&](float logit) { total += scores.softmax(logit); });
+  }
+  total = routing.renormalize || !routing.sigmoid ? warp_sum(total) : 1.f;
+  T* weights = static_cast<T*>(params.weights) + token * routing.k;
+  across_lanes(routing.k,
+               [&](int rank) { weights[rank] = static_cast<T>(scores(logit_of(rank)) / total); });
+}
+
 template <class T, int kGroups>
 __global__ void __launch_bounds__(kThreads)
     moe_route_kernel(const __grid_constant__ RouteParams params) {
@@ -68,21 +86,27 @@ __global__ void __launch_bounds__(kThreads)
   const Select row(logits, 1, routing.experts);
   const uint32_t* chosen =
       row.select(k, Order(true), shared + threadIdx.x / kWarpSize * Select::shared_words(k));
-  const auto logit_of = [&](int rank) { return static_cast<float>(logits[chosen[rank]]); };
-  const Scores scores(routing, logit_of(0));
+  across_lanes(k, [&](int rank) { params.expert_ids[token * k + rank] = chosen[rank]; });
+  write_weights<T>(
+      params, token, [&](int rank) { return static_cast<float>(logits[chosen[rank]]); },
+      [&](auto visit) { row.for_each(visit); });
+}
 
-  float total = 0.f;
-  if (routing.renormalize) {
-    across_lanes(k, [&](int rank) { total += scores(logit_of(rank)); });
-  } else if (!routing.sigmoid) {
-    row.for_each([&](float logit) { total += scores.softmax(logit); });
-  }
-  total = routing.renormalize || !routing.sigmoid ? warp_sum(total) : 1.f;
-  across_lanes(k, [&](int rank) {
-    const float weight = scores(logit_of(rank)) / total;
-    static_cast<T*>(params.weights)[token * k + rank] = static_cast<T>(weight);
-    params.expert_ids[token * k + rank] = chosen[rank];
-  });
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    moe_weigh_kernel(const __grid_constant__ RouteParams params) {
+  const Routing& routing = params.routing;
+  const int64_t token = own_token();
+  await_prior_kernels();
+  if (token >= routing.tokens) return;
+
+  const T* logits = routing.logits.row<T>(token);
+  const int64_t* ids = params.expert_ids + token * routing.k;
+  write_weights<T>(
+      params, token, [&](int rank) { return static_cast<float>(logits[ids[rank]]); },
+      [&](auto visit) {
+        across_lanes(routing.experts, [&](int expert) { visit(static_cast<float>(logits[expert])); });
+      });
 }
 
 // Weights are computed again in fp32: the stored ones were rounded.
@@ -104,6 +128,10 @@ __global__ void __launch_bounds__(kThreads)
   const auto logit_of = [&](int expert) { return static_cast<float>(logits[expert]); };
   const Scores scores(routing, logit_of(expert_at(0)));
   const bool over_all = !routing.renormalize && !routing.sigmoid;
+  // Weights that sum to 1 ignore a constant in their gradients. Taking off the best expert's avoids
+  // cancellation when its weight is near 1.
+  const float pivot = routing.renormalize ? static_cast<float>(grad_weights[0]) : 0.f;
+  const auto grad_at = [&](int rank) { return static_cast<float>(grad_weights[rank]) - pivot; };
 
   // A normalised weight also falls as the others rise, by the weighted mean of the gradients.
   float total = 1.f, mean_grad = 0.f;
@@ -113,7 +141,7 @@ __global__ void __launch_bounds__(kThreads)
     across_lanes(k, [&](int rank) {
       const float score = scores(logit_of(expert_at(rank)));
       if (!over_all) total += score;
-      mean_grad += score * static_cast<float>(grad_weights[rank]);
+      mean_grad += score * grad_at(rank);
     });
     total = warp_sum(total);
     mean_grad = warp_sum(mean_grad) / total;
@@ -132,7 +160,7 @@ __global__ void __launch_bounds__(kThreads)
     const int expert = expert_at(rank);
     const float logit = logit_of(expert);
     const float slope = scores(logit) / total * scores.log_slope(logit);
-    grad_logits[expert] = static_cast<T>(slope * (static_cast<float>(grad_weights[rank]) - mean_grad));
+    grad_logits[expert] = static_cast<T>(slope * (grad_at(rank) - mean_grad));
   });
 }
 
@@ -146,6 +174,12 @@ void moe_route(const Context& context, const RouteParams& params) {
       launch<moe_route_kernel<T, kGroups>>(
           context, {ceil_div(routing.tokens, kWarps), kThreads, shared_bytes}, params);
     });
+  });
+}
+
+void moe_weigh(const Context& context, const RouteParams& params) {
+  dispatch_float(params.routing.dtype, [&]<class T>() {
+    launch<moe_weigh_kernel<T>>(context, {ceil_div(params.routing.tokens, kWarps), kThreads}, params);
   });
 }
 

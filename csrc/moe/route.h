@@ -33,6 +33,8 @@ struct RouteBackwardParams {
 };
 
 void moe_route(const Context& context, const RouteParams& params);
+// Writes only the weights, of experts that `expert_ids` already lists, best first.
+void moe_weigh(const Context& context, const RouteParams& params);
 void moe_route_backward(const Context& context, const RouteBackwardParams& params);
 
 }  // namespace hpc

@@ -1,5 +1,6 @@
 """`moe_route`: each token's experts and their weights, in one kernel."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -8,28 +9,34 @@ from torch import Tensor
 
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.errors import bad_argument, check_choice, check_dtype, check_shape
-from hpc_ops.runtime.layout import DTYPE_CODES, as_rows, next_power_of_two
+from hpc_ops.runtime.layout import DTYPE_CODES, as_rows
 from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.op import Gradient, Op
 from hpc_ops.runtime.planner import Planner
 from hpc_ops.runtime.plans import Plan
 from hpc_ops.runtime.routing import FLOAT_DTYPES, public
+from hpc_ops.selection.planning import planner as topk_planner
+from hpc_ops.selection.planning import warp_shared_bytes
+from hpc_ops.selection.top_k import launch_topk, stable_topk
 
 Score = Literal["softmax", "sigmoid"]
 
-MAX_EXPERTS = 1024
 _SCORES = ("softmax", "sigmoid")
 _WARPS = 8  # kWarps in csrc/moe/route.cu
 
 
-def _propose(card: Card, experts: int, k: int) -> list[Plan]:
-    if experts > MAX_EXPERTS:
-        return [Plan("aten", f"there are more than {MAX_EXPERTS} experts", vendor=True)]
-    shared_bytes = _WARPS * (max(next_power_of_two(experts), 32) + k) * 4
-    return [Plan("warp", "a token's logits fit one warp", shared_bytes=shared_bytes)]
+def _propose(card: Card, tokens: int, experts: int, k: int, itemsize: int) -> Iterator[Plan]:
+    """The fused kernel selects as topk's `warp` does, so it is the best where that is."""
+    rivals = topk_planner.propose(card, tokens, experts, k, itemsize, experts, True)
+    for fused in dict.fromkeys(plan.algorithm == "warp" for plan in rivals):
+        if fused:
+            shared_bytes = warp_shared_bytes(_WARPS, experts, k)
+            yield Plan("fused", "a token's logits fit one warp", shared_bytes=shared_bytes)
+        else:
+            yield Plan("topk", "a block selects among many experts, or for a large k")
 
 
-_planner = Planner("moe_route", _propose)
+planner = Planner("moe_route", _propose)
 
 
 def _check(logits: Tensor, k: int, score: str) -> None:
@@ -59,8 +66,7 @@ def _weights(logits: Tensor, ids: Tensor, score: str, renormalize: bool) -> Tens
 def _reference(
     logits: Tensor, k: int, score: str, renormalize: bool, _: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    # torch.topk leaves the order of ties open.
-    ids = logits.argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()
+    _, ids = stable_topk(logits.detach(), k, -1, True)
     return _weights(_widened(logits), ids, score, renormalize).to(logits.dtype), ids
 
 
@@ -86,13 +92,12 @@ def _kernel(
     renormalize: bool,
     algorithm: str | None,
 ) -> None:
-    device = logits.get_device()
-    if _planner(device, algorithm, logits.shape[-1], k).vendor:
-        results = _reference(logits.detach(), k, score, renormalize)
-        for output, result in zip(outputs, results, strict=True):
-            output.copy_(result)
+    device, routing = logits.get_device(), _routing(logits, k, score, renormalize)
+    if planner(device, algorithm, *routing[2:5], logits.itemsize).algorithm == "fused":
+        launch("moe_route", device, routing, *outputs)
     else:
-        launch("moe_route", device, _routing(logits, k, score, renormalize), *outputs)
+        launch_topk(outputs, logits, k, -1, True, True, None)
+        launch("moe_weigh", device, routing, *outputs)
 
 
 def _backward_outputs(logits: Tensor, ids: Tensor, grad: Tensor, score: str, _: bool) -> Tensor:
@@ -169,7 +174,7 @@ def _stock(
     return _reference(logits, k, score, renormalize)
 
 
-@public(_stock, algorithms=("aten", "warp"))
+@public(_stock, algorithms=("topk", "fused"))
 def moe_route(
     logits: Tensor,
     k: int,

@@ -1,7 +1,7 @@
 """Chooses how a top-k runs: a warp for each slice, a block for each, or a tree of maxima."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, next_power_of_two, round_up
@@ -56,13 +56,15 @@ class Problem(NamedTuple):
     itemsize: int
     # The width, plus room for a dense slice's distance from a 16-byte boundary.
     span: int
+    # Whether a slice's elements are neighbours in memory.
+    dense: bool
 
 
 # An estimate in microseconds, and the plan that it is for.
 Estimate = tuple[float, Plan]
 
 
-def propose(card: Card, *fields: int) -> list[Plan]:
+def propose(card: Card, *fields: Any) -> list[Plan]:
     problem = Problem(*fields)
     if problem.k > MAX_K:
         return [Plan("aten", f"k is above {MAX_K}", vendor=True)]
@@ -72,20 +74,29 @@ def propose(card: Card, *fields: int) -> list[Plan]:
     return [plan for _, plan in sorted(estimates, key=lambda estimate: estimate[0])]
 
 
+def warp_shared_bytes(warps: int, width: int, k: int) -> int:
+    """`WarpSelect::shared_words` of csrc/device/warp_select.cuh, for a block."""
+    return warps * (_warp_capacity(width) + k) * _KEY_BYTES
+
+
+def _warp_capacity(width: int) -> int:
+    return max(next_power_of_two(width), _WARP_SIZE)
+
+
 def _warp_plans(card: Card, problem: Problem) -> Iterator[Estimate]:
     if problem.width > MAX_WARP_WIDTH:
         return
-    capacity = max(next_power_of_two(problem.width), _WARP_SIZE)
+    capacity = _warp_capacity(problem.width)
     load = problem.slices / card.multiprocessors
     time = 2 + 0.1 * problem.k + load * (0.004 * problem.k + capacity * 6e-5)
     for warps in (8, 4):
-        shared_bytes = warps * (capacity + problem.k) * _KEY_BYTES
+        shared_bytes = warp_shared_bytes(warps, problem.width, problem.k)
         reason = "a slice fits one warp"
         yield time, Plan("warp", reason, WarpConfig(warps), shared_bytes=shared_bytes)
 
 
 def _block_plans(card: Card, problem: Problem) -> Iterator[Estimate]:
-    slices, _, k, itemsize, span = problem
+    slices, _, k, itemsize, span, _ = problem
     load = slices / card.multiprocessors
     for shape, steps in _trees(span, k):
         for keys in _KEYS_PER_THREAD:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from hpc_ops.runtime.errors import bad_argument, check_dtype
 from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES, merged_stride
@@ -58,7 +59,7 @@ def _outputs(input: Tensor, k: int, dim: int, *_: Any) -> tuple[Tensor, Tensor]:
     return input.new_empty(shape), input.new_empty(shape, dtype=torch.int64)
 
 
-def _kernel(
+def launch_topk(
     outputs: tuple[Tensor, Tensor],
     input: Tensor,
     k: int,
@@ -72,12 +73,12 @@ def _kernel(
         return
     slices = as_slices(input.shape, input.stride(), dim)
     if slices is None:
-        return _kernel(outputs, input.contiguous(), k, dim, largest, sorted, algorithm)
+        return launch_topk(outputs, input.contiguous(), k, dim, largest, sorted, algorithm)
     number, _, width, outer_stride, inner_stride, step = slices
     device, itemsize, span = input.get_device(), input.itemsize, width
     if step == 1 and (input.data_ptr() | (outer_stride | inner_stride) * itemsize) % PACK_BYTES:
         span += PACK_BYTES // itemsize - 1
-    plan = planner(device, algorithm, number, width, k, itemsize, span)
+    plan = planner(device, algorithm, number, width, k, itemsize, span, step == 1)
     problem = (input, values, indices, DTYPE_CODES[input.dtype], slices, k, largest)
     if plan.algorithm == "warp":
         launch("topk_warp", device, problem, *plan.config)
@@ -89,10 +90,11 @@ def _kernel(
         launch("topk_block", device, problem, sorted, trees, *plan.config)
 
 
-def _reference(input: Tensor, k: int, dim: int, largest: bool, *_: Any) -> tuple[Tensor, Tensor]:
-    # torch.topk leaves the order of ties open.
-    values, indices = torch.sort(input, stable=True, dim=dim, descending=largest)
-    return values.narrow(dim, 0, k), indices.narrow(dim, 0, k)
+def stable_topk(input: Tensor, k: int, dim: int, largest: bool, *_: Any) -> tuple[Tensor, Tensor]:
+    """The kernels' answer in stock torch, whose own topk leaves the order of ties open."""
+    order = input.argsort(dim=dim, descending=largest, stable=True)
+    indices = order.narrow(dim, 0, k).clone(memory_format=torch.contiguous_format)
+    return input.gather(dim, indices), indices
 
 
 def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
@@ -109,13 +111,33 @@ _topk = Op(
     "topk(Tensor input, SymInt k, int dim, bool largest, bool sorted, str? algorithm)"
     " -> (Tensor, Tensor)",
     outputs=_outputs,
-    kernel=_kernel,
-    reference=_reference,
+    kernel=launch_topk,
+    reference=stable_topk,
     gradient=Gradient(_save, _backward),
 )
 
 
-@public(torch.topk, algorithms=ALGORITHMS)
+def _stock(
+    input: Tensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> Any:
+    # On CUDA torch's topk keeps the lower indices among ties. On the CPU it keeps any.
+    plain = type(input) in (Tensor, Parameter) and input.is_cpu and input.is_floating_point()
+    if plain and input.dim() and out is None and type(largest) is type(sorted) is bool:
+        k, dim = _as_integer("k", k), _as_integer("dim", dim)
+        _check(input.shape, k, dim)
+        return torch.return_types.topk(stable_topk(input, k, dim, largest))
+    if out is None:
+        return torch.topk(input, k, dim, largest, sorted)
+    return torch.topk(input, k, dim, largest, sorted, out=out)
+
+
+@public(_stock, algorithms=ALGORITHMS)
 def topk(
     input: Tensor,
     k: int,

@@ -26,14 +26,17 @@ def bits(tensor):
 def check(x, k, dim=-1):
     # CUDA's radix sort tells NaNs apart by their bits, so they are given one pattern first.
     plain = torch.where(x.isnan(), nan, x.float() + 0.0)
+    plans, verdicts = hpc_ops.candidates(hpc_ops.topk, x, k, dim), {}
     for largest in (True, False):
         expected = plain.argsort(dim=dim, descending=largest, stable=True).narrow(dim, 0, k)
         expected_bits = bits(x).gather(dim, expected)
-        for plan in hpc_ops.candidates(hpc_ops.topk, x, k, dim):
+        for plan in plans:
             values, indices = hpc_ops.topk(x, k, dim, largest, algorithm=plan.name)
-            where = f"{plan.name}, {x.shape}, {x.stride()}, {k=}, {dim=}, {largest=}"
-            assert torch.equal(indices, expected), where
-            assert torch.equal(bits(values), expected_bits), where
+            agree = (indices == expected) & (bits(values) == expected_bits)
+            verdicts[f"{plan.name}, {largest=}"] = agree.all()
+    passed = torch.stack([*verdicts.values()]).tolist()
+    wrong = [name for name, right in zip(verdicts, passed, strict=True) if not right]
+    assert not wrong, f"{x.shape}, {x.stride()}, {k=}, {dim=}"
 
 
 def hard_rows(width, dtype):
