@@ -25,27 +25,31 @@ def topk(
     dtype: str = "fp32",
     dim: int = -1,
     data: str | None = None,
+    backward: bool = False,
 ) -> Case:
     def inputs() -> Args:
-        (x,) = randn(dtype, (rows, width))()
+        (x,) = randn(dtype, (rows, width), grad=backward)()
         return (_DATA[data](x) if data else x,)
 
     def check(outputs: list[Tensor], args: Args) -> None:
         # torch leaves the indices of equal values open, so they are judged by what they point at.
-        (values, indices), (x,) = outputs, args
+        values, indices, x = *outputs[:2], args[0]
         assert torch.equal(values, torch.topk(x, k, dim).values)
         assert torch.equal(values, x.gather(dim, indices))
         assert indices.sort(dim).values.diff(dim=dim).all()
+        if backward:
+            assert torch.equal(outputs[2], torch.zeros_like(x).scatter(dim, indices, args[1][0]))
 
     details = ("" if dim == -1 else f" dim{dim}") + (f" {data}" if data else "")
     slices, itemsize = (rows if dim == -1 else width), DTYPES[dtype].itemsize
     return Case(
-        f"topk {dtype} {rows}x{width} k{k}{details}",
+        f"topk {'fwd+bwd ' * backward}{dtype} {rows}x{width} k{k}{details}",
         inputs,
         partial(hpc_ops.topk, k=k, dim=dim),
         partial(torch.topk, k=k, dim=dim),
         target=target,
-        nbytes=rows * width * itemsize + slices * k * (itemsize + 8),
+        backward=backward,
+        nbytes=(rows * width * itemsize + slices * k * (itemsize + 8)) * (1 + backward),
         check=check,
     )
 
@@ -58,6 +62,7 @@ CASES = [
 ]
 
 UNTUNED = [
+    topk(16384, 256, 8, backward=True),
     topk(1, 64, 1),
     topk(65536, 8, 2),
     topk(16384, 256, 8, dtype="bf16"),

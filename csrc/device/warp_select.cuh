@@ -38,7 +38,8 @@ class WarpSelect {
       loaded[group] = holds(group) ? *address : T{};
     }
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) values_[group] = static_cast<float>(loaded[group]);
+    for (int group = 0; group < kGroups; ++group)
+      values_[group] = static_cast<float>(loaded[group]);
   }
 
   // Calls visit(value) for each of this lane's values.
@@ -56,7 +57,8 @@ class WarpSelect {
     // Shared memory serves as registers that can be indexed at run time: no lane reads another's.
     uint32_t* keys = shared + lane_;
     uint32_t* chosen = shared + kCapacity;
-    // Groups take seats in reverse: the highest set bit is found in one instruction, the lowest in two.
+    // Groups take seats in reverse: the highest set bit is found in one instruction, the lowest in
+    // two.
     uint32_t group_best = kNoKey;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {

@@ -105,7 +105,8 @@ __global__ void __launch_bounds__(kThreads)
   write_weights<T>(
       params, token, [&](int rank) { return static_cast<float>(logits[ids[rank]]); },
       [&](auto visit) {
-        across_lanes(routing.experts, [&](int expert) { visit(static_cast<float>(logits[expert])); });
+        across_lanes(routing.experts,
+                     [&](int expert) { visit(static_cast<float>(logits[expert])); });
       });
 }
 
@@ -124,7 +125,9 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t* ids = params.expert_ids.row<int64_t>(token);
   T* grad_logits = static_cast<T*>(params.grad_logits) + token * experts;
   // The op can be called with any ids, and must stay inside the row.
-  const auto expert_at = [&](int rank) { return min(static_cast<uint32_t>(ids[rank]), experts - 1u); };
+  const auto expert_at = [&](int rank) {
+    return min(static_cast<uint32_t>(ids[rank]), experts - 1u);
+  };
   const auto logit_of = [&](int expert) { return static_cast<float>(logits[expert]); };
   const Scores scores(routing, logit_of(expert_at(0)));
   const bool over_all = !routing.renormalize && !routing.sigmoid;
@@ -137,7 +140,8 @@ __global__ void __launch_bounds__(kThreads)
   float total = 1.f, mean_grad = 0.f;
   if (routing.renormalize || over_all) {
     total = 0.f;
-    if (over_all) across_lanes(experts, [&](int expert) { total += scores.softmax(logit_of(expert)); });
+    if (over_all)
+      across_lanes(experts, [&](int expert) { total += scores.softmax(logit_of(expert)); });
     across_lanes(k, [&](int rank) {
       const float score = scores(logit_of(expert_at(rank)));
       if (!over_all) total += score;
@@ -179,7 +183,8 @@ void moe_route(const Context& context, const RouteParams& params) {
 
 void moe_weigh(const Context& context, const RouteParams& params) {
   dispatch_float(params.routing.dtype, [&]<class T>() {
-    launch<moe_weigh_kernel<T>>(context, {ceil_div(params.routing.tokens, kWarps), kThreads}, params);
+    launch<moe_weigh_kernel<T>>(context, {ceil_div(params.routing.tokens, kWarps), kThreads},
+                                params);
   });
 }
 

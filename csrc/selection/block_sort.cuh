@@ -7,7 +7,8 @@ namespace hpc {
 
 // Sorts distinct entries, greatest first, and returns which of the two buffers holds the result.
 // The caller puts a barrier after writing `entries`; this function ends with one.
-__device__ __forceinline__ const uint64_t* block_sort(uint64_t* entries, uint64_t* spare, int count) {
+__device__ __forceinline__ const uint64_t* block_sort(uint64_t* entries, uint64_t* spare,
+                                                      int count) {
   // Within a first run, counting is quicker than merging: its loads do not wait for each other.
   constexpr int kFirstRun = 32;
   for (int i = threadIdx.x; i < count; i += blockDim.x) {

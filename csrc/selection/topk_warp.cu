@@ -33,7 +33,8 @@ void topk_warp(const Context& context, const WarpTopKParams& params) {
   const TopK& problem = params.problem;
   dispatch_float(problem.dtype, [&]<class T>() {
     dispatch_groups(static_cast<int>(problem.slices.width), [&]<int kGroups>() {
-      const LaunchShape shape{ceil_div(problem.slices.count, params.warps), params.warps * kWarpSize,
+      const LaunchShape shape{ceil_div(problem.slices.count, params.warps),
+                              params.warps * kWarpSize,
                               params.warps * WarpSelect<kGroups>::shared_words(problem.k) * 4};
       launch<topk_warp_kernel<T, kGroups>>(context, shape, problem);
     });

@@ -33,7 +33,9 @@ def test_masked_experts_have_no_weight_and_no_gradient(device, options):
     assert (grad != 0).tolist() == [False, True, False, True, False]
 
 
-@pytest.mark.parametrize(("score", "offset"), [("softmax", 3e4), ("softmax", -3e4), ("sigmoid", -500)])
+@pytest.mark.parametrize(
+    ("score", "offset"), [("softmax", 3e4), ("softmax", -3e4), ("sigmoid", -500)]
+)
 def test_scores_beyond_fp32_keep_their_ratio(device, score, offset):
     logits = torch.tensor([0.0, -5.0, 1.0], device=device) + offset
     weights, ids = hpc_ops.moe_route(logits, 2, score=score)
@@ -83,13 +85,16 @@ def test_messages(device):
         message(RuntimeError, logits[0, 0], 1),
         message(RuntimeError, logits.long(), 1),
     ]
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 hpc_ops.moe_route: expected `k` to be in the range [1, 8], got 0
 hpc_ops.moe_route: expected `k` to be in the range [1, 8], got 9
 hpc_ops.moe_route: expected `k` to be an int, got float
 hpc_ops.moe_route: expected `score` to be one of 'softmax', 'sigmoid', got 'tanh'
 hpc_ops.moe_route: expected `logits` to have shape [..., experts], got []
-hpc_ops.moe_route: expected `logits` to have a floating-point dtype, got torch.int64""")
+hpc_ops.moe_route: expected `logits` to have a floating-point dtype, got torch.int64""",
+    )
 
 
 def test_plans_fit_every_card():

@@ -11,7 +11,9 @@ def stable_topk(input, k, dim=-1, largest=True):
 
 
 def case(name, shape, k, *args, **options):
-    return Case(name, lambda make: Call(make(*shape), k, *args), hpc_ops.topk, stable_topk, **options)
+    return Case(
+        name, lambda make: Call(make(*shape), k, *args), hpc_ops.topk, stable_topk, **options
+    )
 
 
 CASES = [

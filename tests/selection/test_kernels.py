@@ -63,11 +63,15 @@ def hard_rows(width, dtype):
     ]
     patterns = bits(torch.empty(1, width, device="cuda", dtype=dtype))
     limits = torch.iinfo(patterns.dtype)
-    return torch.cat([torch.stack(rows).to(dtype), patterns.random_(limits.min, limits.max).view(dtype)])
+    return torch.cat(
+        [torch.stack(rows).to(dtype), patterns.random_(limits.min, limits.max).view(dtype)]
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("width", [1, 31, 33, 128, 257, 1024, 1025, 4096, 16383, 16384, 50257, 300000])
+@pytest.mark.parametrize(
+    "width", [1, 31, 33, 128, 257, 1024, 1025, 4096, 16383, 16384, 50257, 300000]
+)
 def test_hard_rows(width, dtype):
     x = hard_rows(width, dtype)
     for k in {min(k, width) for k in (1, 8, 50, 333, 1024)}:

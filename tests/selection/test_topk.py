@@ -83,9 +83,12 @@ def test_errors_have_torchs_types(device):
         with pytest.raises(stock.type) as ours:
             hpc_ops.topk(x, *args)
         messages.append(str(ours.value))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 hpc_ops.topk: expected `k` to be in the range [0, 8], got 9
 hpc_ops.topk: expected `k` to be in the range [0, 8], got -1
 hpc_ops.topk: expected `dim` to be in the range [-2, 1], got 2
 hpc_ops.topk: expected `k` to be an integer, got float
-hpc_ops.topk: expected `k` to be an integer, got bool""")
+hpc_ops.topk: expected `k` to be an integer, got bool""",
+    )
