@@ -66,7 +66,7 @@ def _weights(logits: Tensor, ids: Tensor, score: str, renormalize: bool) -> Tens
 def _reference(
     logits: Tensor, k: int, score: str, renormalize: bool, _: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    _, ids = stable_topk(logits.detach(), k, -1, True)
+    ids = stable_topk(logits.detach(), k, -1, True)[1]
     return _weights(_widened(logits), ids, score, renormalize).to(logits.dtype), ids
 
 
