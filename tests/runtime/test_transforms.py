@@ -15,11 +15,11 @@ from tests.gemm.cases import lacks_kernel, stock_linear
 
 
 def ours(x, weight):
-    return hpc_ops.linear(hpc_ops.rms_norm(x, (16,), eps=1e-5), weight, activation="silu")
+    return hpc_ops.rms_norm(hpc_ops.linear(x, weight, activation="silu"), (8,), eps=1e-5)
 
 
 def stock(x, weight):
-    return stock_linear(F.rms_norm(x, (16,), eps=1e-5), weight, activation="silu")
+    return F.rms_norm(stock_linear(x, weight, activation="silu"), (8,), eps=1e-5)
 
 
 class Network(torch.nn.Module):
