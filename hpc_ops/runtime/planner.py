@@ -1,7 +1,7 @@
 """Chooses among a family's candidate plans, and remembers the choice."""
 
 from collections.abc import Callable, Hashable, Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from hpc_ops.runtime import cards, config, plans
@@ -28,10 +28,11 @@ class Planner:
         now = config.current
         chosen = self._choose(device, algorithm, problem, now.strict, now.portable)
         if plans.is_watched():
-            plans.report(
-                chosen, lambda: [self._own(p) for p in self._propose(device, problem, now.portable)]
-            )
+            plans.report(chosen, partial(self._rivals, device, problem, now.portable))
         return chosen
+
+    def _rivals(self, device: int, problem: Any, portable: bool) -> list[Plan]:
+        return [self._own(plan) for plan in self._propose(device, problem, portable)]
 
     def _propose(self, device: int, problem: Any, portable: bool) -> Iterable[Plan]:
         card = cards.card(device)

@@ -188,7 +188,13 @@ def _is_castable(value: Any) -> bool:
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    return value.to(dtype) if _is_castable(value) else value
+    if not _is_castable(value) or value.dtype == dtype:
+        return value
+    if dtype != torch.float32 and not is_traced() and value.requires_grad and value.is_leaf:
+        # Autocast casts a weight once for a whole region, and keeps the copy in a cache that only
+        # its own ops reach. This is one of them, and it returns a view of that copy.
+        value = torch.einsum("...", value)
+    return value.to(dtype)
 
 
 def widening_of(aten_op: str) -> Literal["fp32"] | None:

@@ -2,27 +2,9 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from tests.contract.discovery import for_each_case
-from tests.contract.memory import twin
-from tests.contract.trial import Trial, noting, on_kernels
-
-
-class OpRecorder(TorchDispatchMode):
-    """Keeps the arguments of the first call to each of our ops, those of backward included."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "hpc_ops" and op not in self.calls:
-            has_gradient = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Autograd")
-            copy = twin if has_gradient else lambda tensor: twin(tensor.detach())
-            self.calls[op] = tree_map_only(torch.Tensor, copy, args)
-        return op(*args, **(kwargs or {}))
+from tests.contract.trial import OpRecorder, Trial, noting, on_kernels
 
 
 def _opcheck(case, dtype, device, utilities):

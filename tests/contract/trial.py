@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import hpc_ops
 from hpc_ops.profiling.accuracy import assert_accurate, upcast
@@ -122,6 +124,21 @@ def _assert_intact(tensor, expected, name):
 
 def _telling_strides(tensor):
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+class OpRecorder(TorchDispatchMode):
+    """Keeps the arguments of the first call to each of our ops, those of backward included."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "hpc_ops" and op not in self.calls:
+            has_gradient = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Autograd")
+            copy = twin if has_gradient else lambda tensor: twin(tensor.detach())
+            self.calls[op] = tree_map_only(torch.Tensor, copy, args)
+        return op(*args, **(kwargs or {}))
 
 
 @contextmanager

@@ -178,3 +178,19 @@ def test_a_registered_op_called_directly_keeps_the_dispatchers_services(x):
     assert torch.equal(op(x, *arguments), norm(x))
     assert torch.equal(op(torch._neg_view(x), *arguments), norm(-x))
     assert op(x.requires_grad_(), *arguments).requires_grad
+
+
+@pytest.mark.gpu
+def test_autocast_casts_a_weight_once_for_a_region(x):
+    saved, weight = [], torch.randn(16, 8, device=x.device, requires_grad=True)
+
+    def keep(tensor):
+        if tensor.numel() == weight.numel():
+            saved.append(tensor)
+        return tensor
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+    with hpc_ops.settings(strict=False), torch.autocast("cuda", torch.bfloat16), hooks:
+        for linear in (hpc_ops.linear, hpc_ops.linear, F.linear):
+            linear(x.requires_grad_(), weight)
+    assert len(saved) == 3 and len({tensor.data_ptr() for tensor in saved}) == 1
