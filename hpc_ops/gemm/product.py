@@ -118,7 +118,7 @@ def _backward(ctx: Any, grad: Tensor | None, kept_grad: Tensor | None) -> tuple[
     weight_grad = None
     if needs_weight:
         batched, transposed = ctx.weight_layout
-        left, right = (t.mT if batched else _as_matrix(t).mT for t in (grad, x))
+        left, right = (grad.mT, x.mT) if batched else (_as_matrix(grad).mT, _as_matrix(x).mT)
         # In the weight's own layout, or autograd would copy it into that.
         weight_grad = (
             times_transposed(right, left).mT if transposed else times_transposed(left, right)

@@ -127,7 +127,7 @@ class Op:
             return output
 
         def backward(ctx: Any, *grads: Tensor | None) -> Any:
-            if all(grad is None for grad in grads):
+            if grads[0] is None and all(grad is None for grad in grads):
                 return (None,) * len(ctx.needs_input_grad)
             return gradient.backward(ctx, *grads)
 
