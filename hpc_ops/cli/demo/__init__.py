@@ -16,7 +16,7 @@ from hpc_ops.runtime import cards, library
 from hpc_ops.runtime.plans import Plan, explain
 
 # GPT-2 small's blocks and context.
-GPU_SIZE = Size(layers=4, heads=12, vocabulary=1024, batch=16, length=1024)
+GPU_SIZE = Size(layers=4, heads=12, vocabulary=1024, batch=32, length=1024)
 CPU_SIZE = Size(layers=1, heads=1, vocabulary=32, batch=4, length=16)
 DTYPE = torch.bfloat16
 LIBRARIES = ("stock", "hpc_ops")
