@@ -92,8 +92,8 @@ def _compete(size: Size, steps: int, device: str) -> int:
     timings = compare(
         {name: trainer.step for name, trainer in rivals.items()},
         wall=True,
-        samples=9,
-        sample_ms=100 if device == "cuda" else 1,
+        # Long enough for the card to settle at the clock that each rival's power draw allows.
+        sample_ms=300 if device == "cuda" else 1,
     )
     step_ms = {name: timing.time_us / 1e3 for name, timing in timings.items()}
 
