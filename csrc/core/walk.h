@@ -1,0 +1,58 @@
+// Where a strided tensor keeps the element with a given flat index.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace hpc {
+
+// These structs are filled in Python, once for each plan: hpc_ops/elementwise/walks.py mirrors them.
+
+// A dimension other than the outermost. Dividing by its size is a multiplication and a shift.
+struct Wrap {
+  uint64_t size;
+  uint64_t reciprocal;
+  int64_t jump;  // The bytes to add each time the dimension wraps round.
+  uint32_t shift;
+  uint32_t near_reciprocal;  // Of min(size, kNearSize), scaled by 2^kNearShift.
+};
+
+constexpr int kMaxWraps = 5;
+constexpr uint32_t kNearSize = 1024;
+constexpr int kNearShift = 21;
+
+// How a pack of consecutive elements lies in memory.
+enum class Access : int { kScattered, kPacked, kRepeated };
+
+struct Walk {
+  int64_t step;  // The bytes between neighbours in the innermost dimension.
+  Access access;
+  int wrap_count;
+  Wrap wraps[kMaxWraps];
+};
+
+// In the order of ALGORITHMS in hpc_ops/elementwise/mapping.py.
+enum class MapAlgorithm : int { kNaive, kVectorized, kGridStride, kStrided };
+
+constexpr int kMaxMapInputs = 3;
+
+struct MapPlan {
+  int64_t count;
+  MapAlgorithm algorithm;
+  int threads;
+  int packs;
+  int resident_blocks;
+  DType dtypes[1 + kMaxMapInputs];  // The outputs', then each input's.
+  Walk walks[1 + kMaxMapInputs];
+};
+static_assert(sizeof(MapPlan) == 744);
+
+// One elementwise launch. Where there are two outputs, they have the same dtype and layout.
+struct MapCall {
+  const MapPlan* plan;  // In host memory.
+  void* outputs[2];
+  const void* inputs[kMaxMapInputs];
+};
+
+}  // namespace hpc

@@ -1,0 +1,64 @@
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011): 128 random bits as a pure function of a
+// counter, so that any thread can make any part of the stream, and make it again in backward.
+#pragma once
+
+#include <cstdint>
+
+#include "core/philox_key.h"
+
+namespace hpc {
+
+template <int kCount>
+struct RandomWords {
+  uint32_t words[kCount];
+};
+
+class Philox {
+ public:
+  // May read global memory, so it comes after await_prior_kernels().
+  __device__ __forceinline__ explicit Philox(const PhiloxKey& key)
+      : seed_(key.drawn ? key.drawn[0] : key.seed), call_(key.drawn ? key.drawn[1] : key.call) {}
+
+  // The counter is (call, index), which is torch's (offset / 4, subsequence): a call that has
+  // taken its offset from torch's generator shares no block with torch's own kernels.
+  __device__ __forceinline__ RandomWords<4> block(uint64_t index) const {
+    uint32_t a = low(call_), b = high(call_), c = low(index), d = high(index);
+#pragma unroll
+    for (uint32_t round = 0; round < 10; ++round) {
+      const uint64_t first = uint64_t{0xD2511F53u} * a, second = uint64_t{0xCD9E8D57u} * c;
+      a = high(second) ^ b ^ (low(seed_) + round * 0x9E3779B9u);
+      b = low(second);
+      c = high(first) ^ d ^ (high(seed_) + round * 0xBB67AE85u);
+      d = low(first);
+    }
+    return {a, b, c, d};
+  }
+
+  // One word for each element from `first` on, which is a multiple of kCount.
+  template <int kCount>
+  __device__ __forceinline__ RandomWords<kCount> words(uint64_t first) const {
+    static_assert(kCount == 4 || kCount == 8);
+    RandomWords<kCount> result;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const RandomWords<4> four = block(first / 4 | i / 4);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) result.words[i + j] = four.words[j];
+    }
+    return result;
+  }
+
+ private:
+  static __device__ __forceinline__ uint32_t low(uint64_t value) { return value; }
+  static __device__ __forceinline__ uint32_t high(uint64_t value) { return value >> 32; }
+
+  uint64_t seed_;
+  uint64_t call_;
+};
+
+// In (0, 1], and finest near 0, where a logarithm needs it.
+__device__ __forceinline__ float unit_interval(uint32_t word) {
+  return fmaf(static_cast<float>(word), 0x1p-32f, 0x1p-33f);
+}
+
+}  // namespace hpc

@@ -1,0 +1,41 @@
+#include "elementwise/transpose.h"
+#include "elementwise/transpose/naive.cuh"
+#include "elementwise/transpose/padded.cuh"
+#include "elementwise/transpose/shared.cuh"
+#include "elementwise/transpose/swizzled.cuh"
+
+namespace hpc::elementwise {
+namespace {
+
+template <auto kKernel>
+void launch_tiles(const Context& context, const TransposeParams& params, int edge, int threads) {
+  const TransposePlan& plan = *params.plan;
+  const int64_t tiles = plan.batches * ceil_div(plan.rows, edge) * ceil_div(plan.columns, edge);
+  launch<kKernel>(context, {tiles, threads}, plan, params.target, params.source);
+}
+
+template <class T>
+void transpose_as(const Context& context, const TransposeParams& params) {
+  switch (params.plan->algorithm) {
+    case TransposeAlgorithm::kNaive:
+      return launch_tiles<transpose_naive<T>>(context, params, kTile, kTileThreads);
+    case TransposeAlgorithm::kShared:
+      return launch_tiles<transpose_shared<T>>(context, params, kTile, kTileThreads);
+    case TransposeAlgorithm::kPadded:
+      return launch_tiles<transpose_padded<T>>(context, params, kTile, kTileThreads);
+    case TransposeAlgorithm::kSwizzled:
+      return dispatch_value<8, 16>(params.plan->tile / kPackSize<T>, [&]<int kSquares>() {
+        launch_tiles<transpose_swizzled<T, kSquares>>(context, params, params.plan->tile,
+                                                      kSquares * kSquares);
+      });
+  }
+}
+
+}  // namespace
+
+void transpose(const Context& context, const TransposeParams& params) {
+  if (params.plan->item_bytes == 2) return transpose_as<uint16_t>(context, params);
+  transpose_as<uint32_t>(context, params);
+}
+
+}  // namespace hpc::elementwise

@@ -1,0 +1,51 @@
+// The square of one matrix that a block transposes.
+#pragma once
+
+#include "core/launch.cuh"
+#include "core/rows.h"
+#include "device/walk.cuh"
+#include "elementwise/transpose.h"
+
+namespace hpc::elementwise {
+
+// The element-by-element kernels: 64 x 64 elements for 8 warps.
+constexpr int kTile = 64;
+constexpr int kTileThreads = 256;
+
+template <class T, int kEdge = kTile>
+struct Tile {
+  const T* source;
+  T* target;
+  int rows;  // Fewer than kEdge at the matrix's borders.
+  int columns;
+
+  __device__ __forceinline__ Tile(const TransposePlan& plan, void* targets, const void* sources) {
+    const unsigned down = ceil_div(plan.rows, kEdge), across = ceil_div(plan.columns, kEdge);
+    const unsigned batch = blockIdx.x / (down * across), tile = blockIdx.x % (down * across);
+    // Blocks that run together cover a patch, so that reads and writes both come in long runs.
+    const unsigned band_start = tile / across / plan.band * plan.band;
+    const unsigned height = min(down - band_start, static_cast<unsigned>(plan.band));
+    const unsigned in_band = tile - band_start * across;
+    const int64_t row = int64_t{band_start + in_band % height} * kEdge;
+    const int64_t column = int64_t{in_band / height} * kEdge;
+    source = at_offset<T>(sources, offset_of(plan.source_batches, batch)) +
+             row * plan.source_row_stride + column * plan.source_column_stride;
+    target = at_offset<T>(targets, offset_of(plan.target_batches, batch)) +
+             column * plan.target_stride + row;
+    rows = min(plan.rows - row, int64_t{kEdge});
+    columns = min(plan.columns - column, int64_t{kEdge});
+  }
+};
+
+// Calls body(slow, fast) for this thread's share of a tile; `fast` counts along a warp's lanes.
+template <class Body>
+__device__ __forceinline__ void for_each_in_tile(int slow_end, int fast_end, Body&& body) {
+  const int fast = threadIdx.x % kTile;
+#pragma unroll
+  for (int start = 0; start < kTile; start += kTileThreads / kTile) {
+    const int slow = start + threadIdx.x / kTile;
+    if (slow < slow_end && fast < fast_end) body(slow, fast);
+  }
+}
+
+}  // namespace hpc::elementwise
