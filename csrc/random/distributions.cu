@@ -4,7 +4,7 @@
 #include "device/philox.cuh"
 #include "random/distributions.h"
 
-namespace hpc::random {
+namespace hpc::sampling {
 namespace {
 
 struct Bits {
@@ -99,4 +99,4 @@ void log_normal(const Context& context, const DistributionParams& params) {
   launch_normal<true>(context, params);
 }
 
-}  // namespace hpc::random
+}  // namespace hpc::sampling

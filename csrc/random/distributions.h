@@ -4,7 +4,7 @@
 #include "core/philox_key.h"
 #include "core/walk.h"
 
-namespace hpc::random {
+namespace hpc::sampling {
 
 struct SampleParams {
   MapCall call;
@@ -29,4 +29,4 @@ void log_normal(const Context& context, const DistributionParams& params);
 // rates -> counts
 void poisson(const Context& context, const SampleParams& params);
 
-}  // namespace hpc::random
+}  // namespace hpc::sampling

@@ -1,7 +1,7 @@
 #include "binding/export.h"
 #include "random/distributions.h"
 
-namespace hpc::random {
+namespace hpc::sampling {
 namespace {
 
 using binding::Export;
@@ -13,4 +13,4 @@ const Export<log_normal> export_log_normal("random_log_normal");
 const Export<poisson> export_poisson("random_poisson");
 
 }  // namespace
-}  // namespace hpc::random
+}  // namespace hpc::sampling

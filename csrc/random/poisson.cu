@@ -4,7 +4,7 @@
 #include "device/philox.cuh"
 #include "random/distributions.h"
 
-namespace hpc::random {
+namespace hpc::sampling {
 namespace {
 
 constexpr float kLeastRejectionRate = 10.0f;
@@ -90,4 +90,4 @@ void poisson(const Context& context, const SampleParams& params) {
   });
 }
 
-}  // namespace hpc::random
+}  // namespace hpc::sampling
