@@ -32,7 +32,7 @@ struct Walk {
   Wrap wraps[kMaxWraps];
 };
 
-// In the order of ALGORITHMS in hpc_ops/elementwise/mapping.py.
+// In the order of ALGORITHMS in hpc_ops/elementwise/map_plans.py.
 enum class MapAlgorithm : int { kNaive, kVectorized, kGridStride, kStrided };
 
 constexpr int kMaxMapInputs = 3;

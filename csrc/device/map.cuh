@@ -63,24 +63,13 @@ __global__ void __launch_bounds__(kMaxMapThreads)
   }(std::index_sequence_for<In...>());
 }
 
-// A plan serves every call with its strides, wherever the tensors start.
-inline Walk walk_at(Walk walk, const void* data, size_t pack_bytes) {
-  const bool aligned = reinterpret_cast<uintptr_t>(data) % std::min<size_t>(pack_bytes, 16) == 0;
-  if (walk.access == Access::kPacked && !aligned) walk.access = Access::kScattered;
-  return walk;
-}
-
 template <class Out, class... In, class Functor>
 void launch_strided(const Context& context, const MapCall& call, const Functor& functor) {
   const MapPlan& plan = *call.plan;
-  constexpr size_t kItemBytes[] = {sizeof(Out), sizeof(In)...};
   MapOperands<sizeof...(In)> operands{plan.count};
   std::copy_n(call.outputs, 2, operands.outputs);
   std::copy_n(call.inputs, kMaxMapInputs, operands.inputs);
-  for (size_t i = 0; i <= sizeof...(In); ++i) {
-    const void* data = i ? call.inputs[i - 1] : call.outputs[0];
-    operands.walks[i] = walk_at(plan.walks[i], data, kItemBytes[i] * kPackSize<Out>);
-  }
+  std::copy_n(plan.walks, 1 + sizeof...(In), operands.walks);
   dispatch_value<1, 2, 4>(plan.packs, [&]<int kPacks>() {
     const LaunchShape shape{ceil_div(plan.count, plan.threads * kPacks * kPackSize<Out>),
                             plan.threads,

@@ -15,13 +15,10 @@ struct RandomWords {
 
 class Philox {
  public:
-  // May read global memory, so it comes after await_prior_kernels().
-  __device__ __forceinline__ explicit Philox(const PhiloxKey& key)
-      : seed_(key.drawn ? key.drawn[0] : key.seed), call_(key.drawn ? key.drawn[1] : key.call) {}
+  __host__ __device__ Philox(uint64_t seed, uint64_t call) : seed_(seed), call_(call) {}
 
-  // The counter is (call, index), which is torch's (offset / 4, subsequence): a call that has
-  // taken its offset from torch's generator shares no block with torch's own kernels.
-  __device__ __forceinline__ RandomWords<4> block(uint64_t index) const {
+  // The counter is (call, index), which is torch's (offset / 4, subsequence).
+  __host__ __device__ __forceinline__ RandomWords<4> block(uint64_t index) const {
     uint32_t a = low(call_), b = high(call_), c = low(index), d = high(index);
 #pragma unroll
     for (uint32_t round = 0; round < 10; ++round) {
@@ -49,11 +46,33 @@ class Philox {
   }
 
  private:
-  static __device__ __forceinline__ uint32_t low(uint64_t value) { return value; }
-  static __device__ __forceinline__ uint32_t high(uint64_t value) { return value >> 32; }
+  static __host__ __device__ uint32_t low(uint64_t value) { return value; }
+  static __host__ __device__ uint32_t high(uint64_t value) { return value >> 32; }
 
   uint64_t seed_;
   uint64_t call_;
+};
+
+// A call's stream, as a kernel argument. It is the same whether or not the key was drawn.
+class RandomStream {
+ public:
+  RandomStream(const PhiloxKey& key)
+      : drawn_(key.drawn), given_(as_drawn(key, 0), as_drawn(key, 1)) {}
+
+  // May read global memory, so it comes after await_prior_kernels().
+  __device__ __forceinline__ Philox open() const {
+    return drawn_ ? Philox(drawn_[0], drawn_[1]) : given_;
+  }
+
+ private:
+  // What torch.randint(2**62) gives this element.
+  static uint64_t as_drawn(const PhiloxKey& key, int element) {
+    const auto [words] = Philox(key.seed, key.offset / 4).block(element);
+    return (uint64_t{words[0]} << 32 | words[1]) % (uint64_t{1} << 62);
+  }
+
+  const int64_t* drawn_;
+  Philox given_;
 };
 
 // In (0, 1], and finest near 0, where a logarithm needs it.

@@ -8,13 +8,13 @@ namespace {
 // The mask is a function of the key and the flat index, so backward is this functor again.
 template <class T>
 struct Dropout {
-  PhiloxKey key;
+  RandomStream stream;
   uint32_t threshold;
   float scale;
 
   template <int kSize>
   __device__ __forceinline__ Packs<T, kSize> apply(int64_t index, Pack<T, kSize> x) const {
-    const auto random = Philox(key).words<kSize>(index);
+    const auto random = stream.open().words<kSize>(index);
     // A product rather than a choice: as in torch, a dropped NaN or inf is NaN.
     return {Pack<T, kSize>::from(
         [&](int i) { return x[i] * (random.words[i] < threshold ? 0.0f : scale); })};

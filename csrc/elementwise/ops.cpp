@@ -7,9 +7,9 @@ namespace {
 
 using binding::Export;
 
-const Export<activation_forward> export_activation_forward("activation_forward");
+const Export<activation_forward> export_activation_forward("activation");
 const Export<activation_backward> export_activation_backward("activation_backward");
-const Export<gated_forward> export_gated_forward("gated_forward");
+const Export<gated_forward> export_gated_forward("gated");
 const Export<gated_backward> export_gated_backward("gated_backward");
 const Export<axpby> export_axpby("axpby");
 const Export<affine> export_affine("affine");

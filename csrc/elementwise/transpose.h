@@ -6,7 +6,7 @@
 
 namespace hpc::elementwise {
 
-// In the order of ALGORITHMS in hpc_ops/elementwise/tiling.py, which mirrors the plan too.
+// In the order of ALGORITHMS in hpc_ops/elementwise/tile_plans.py, which mirrors the plan too.
 enum class TransposeAlgorithm : int { kNaive, kShared, kPadded, kSwizzled };
 
 // Strides are in elements. The target's rows are dense.

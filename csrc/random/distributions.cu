@@ -8,22 +8,22 @@ namespace hpc::sampling {
 namespace {
 
 struct Bits {
-  PhiloxKey key;
+  RandomStream stream;
 
   template <int kSize>
   __device__ __forceinline__ Packs<uint32_t, kSize> apply(int64_t index) const {
-    return {bits_as<Pack<uint32_t, kSize>>(Philox(key).words<kSize>(index))};
+    return {bits_as<Pack<uint32_t, kSize>>(stream.open().words<kSize>(index))};
   }
 };
 
 template <class T>
 struct Uniform {
-  PhiloxKey key;
+  RandomStream stream;
   float low, high;
 
   template <int kSize>
   __device__ __forceinline__ Packs<T, kSize> apply(int64_t index) const {
-    const auto random = Philox(key).words<kSize>(index);
+    const auto random = stream.open().words<kSize>(index);
     const auto rounded = Pack<T, kSize>::from(
         [&](int i) { return fmaf(unit_interval(random.words[i]), high - low, low); });
     // What rounds up to the open end goes to the closed one, which rounding gives only half a share.
@@ -53,12 +53,12 @@ __device__ __forceinline__ float2 standard_normals(uint32_t first, uint32_t seco
 
 template <class T, bool kExponential>
 struct Normal {
-  PhiloxKey key;
+  RandomStream stream;
   float mean, deviation;
 
   template <int kSize>
   __device__ __forceinline__ Packs<T, kSize> apply(int64_t index) const {
-    const auto random = Philox(key).words<kSize>(index);
+    const auto random = stream.open().words<kSize>(index);
     float2 pairs[kSize / 2];
 #pragma unroll
     for (int i = 0; i < kSize / 2; ++i) {

@@ -71,11 +71,11 @@ __device__ __noinline__ float poisson_count(float rate, uint32_t word, Philox ph
 
 template <class T>
 struct Poisson {
-  PhiloxKey key;
+  RandomStream stream;
 
   template <int kSize>
   __device__ __forceinline__ Packs<T, kSize> apply(int64_t index, Pack<T, kSize> rates) const {
-    const Philox philox(key);
+    const Philox philox = stream.open();
     const auto random = philox.words<kSize>(index);
     return {Pack<T, kSize>::from(
         [&](int i) { return poisson_count(rates[i], random.words[i], philox, index + i); })};
