@@ -23,7 +23,11 @@ constexpr uint32_t kNearSize = 1024;
 constexpr int kNearShift = 21;
 
 // How a pack of consecutive elements lies in memory.
-enum class Access : int { kScattered, kPacked, kRepeated };
+enum class Access : int {
+  kScattered,  // Anywhere.
+  kPacked,     // Side by side, and aligned.
+  kRuns,       // In at most two runs along the innermost dimension.
+};
 
 struct Walk {
   int64_t step;  // The bytes between neighbours in the innermost dimension.

@@ -14,7 +14,7 @@
 
 namespace hpc {
 
-constexpr int kMaxMapThreads = 512;
+constexpr int kMaxMapThreads = 256;
 
 template <int kInputs>
 struct MapOperands {

@@ -22,11 +22,11 @@ class Philox {
     uint32_t a = low(call_), b = high(call_), c = low(index), d = high(index);
 #pragma unroll
     for (uint32_t round = 0; round < 10; ++round) {
-      const uint64_t first = uint64_t{0xD2511F53u} * a, second = uint64_t{0xCD9E8D57u} * c;
-      a = high(second) ^ b ^ (low(seed_) + round * 0x9E3779B9u);
-      b = low(second);
-      c = high(first) ^ d ^ (high(seed_) + round * 0xBB67AE85u);
-      d = low(first);
+      const uint2 first = product(0xD2511F53u, a), second = product(0xCD9E8D57u, c);
+      a = second.y ^ b ^ (low(seed_) + round * 0x9E3779B9u);
+      b = second.x;
+      c = first.y ^ d ^ (high(seed_) + round * 0xBB67AE85u);
+      d = first.x;
     }
     return {a, b, c, d};
   }
@@ -48,6 +48,15 @@ class Philox {
  private:
   static __host__ __device__ uint32_t low(uint64_t value) { return value; }
   static __host__ __device__ uint32_t high(uint64_t value) { return value >> 32; }
+
+  // The low word, then the high one. Written in C++, each product costs the device a needless sum.
+  static __host__ __device__ __forceinline__ uint2 product(uint32_t a, uint32_t b) {
+    uint64_t wide = uint64_t{a} * b;
+#ifdef __CUDA_ARCH__
+    asm("mul.wide.u32 %0, %1, %2;" : "=l"(wide) : "r"(b), "r"(a));
+#endif
+    return {low(wide), high(wide)};
+  }
 
   uint64_t seed_;
   uint64_t call_;

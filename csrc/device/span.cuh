@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/pack.cuh"
+#include "device/unaligned.cuh"
 #include "device/walk.cuh"
 
 namespace hpc {
@@ -49,22 +50,7 @@ class Span {
       }
       return result;
     }
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const auto* source = at_offset<BitsOf<T>>(data, offsets[i]);
-      const int left = length_ - place(i);
-      Elements<T> elements;
-      if (walk.access == Access::kRepeated) {
-        const BitsOf<T> value = left > 0 ? *source : 0;
-#pragma unroll
-        for (int j = 0; j < kSize; ++j) elements.values[j] = value;
-      } else {
-#pragma unroll
-        for (int j = 0; j < kSize; ++j) elements.values[j] = j < left ? source[j] : 0;
-      }
-      result.packs[i] = bits_as<Pack<T, kSize>>(elements);
-    }
-    return result;
+    return read_runs<T>(data, walk, offsets);
   }
 
   template <class T>
@@ -93,6 +79,45 @@ class Span {
   template <class T>
   __device__ __forceinline__ T* staged(int pack) const {
     return static_cast<T*>(staging_) + place(pack);
+  }
+
+  template <class T>
+  __device__ __forceinline__ Packs<T, kSize, kPacks> read_runs(
+      const void* data, const Walk& walk, const int64_t (&firsts)[kPacks]) const {
+    int64_t lasts[kPacks];
+    offsets_from<kRound>(walk, index(0) + kSize - 1, lasts);
+    bool unbroken[kPacks];
+    UnalignedPack<T, kSize> dense[kPacks];
+    BitsOf<T> repeated[kPacks] = {};
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      unbroken[i] = place(i) + kSize <= length_ && lasts[i] - firsts[i] == (kSize - 1) * walk.step &&
+                    (walk.step == sizeof(T) || walk.step == 0);
+      if (unbroken[i] && walk.step) dense[i].load(at_offset<T>(data, firsts[i]));
+      if (unbroken[i] && !walk.step) repeated[i] = *at_offset<BitsOf<T>>(data, firsts[i]);
+    }
+    Packs<T, kSize, kPacks> result;
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      Elements<T> elements;
+      if (!unbroken[i]) {
+        const int in_first_run = walk.wrap_count ? until_wrap(walk.wraps[0], index(i)) : kSize;
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) {
+          const int64_t offset =
+              j < in_first_run ? firsts[i] + j * walk.step : lasts[i] - (kSize - 1 - j) * walk.step;
+          elements.values[j] = place(i) + j < length_ ? *at_offset<BitsOf<T>>(data, offset) : 0;
+        }
+        result.packs[i] = bits_as<Pack<T, kSize>>(elements);
+      } else if (walk.step) {
+        result.packs[i] = dense[i].get();
+      } else {
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) elements.values[j] = repeated[i];
+        result.packs[i] = bits_as<Pack<T, kSize>>(elements);
+      }
+    }
+    return result;
   }
 
   template <class Bits>

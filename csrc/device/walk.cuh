@@ -10,6 +10,11 @@ __device__ __forceinline__ uint64_t wraps_in(uint64_t index, const Wrap& wrap) {
   return __umul64hi(index, wrap.reciprocal) >> wrap.shift;
 }
 
+// The steps from `index` to the dimension's next wrap, or kNearSize if that is further.
+__device__ __forceinline__ uint32_t until_wrap(const Wrap& wrap, uint64_t index) {
+  return min((wraps_in(index, wrap) + 1) * wrap.size - index, uint64_t{kNearSize});
+}
+
 __device__ __forceinline__ int64_t offset_of(const Walk& walk, uint64_t index) {
   int64_t offset = index * walk.step;
 #pragma unroll 1
@@ -36,10 +41,8 @@ __device__ __forceinline__ void offsets_from(const Walk& walk, uint64_t index,
   for (int dim = 0; dim < walk.wrap_count; ++dim) {
     const Wrap& wrap = walk.wraps[dim];
     const uint64_t wraps = wraps_in(index, wrap);
-    const uint64_t until_wrap = (wraps + 1) * wrap.size - index;
     // A long dimension wraps once at most, as would one of kNearSize that ends at the same place.
-    const uint32_t position =
-        min(wrap.size, uint64_t{kNearSize}) - min(until_wrap, uint64_t{kNearSize});
+    const uint32_t position = min(wrap.size, uint64_t{kNearSize}) - until_wrap(wrap, index);
     const int64_t jumped = wraps * wrap.jump;
     offsets[0] += jumped;
 #pragma unroll

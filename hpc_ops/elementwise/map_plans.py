@@ -47,7 +47,7 @@ def strided_plans(
     count, pack_size = math.prod(tensors[0][0]), PACK_BYTES // tensors[0][2].itemsize
     widest = max(tensor[2].itemsize for tensor in tensors)
     best = (128, 2 if count >= pack_size * card.multiprocessors * _RESIDENT_THREADS else 1)
-    rivals = [(threads, packs) for threads in (128, 256, 512) for packs in (1, 2, 4)]
+    rivals = [(threads, packs) for threads in (64, 128, 256) for packs in (1, 2, 4)]
     for threads, packs in dict.fromkeys([best, *rivals]):
         plan = _map_plan(card, "strided", threads, packs, order, tensors)
         launch = MapLaunch(f"{threads}x{packs}{suffix}", plan, {})

@@ -32,7 +32,7 @@ class Dim(NamedTuple):
 class Access(IntEnum):
     SCATTERED = 0
     PACKED = 1
-    REPEATED = 2
+    RUNS = 2
 
 
 class HostStruct(ctypes.Structure):
@@ -80,14 +80,11 @@ def dims_along(order: Sequence[int], shape: Sequence[int], tensor: Placement) ->
 
 def access_to(dims: Sequence[Dim], itemsize: int, aligned: bool, pack_size: int) -> Access:
     inner, *outer = dims
-    if outer and inner.size % pack_size:
+    if inner.stride > 1 or (outer and inner.size < pack_size):
         return Access.SCATTERED
-    if inner.stride == 0:
-        return Access.REPEATED
     alignment = min(pack_size, PACK_BYTES // itemsize)
-    if inner.stride == 1 and aligned and not any(dim.stride % alignment for dim in outer):
-        return Access.PACKED
-    return Access.SCATTERED
+    rows_aligned = not any(inner.size % pack_size or dim.stride % alignment for dim in outer)
+    return Access.PACKED if inner.stride == 1 and aligned and rows_aligned else Access.RUNS
 
 
 def walk(dims: Sequence[Dim], itemsize: int, access: Access = Access.SCATTERED) -> Walk:

@@ -1,0 +1,54 @@
+// A pack at any address, from the aligned accesses that cover it.
+#pragma once
+
+#include "device/pack.cuh"
+
+namespace hpc {
+
+// Loading and shifting are apart, so that several packs can be on their way before any is needed.
+// Every access holds at least one byte of the pack, so it cannot leave the allocation.
+template <class T, int kSize>
+class UnalignedPack {
+ public:
+  __device__ __forceinline__ void load(const T* address) {
+    skipped_ = reinterpret_cast<uintptr_t>(address) % kChunkBytes;
+    const auto* aligned = reinterpret_cast<const uint32_t*>(address - skipped_ / sizeof(T));
+#pragma unroll
+    for (int i = 0; i <= kChunks; ++i) {
+      if (i < kChunks || skipped_) chunks_[i] = Chunk::load(aligned + i * kChunkWords);
+    }
+  }
+
+  __device__ __forceinline__ Pack<T, kSize> get() const {
+    auto all = bits_as<Words<kWords + kChunkWords>>(chunks_);
+#pragma unroll
+    for (int step = kChunkWords / 2; step > 0; step /= 2) {
+#pragma unroll
+      for (int i = 0; i < kWords + step; ++i) {
+        all.words[i] = skipped_ & step * 4 ? all.words[i + step] : all.words[i];
+      }
+    }
+    Words<kWords> own;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      own.words[i] = sizeof(T) == 4 ? all.words[i]
+                                    : __funnelshift_r(all.words[i], all.words[i + 1], skipped_ * 8);
+    }
+    return bits_as<Pack<T, kSize>>(own);
+  }
+
+ private:
+  static constexpr int kChunkBytes = alignof(Pack<T, kSize>), kChunkWords = kChunkBytes / 4;
+  static constexpr int kWords = sizeof(Pack<T, kSize>) / 4, kChunks = kWords / kChunkWords;
+  using Chunk = Pack<uint32_t, kChunkWords>;
+
+  template <int kCount>
+  struct Words {
+    uint32_t words[kCount];
+  };
+
+  Chunk chunks_[kChunks + 1] = {};
+  unsigned skipped_ = 0;
+};
+
+}  // namespace hpc
