@@ -42,7 +42,7 @@ def test_probabilities_of_zero_and_one(device):
 
 def test_backward_keeps_no_mask(device):
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), None):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()), id):
         hpc_ops.dropout(ones(device, 1000))
     assert sum(saved) <= 2
 

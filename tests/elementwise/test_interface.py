@@ -36,7 +36,14 @@ def test_messages(device):
         with pytest.raises((RuntimeError, ValueError, IndexError)) as caught:
             call()
         messages.append(f"{caught.typename}: {caught.value}")
-    assert_expected_inline("\n".join(messages), """""")
+    assert_expected_inline("\n".join(messages), """\
+RuntimeError: hpc_ops.gelu: expected `approximate` to be 'none' or 'tanh', got 'fast'
+RuntimeError: hpc_ops.add: expected `other` to broadcast with [2, 3], got [3, 2]
+ValueError: hpc_ops.dropout: expected `p` to be from 0 to 1, got 1.5
+IndexError: hpc_ops.transpose_copy: expected `dim1` to be from -2 to 1, got 2
+RuntimeError: hpc_ops.fill_: expected `value` to be within the range of torch.float16, got 100000.0
+RuntimeError: hpc_ops.activation_: expected `input` to have a place in memory for each element (clone it first), got strides [0, 1]
+ValueError: hpc_ops.relu: expected `algorithm` to be one of 'naive', 'vectorized', 'grid_stride', 'strided', got 'padded'""")
 
 
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
