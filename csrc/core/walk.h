@@ -7,7 +7,8 @@
 
 namespace hpc {
 
-// These structs are filled in Python, once for each plan: hpc_ops/elementwise/walks.py mirrors them.
+// These structs are filled in Python, once for each plan: hpc_ops/elementwise/walks.py mirrors
+// them.
 
 // A dimension other than the outermost. Dividing by its size is a multiplication and a shift.
 struct Wrap {

@@ -48,7 +48,8 @@ __device__ __forceinline__ void map_span(const Span<kSize, kPacks>& span, const 
 // A warp has read all of its span before it writes any, so an output may be an input too.
 template <int kPacks, class Functor, class Out, class... In>
 __global__ void __launch_bounds__(kMaxMapThreads)
-    map_strided(const Functor functor, const __grid_constant__ MapOperands<sizeof...(In)> operands) {
+    map_strided(const Functor functor,
+                const __grid_constant__ MapOperands<sizeof...(In)> operands) {
   using WarpSpan = Span<kPackSize<Out>, kPacks>;
   extern __shared__ uint4 staging[];
   const unsigned warp = threadIdx.x / kWarpSize;

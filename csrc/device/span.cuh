@@ -91,7 +91,8 @@ class Span {
     BitsOf<T> repeated[kPacks] = {};
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      unbroken[i] = place(i) + kSize <= length_ && lasts[i] - firsts[i] == (kSize - 1) * walk.step &&
+      unbroken[i] = place(i) + kSize <= length_ &&
+                    lasts[i] - firsts[i] == (kSize - 1) * walk.step &&
                     (walk.step == sizeof(T) || walk.step == 0);
       if (unbroken[i] && walk.step) dense[i].load(at_offset<T>(data, firsts[i]));
       if (unbroken[i] && !walk.step) repeated[i] = *at_offset<BitsOf<T>>(data, firsts[i]);

@@ -26,7 +26,8 @@ struct Uniform {
     const auto random = stream.open().words<kSize>(index);
     const auto rounded = Pack<T, kSize>::from(
         [&](int i) { return fmaf(unit_interval(random.words[i]), high - low, low); });
-    // What rounds up to the open end goes to the closed one, which rounding gives only half a share.
+    // What rounds up to the open end goes to the closed one, which rounding gives only half a
+    // share.
     return {Pack<T, kSize>::from([&](int i) { return rounded[i] < high ? rounded[i] : low; })};
   }
 };

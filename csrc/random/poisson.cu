@@ -18,7 +18,8 @@ constexpr int kAttemptShift = 48;
 __device__ __forceinline__ float by_inversion(float rate, uint32_t word) {
   const float u = unit_interval(word);
   float term = expf(-rate), above = -expm1f(-rate), count = 0.0f;
-  // Rounding leaves `above` a little off zero at the end, so the terms decide when the tail is over.
+  // Rounding leaves `above` a little off zero at the end, so the terms decide when the tail is
+  // over.
   while (u <= above && term > 0x1p-33f) {
     count += 1.0f;
     term *= rate * fast_reciprocal(count);

@@ -86,7 +86,7 @@ _gradient = Op(
 def relu(input: Tensor, inplace: bool = False, *, algorithm: str | None = None) -> Tensor:
     """`torch.nn.functional.relu`."""
     if inplace:
-        return _activation_(input, "relu", algorithm)
+        return _activation_("relu", input, "relu", algorithm)
     return _activation(input, "relu", algorithm)
 
 
@@ -114,5 +114,5 @@ def gelu(input: Tensor, approximate: str = "none", *, algorithm: str | None = No
 def silu(input: Tensor, inplace: bool = False, *, algorithm: str | None = None) -> Tensor:
     """`torch.nn.functional.silu`."""
     if inplace:
-        return _activation_(input, "silu", algorithm, saves_input=True)
+        return _activation_("silu", input, "silu", algorithm, saves_input=True)
     return _activation(input, "silu", algorithm)

@@ -82,7 +82,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
             wide = dtype == torch.float32 or factor != 1
             result = _sum_to(grad, shape, torch.float32 if wide else grad.dtype)
         result = _scaled(result, factor, ctx.algorithm)
-        return result if result.dtype == dtype else cast_op.in_backward(result, dtype, ctx.algorithm)
+        return (
+            result if result.dtype == dtype else cast_op.in_backward(result, dtype, ctx.algorithm)
+        )
 
     needs = zip(ctx.needs_input_grad, ctx.terms, strict=False)
     return *(gradient(*term) if needed else None for needed, term in needs), None, None, None

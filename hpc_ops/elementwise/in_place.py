@@ -79,13 +79,9 @@ class InPlace:
         self.op, name = op, f"{op.name}_"
         arguments = str(op.registered._schema).partition("(Tensor ")[2].rpartition(" -> ")[0]
 
-        def check_all(x: Tensor, *args: Any) -> None:
-            check(x, *args)
-            check_distinct(name, x)
-
         self.mutate = MutatingOp(
             f"{name}(Tensor(a!) {arguments} -> ()",
-            check=check_all,
+            check=check,
             kernel=lambda x, *args: op.kernel(x, x, *args),
             reference=op.reference,
         )
@@ -100,8 +96,9 @@ class InPlace:
         function: Any = type(f"HpcOps{op.name.title()}InPlace", (torch.autograd.Function,), methods)
         self._apply = function.apply
 
-    def __call__(self, x: Tensor, *args: Any, saves_input: bool = False) -> Tensor:
+    def __call__(self, caller: str, x: Tensor, *args: Any, saves_input: bool = False) -> Tensor:
         """`saves_input` says that the op's gradient needs the values that are overwritten."""
+        check_distinct(caller, x)
         if is_compiling():
             # The compiler drops both copies, unless `x` comes from outside the graph.
             return x.copy_(self.op(x.clone() if saves_input else x, *args))
@@ -111,7 +108,7 @@ class InPlace:
         # Autograd would refuse a leaf only after it had been overwritten.
         if (x if x._base is None or not x._base.requires_grad else x._base).is_leaf:
             expected = "be no leaf that requires grad, nor a view of one, since it is overwritten"
-            raise bad_argument(self.mutate.name, "input", expected, "one")
+            raise bad_argument(caller, "input", expected, "one")
         if saves_input:
             return x.copy_(self.op(x.clone(), *args))
         return self._apply(x, *args)

@@ -106,5 +106,5 @@ def dropout(
         return input
     key = draw_key("dropout", input, generator)
     if inplace:
-        return _dropout_(input, float(p), None, *key, algorithm)
+        return _dropout_("dropout", input, float(p), None, *key, algorithm)
     return _dropout(input, float(p), None, *key, algorithm)

@@ -88,7 +88,9 @@ def tile_plans(matrices: Matrices, itemsize: int, aligned: bool) -> Iterator[Pla
         ("shared", "it was asked for", _TILE**2 * itemsize),
         ("naive", "it was asked for", 0),
     ):
-        yield Plan(algorithm, reason, _launch(matrices, algorithm, itemsize, _TILE, 16), 0, shared_bytes)
+        yield Plan(
+            algorithm, reason, _launch(matrices, algorithm, itemsize, _TILE, 16), 0, shared_bytes
+        )
 
 
 def _launch(matrices: Matrices, algorithm: str, itemsize: int, tile: int, band: int) -> TileLaunch:

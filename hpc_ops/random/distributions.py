@@ -26,7 +26,7 @@ def _sampler(
     check: Callable[..., None] = lambda _: None,
     dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES,
 ) -> MutatingOp:
-    """`sample(words, dtype, *parameters)` is the kernel in stock torch, on a flat tensor of words."""
+    """`sample(words, dtype, *parameters)` is the kernel in stock torch, on flat words."""
     op, kernel = f"random.{name}_", Map(f"random_{name}", has_steps=False)
 
     def check_all(x: Tensor, algorithm: str | None, key: Tensor | None, *rest: Any) -> None:

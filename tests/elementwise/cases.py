@@ -8,7 +8,22 @@ from tests.contract import FLOATS, Call, Case
 
 # Not a whole number of packs, and longer than a block's share.
 ODD = (37, 531)
-SPECIAL = [0.0, -0.0, 1e-30, 5.5, -5.5, 20, -20, 200, -200, 6e4, -6e4, math.inf, -math.inf, math.nan]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1e-30,
+    5.5,
+    -5.5,
+    20,
+    -20,
+    200,
+    -200,
+    6e4,
+    -6e4,
+    math.inf,
+    -math.inf,
+    math.nan,
+]
 
 
 def channels_last(make, *shape):
@@ -50,7 +65,9 @@ def is_dropout_of(result, x, p):
 
 
 def transposing(name, inputs, **options):
-    return Case(f"transpose_{name}", inputs, hpc_ops.transpose_copy, torch.transpose_copy, **options)
+    return Case(
+        f"transpose_{name}", inputs, hpc_ops.transpose_copy, torch.transpose_copy, **options
+    )
 
 
 def adding(name, inputs, **options):

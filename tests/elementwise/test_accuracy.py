@@ -41,7 +41,9 @@ def test_within_one_unit_in_the_last_place(device, name, dtype):
 @pytest.mark.parametrize("target", FLOATS, ids=str)
 def test_cast_of_every_value(device, source, target):
     x = every_value(device, source)
-    torch.testing.assert_close(hpc_ops.cast(x, target), x.to(target), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        hpc_ops.cast(x, target), x.to(target), rtol=0, atol=0, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("target", HALVES, ids=str)

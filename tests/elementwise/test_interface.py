@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from torch._dynamo.testing import EagerAndRecordGraphs
 
 import hpc_ops
 from tests.contract import Call, Case, Make
@@ -36,14 +37,17 @@ def test_messages(device):
         with pytest.raises((RuntimeError, ValueError, IndexError)) as caught:
             call()
         messages.append(f"{caught.typename}: {caught.value}")
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 RuntimeError: hpc_ops.gelu: expected `approximate` to be 'none' or 'tanh', got 'fast'
 RuntimeError: hpc_ops.add: expected `other` to broadcast with [2, 3], got [3, 2]
 ValueError: hpc_ops.dropout: expected `p` to be from 0 to 1, got 1.5
 IndexError: hpc_ops.transpose_copy: expected `dim1` to be from -2 to 1, got 2
 RuntimeError: hpc_ops.fill_: expected `value` to be within the range of torch.float16, got 100000.0
-RuntimeError: hpc_ops.activation_: expected `input` to have a place in memory for each element (clone it first), got strides [0, 1]
-ValueError: hpc_ops.relu: expected `algorithm` to be one of 'naive', 'vectorized', 'grid_stride', 'strided', got 'padded'""")
+RuntimeError: hpc_ops.relu: expected `input` to have a place in memory for each element (clone it first), got strides [0, 1]
+ValueError: hpc_ops.relu: expected `algorithm` to be one of 'naive', 'vectorized', 'grid_stride', 'strided', got 'padded'""",
+    )
 
 
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
@@ -165,3 +169,15 @@ def test_modules_in_place(device, name):
 def test_dropout_module_rests_in_eval_mode(device):
     x = torch.ones(100, device=device)
     assert hpc_ops.nn.Dropout().eval()(x) is x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ReLU", "GELU", "SiLU", "Sigmoid"])
+def test_compiled_activations_are_left_to_the_compiler_unless_strict(device, name):
+    torch.compiler.reset()
+    graphs = EagerAndRecordGraphs()
+    module = torch.compile(getattr(hpc_ops.nn, name)(), backend=graphs, fullgraph=True)
+    for strict in (False, True):
+        with hpc_ops.settings(strict=strict):
+            module(torch.ones(8, device=device))
+        assert ("hpc_ops.activation" in graphs.graphs[-1].code) == strict

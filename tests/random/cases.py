@@ -61,5 +61,7 @@ CASES = [
         mutates=[0],
         dtypes=(torch.float32,),  # Unused: the tensor is int32.
     ),
-    Case("poisson", lambda make: Call(1 + 10 * make(*SHAPE).abs()), random.poisson, holds=is_poisson),
+    Case(
+        "poisson", lambda make: Call(1 + 10 * make(*SHAPE).abs()), random.poisson, holds=is_poisson
+    ),
 ]

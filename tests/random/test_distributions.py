@@ -100,4 +100,6 @@ def test_kernel_matches_its_formula_in_stock_torch(device, name, dtype):
         return x.cpu()
 
     # The special function unit's sine and logarithm have absolute errors, of about 2^-21.
-    torch.testing.assert_close(sample(device), sample("cpu"), atol=1e-4, rtol=torch.finfo(dtype).eps)
+    torch.testing.assert_close(
+        sample(device), sample("cpu"), atol=1e-4, rtol=torch.finfo(dtype).eps
+    )

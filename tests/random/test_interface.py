@@ -30,13 +30,16 @@ def test_messages(device):
         refusal(random.normal_, x.expand(2, 4)),
         refusal(random.bits_, x.cpu()),
     ]
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 hpc_ops.random.uniform_: expected `to` to be finite and no less than a finite `from`, which is 2.0, got 1.0
 hpc_ops.random.uniform_: expected `to - from` to be within the range of torch.float16, got 120000.0
 hpc_ops.random.normal_: expected `std` to be at least 0, got -1.0
 hpc_ops.random.log_normal_: expected `std` to be above 0, got 0.0
 hpc_ops.random.normal_: expected `input` to have a place in memory for each element (clone it first), got strides [0, 1]
-hpc_ops.random.bits_: expected `input` to have an integer dtype, got torch.float16""")
+hpc_ops.random.bits_: expected `input` to have an integer dtype, got torch.float16""",
+    )
 
 
 @pytest.mark.gpu

@@ -15,7 +15,8 @@ struct FlatOutputs {
 template <int kSize, class Functor, class Out, class... In>
 __device__ __forceinline__ void map_at(int64_t index, const Functor& functor,
                                        const FlatOutputs<Out>& outputs, const In*... inputs) {
-  const auto result = functor.template apply<kSize>(index, Pack<In, kSize>::load(inputs + index)...);
+  const auto result =
+      functor.template apply<kSize>(index, Pack<In, kSize>::load(inputs + index)...);
 #pragma unroll
   for (int i = 0; i < sizeof(result) / sizeof(result.packs[0]); ++i) {
     result.packs[i].store(outputs.data[i] + index);
