@@ -28,7 +28,10 @@ enum class Access : int {
   kScattered,  // Anywhere.
   kPacked,     // Side by side, and aligned.
   kRuns,       // In at most two runs along the innermost dimension.
+  kTurned,     // Across a tile, whose lines are packed the other way. Needs kTurnedPacks.
 };
+
+constexpr int kTurnedPacks = 4;
 
 struct Walk {
   int64_t step;  // The bytes between neighbours in the innermost dimension.
@@ -38,7 +41,7 @@ struct Walk {
 };
 
 // In the order of ALGORITHMS in hpc_ops/elementwise/map_plans.py.
-enum class MapAlgorithm : int { kNaive, kVectorized, kGridStride, kStrided };
+enum class MapAlgorithm : int { kNaive, kGridStride, kStrided, kVectorized };
 
 constexpr int kMaxMapInputs = 3;
 

@@ -57,8 +57,11 @@ __device__ __forceinline__ float activation_gradient(float saved, float grad) {
     return grad * (normal_cdf<T>(x) + 0.3989422804014327f * x * bell);
   }
   if constexpr (kKind == kGeluTanh) {
-    const float gate = logistic<T>(x * (kGeluLinear + kGeluCubic * x * x));
-    return grad * (gate + x * gate * (1.0f - gate) * (kGeluLinear + 3.0f * kGeluCubic * x * x));
+    const float inner = x * (kGeluLinear + kGeluCubic * x * x);
+    // Where the gate is near 1, fp32 would notice the digits that 1 - gate loses.
+    const float side = logistic<T>(sizeof(T) == 4 ? -fabsf(inner) : inner);
+    const float gate = sizeof(T) == 4 && inner > 0.0f ? 1.0f - side : side;
+    return grad * (gate + x * side * (1.0f - side) * (kGeluLinear + 3.0f * kGeluCubic * x * x));
   }
   if constexpr (kKind == kSilu) {
     const float gate = logistic<T>(x);

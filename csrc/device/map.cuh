@@ -14,7 +14,7 @@
 
 namespace hpc {
 
-constexpr int kMaxMapThreads = 256;
+constexpr int kMaxMapThreads = 128;
 
 template <int kInputs>
 struct MapOperands {
@@ -71,7 +71,7 @@ void launch_strided(const Context& context, const MapCall& call, const Functor& 
   std::copy_n(call.outputs, 2, operands.outputs);
   std::copy_n(call.inputs, kMaxMapInputs, operands.inputs);
   std::copy_n(plan.walks, 1 + sizeof...(In), operands.walks);
-  dispatch_value<1, 2, 4>(plan.packs, [&]<int kPacks>() {
+  dispatch_value<2, 4>(plan.packs, [&]<int kPacks>() {
     const LaunchShape shape{ceil_div(plan.count, plan.threads * kPacks * kPackSize<Out>),
                             plan.threads,
                             plan.threads / kWarpSize * kStagingBytes<kPacks, Out, In...>};

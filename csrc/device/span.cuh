@@ -43,14 +43,17 @@ class Span {
     }
     int64_t offsets[kPacks];
     offsets_from<kRound>(walk, index(0), offsets);
-    if (walk.access == Access::kPacked && length_ == kLength) {
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        result.packs[i] = Pack<T, kSize>::load(at_offset<T>(data, offsets[i]));
-      }
-      return result;
+    if (walk.access == Access::kRuns || length_ < kLength) {
+      return walk.step ? read_runs<T>(data, walk, offsets) : read_repeats<T>(data, walk, offsets);
     }
-    return read_runs<T>(data, walk, offsets);
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      result.packs[i] = Pack<T, kSize>::load(at_offset<T>(data, offsets[i]));
+    }
+    if constexpr (kPacks == kTurnedPacks) {
+      if (walk.access == Access::kTurned) turn(result);
+    }
+    return result;
   }
 
   template <class T>
@@ -69,10 +72,13 @@ class Span {
   }
 
  private:
-  template <class T>
-  struct Elements {
-    BitsOf<T> values[kSize];
-  };
+  template <class T, class Bits>
+  static __device__ __forceinline__ Pack<T, kSize> pack_of(Bits bits) {
+    Elements<T, kSize> elements;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) elements.values[i] = bits(i);
+    return bits_as<Pack<T, kSize>>(elements);
+  }
 
   __device__ __forceinline__ int place(int pack) const { return pack * kRound + lane_ * kSize; }
 
@@ -81,44 +87,78 @@ class Span {
     return static_cast<T*>(staging_) + place(pack);
   }
 
+  // How many of the pack's elements come before the innermost dimension wraps round.
+  __device__ __forceinline__ int first_run(const Walk& walk, int pack) const {
+    return walk.wrap_count ? until_wrap(walk.wraps[0], index(pack)) : kSize;
+  }
+
   template <class T>
   __device__ __forceinline__ Packs<T, kSize, kPacks> read_runs(
       const void* data, const Walk& walk, const int64_t (&firsts)[kPacks]) const {
     int64_t lasts[kPacks];
     offsets_from<kRound>(walk, index(0) + kSize - 1, lasts);
     bool unbroken[kPacks];
-    UnalignedPack<T, kSize> dense[kPacks];
-    BitsOf<T> repeated[kPacks] = {};
+    UnalignedPack<T, kSize> loaded[kPacks];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      unbroken[i] = place(i) + kSize <= length_ &&
-                    lasts[i] - firsts[i] == (kSize - 1) * walk.step &&
-                    (walk.step == sizeof(T) || walk.step == 0);
-      if (unbroken[i] && walk.step) dense[i].load(at_offset<T>(data, firsts[i]));
-      if (unbroken[i] && !walk.step) repeated[i] = *at_offset<BitsOf<T>>(data, firsts[i]);
+      unbroken[i] = place(i) + kSize <= length_ && lasts[i] - firsts[i] == (kSize - 1) * sizeof(T);
+      if (unbroken[i]) loaded[i].load(at_offset<T>(data, firsts[i]));
     }
     Packs<T, kSize, kPacks> result;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      Elements<T> elements;
-      if (!unbroken[i]) {
-        const int in_first_run = walk.wrap_count ? until_wrap(walk.wraps[0], index(i)) : kSize;
-#pragma unroll
-        for (int j = 0; j < kSize; ++j) {
-          const int64_t offset =
-              j < in_first_run ? firsts[i] + j * walk.step : lasts[i] - (kSize - 1 - j) * walk.step;
-          elements.values[j] = place(i) + j < length_ ? *at_offset<BitsOf<T>>(data, offset) : 0;
-        }
-        result.packs[i] = bits_as<Pack<T, kSize>>(elements);
-      } else if (walk.step) {
-        result.packs[i] = dense[i].get();
-      } else {
-#pragma unroll
-        for (int j = 0; j < kSize; ++j) elements.values[j] = repeated[i];
-        result.packs[i] = bits_as<Pack<T, kSize>>(elements);
+      if (unbroken[i]) {
+        result.packs[i] = loaded[i].get();
+        continue;
       }
+      const auto* first = at_offset<BitsOf<T>>(data, firsts[i]);
+      const auto* second = at_offset<BitsOf<T>>(data, lasts[i]) - (kSize - 1);
+      const int split = first_run(walk, i), left = length_ - place(i);
+      result.packs[i] =
+          pack_of<T>([&](int j) { return j < left ? (j < split ? first : second)[j] : 0; });
     }
     return result;
+  }
+
+  // The innermost dimension is broadcast, so each run repeats one value.
+  template <class T>
+  __device__ __forceinline__ Packs<T, kSize, kPacks> read_repeats(
+      const void* data, const Walk& walk, const int64_t (&firsts)[kPacks]) const {
+    int64_t lasts[kPacks];
+    offsets_from<kRound>(walk, index(0) + kSize - 1, lasts);
+    Packs<T, kSize, kPacks> result;
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const int split = first_run(walk, i), left = min(length_ - place(i), kSize);
+      const BitsOf<T> first = 0 < left ? *at_offset<BitsOf<T>>(data, firsts[i]) : 0;
+      const BitsOf<T> second = split < left ? *at_offset<BitsOf<T>>(data, lasts[i]) : 0;
+      result.packs[i] = pack_of<T>([&](int j) { return j < split ? first : second; });
+    }
+    return result;
+  }
+
+  // The span is a tile of 32 lines of kPacks packs, and has been read column by column. A pack's
+  // place in its line is XORed with its group of lines, which spreads the writes over the banks.
+  template <class T>
+  __device__ __forceinline__ void turn(Packs<T, kSize, kPacks>& tile) const {
+    const auto at = [&](int line, int column) {
+      return static_cast<BitsOf<T>*>(staging_) + line * kPacks * kSize +
+             (column ^ line / kSize % kPacks * kSize);
+    };
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const auto elements = bits_as<Elements<T, kSize>>(tile.packs[i]);
+      BitsOf<T>* top = at(place(i) % kWarpSize, place(i) / kWarpSize);
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) top[j * kPacks * kSize] = elements.values[j];
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const auto* start = at(place(i) / (kPacks * kSize), place(i) % (kPacks * kSize));
+      tile.packs[i] = Pack<T, kSize>::load(reinterpret_cast<const T*>(start));
+    }
+    __syncwarp();
   }
 
   template <class Bits>

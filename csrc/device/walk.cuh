@@ -68,4 +68,10 @@ __device__ __forceinline__ const T* at_offset(const void* data, int64_t bytes) {
 template <class T>
 using BitsOf = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
 
+// A pack with its elements apart.
+template <class T, int kSize>
+struct Elements {
+  BitsOf<T> values[kSize];
+};
+
 }  // namespace hpc

@@ -1,6 +1,8 @@
+#include "core/rows.h"
 #include "elementwise/transpose.h"
 #include "elementwise/transpose/naive.cuh"
 #include "elementwise/transpose/padded.cuh"
+#include "elementwise/transpose/ragged.cuh"
 #include "elementwise/transpose/shared.cuh"
 #include "elementwise/transpose/swizzled.cuh"
 
@@ -8,25 +10,28 @@ namespace hpc::elementwise {
 namespace {
 
 template <auto kKernel>
-void launch_tiles(const Context& context, const TransposeParams& params, int edge, int threads) {
+void launch_tiles(const Context& context, const TransposeParams& params,
+                  int threads = kTileThreads) {
   const TransposePlan& plan = *params.plan;
-  const int64_t tiles = plan.batches * ceil_div(plan.rows, edge) * ceil_div(plan.columns, edge);
-  launch<kKernel>(context, {tiles, threads}, plan, params.target, params.source);
+  const int64_t tiles =
+      ceil_div(plan.batches, plan.tile_batches) * plan.tiles_down * plan.tiles_across;
+  launch<kKernel>(context, {tiles, threads, plan.shared_bytes}, plan, params.target, params.source);
 }
 
 template <class T>
 void transpose_as(const Context& context, const TransposeParams& params) {
   switch (params.plan->algorithm) {
     case TransposeAlgorithm::kNaive:
-      return launch_tiles<transpose_naive<T>>(context, params, kTile, kTileThreads);
+      return launch_tiles<transpose_naive<T>>(context, params);
     case TransposeAlgorithm::kShared:
-      return launch_tiles<transpose_shared<T>>(context, params, kTile, kTileThreads);
+      return launch_tiles<transpose_shared<T>>(context, params);
     case TransposeAlgorithm::kPadded:
-      return launch_tiles<transpose_padded<T>>(context, params, kTile, kTileThreads);
+      return launch_tiles<transpose_padded<T>>(context, params);
+    case TransposeAlgorithm::kRagged:
+      return launch_tiles<transpose_ragged<T>>(context, params);
     case TransposeAlgorithm::kSwizzled:
-      return dispatch_value<8, 16>(params.plan->tile / kPackSize<T>, [&]<int kSquares>() {
-        launch_tiles<transpose_swizzled<T, kSquares>>(context, params, params.plan->tile,
-                                                      kSquares * kSquares);
+      return dispatch_value<8, 16>(params.plan->tile_rows / kPackSize<T>, [&]<int kSquares>() {
+        launch_tiles<transpose_swizzled<T, kSquares>>(context, params, kSquares * kSquares);
       });
   }
 }

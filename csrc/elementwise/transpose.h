@@ -7,9 +7,16 @@
 namespace hpc::elementwise {
 
 // In the order of ALGORITHMS in hpc_ops/elementwise/tile_plans.py, which mirrors the plan too.
-enum class TransposeAlgorithm : int { kNaive, kShared, kPadded, kSwizzled };
+enum class TransposeAlgorithm : int { kNaive, kShared, kPadded, kRagged, kSwizzled };
 
-// Strides are in elements. The target's rows are dense.
+// How the ragged kernel cuts one side of a tile into aligned packs.
+struct Runs {
+  int joined;  // Whether the lines follow each other in memory, and so make a single run.
+  int packs;   // The most that a run touches.
+  uint32_t packs_reciprocal;
+};
+
+// Strides are in elements. The target's rows are dense. Reciprocals are scaled by 2^32.
 struct TransposePlan {
   int64_t batches;
   int64_t rows;
@@ -17,14 +24,24 @@ struct TransposePlan {
   int64_t source_row_stride;
   int64_t source_column_stride;
   int64_t target_stride;
-  TransposeAlgorithm algorithm;
-  int item_bytes;
-  int tile;  // The edge of a block's square, in elements.
-  int band;  // Consecutive blocks go down this many tiles before they move across.
   Walk source_batches;
   Walk target_batches;
+  TransposeAlgorithm algorithm;
+  int item_bytes;
+  int shared_bytes;
+  int tile_batches;
+  int tile_rows;
+  int tile_columns;
+  int tiles_down;
+  int tiles_across;
+  // The rest serves the ragged kernel.
+  Runs source_runs;
+  Runs target_runs;
+  int pitch;  // Between rows in shared memory.
+  uint32_t rows_reciprocal;
+  uint32_t area_reciprocal;
 };
-static_assert(sizeof(TransposePlan) == 416);
+static_assert(sizeof(TransposePlan) == 472);
 
 struct TransposeParams {
   const TransposePlan* plan;  // In host memory.

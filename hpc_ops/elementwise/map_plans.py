@@ -5,17 +5,30 @@ from collections.abc import Iterator, Sequence
 from ctypes import c_int, c_int64
 from typing import NamedTuple
 
-from hpc_ops.elementwise.walks import HostStruct, Placement, Walk, access_to, dims_along, walk
+from hpc_ops.elementwise.orders import broadcast_strides
+from hpc_ops.elementwise.walks import (
+    MAX_DIMS,
+    Access,
+    Dim,
+    HostStruct,
+    Placement,
+    Walk,
+    access_to,
+    dims_along,
+    merged,
+    walk,
+)
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES
 from hpc_ops.runtime.plans import Plan
 
 # In the order of `MapAlgorithm` in csrc/core/walk.h.
-ALGORITHMS = ("naive", "vectorized", "grid_stride", "strided")
+ALGORITHMS = ("naive", "grid_stride", "strided", "vectorized")
 MAX_INPUTS = 3
 
-_STEP_THREADS = 256
 _RESIDENT_THREADS = 2048
+# A warp's tile in `Span::turn`: its lines, and the packs in each.
+_TURNED_LINES, _TURNED_PACKS = 32, 4
 
 
 class MapPlan(HostStruct):
@@ -33,32 +46,100 @@ class MapPlan(HostStruct):
 class MapLaunch(NamedTuple):
     name: str
     plan: MapPlan
-    # By position, the output's being 0: the shape and strides of a copy to use in a tensor's place.
+    # By position, the output's being 0: the layout of a copy to use in a tensor's place.
     stand_ins: dict[int, Placement]
 
     def __str__(self) -> str:
         return self.name
 
 
+def step_plan(card: Card, algorithm: str, tensors: Sequence[Placement], reason: str) -> Plan:
+    """A teaching step, for tensors that are dense, aligned and laid out alike."""
+    # A card starts fewer than two blocks a nanosecond, so each must move 8 KB to keep memory busy.
+    threads = 256 if len(tensors) > 1 else 512
+    plan = _map_plan(card, algorithm, threads, 1, tensors, [])
+    return Plan(algorithm, reason, MapLaunch(str(threads), plan, {}))
+
+
 def strided_plans(
-    card: Card, order: Sequence[int], tensors: Sequence[Placement], reason: str, suffix: str = ""
+    card: Card, order: Sequence[int], tensors: Sequence[Placement], reason: str
 ) -> Iterator[Plan]:
     """The strided kernel's configurations for an output and its inputs, best first."""
-    count, pack_size = math.prod(tensors[0][0]), PACK_BYTES // tensors[0][2].itemsize
-    widest = max(tensor[2].itemsize for tensor in tensors)
-    best = (128, 2 if count >= pack_size * card.multiprocessors * _RESIDENT_THREADS else 1)
-    rivals = [(threads, packs) for threads in (64, 128, 256) for packs in (1, 2, 4)]
-    for threads, packs in dict.fromkeys([best, *rivals]):
-        plan = _map_plan(card, "strided", threads, packs, order, tensors)
-        launch = MapLaunch(f"{threads}x{packs}{suffix}", plan, {})
-        yield Plan("strided", reason, launch, shared_bytes=threads * packs * pack_size * widest)
+    shape, pack_size = tensors[0][0], PACK_BYTES // tensors[0][2].itemsize
+    walks = [_walk_over(dims_along(order, shape, t), t, pack_size) for t in tensors]
+    waves = math.prod(shape) / (pack_size * card.multiprocessors * _RESIDENT_THREADS)
+    if waves < 4 or any(each.access == Access.SCATTERED for each in walks):
+        best = 128, 2
+    else:
+        best = 64 if len(tensors) > 1 else 128, 4
+    for threads, packs in dict.fromkeys([best, (64, 4), (128, 4), (128, 2)]):
+        yield _strided(card, threads, packs, tensors, walks, reason)
 
 
-def step_plans(card: Card, order: Sequence[int], tensors: Sequence[Placement]) -> Iterator[Plan]:
-    """The teaching steps, whose tensors must all be dense in `order`, and aligned."""
-    for algorithm in ("vectorized", "grid_stride", "naive"):
-        plan = _map_plan(card, algorithm, _STEP_THREADS, 1, order, tensors)
-        yield Plan(algorithm, "it was asked for", MapLaunch(str(_STEP_THREADS), plan, {}))
+def turning_plans(card: Card, order: Sequence[int], tensors: Sequence[Placement]) -> Iterator[Plan]:
+    """Plans that visit the output in tiles, if an input runs across it and whole tiles fit."""
+    shape, pack_size = tensors[0][0], PACK_BYTES // tensors[0][2].itemsize
+    strides = [broadcast_strides(t[0], t[1], len(shape)) for t in tensors]
+    sizes, strides = _merged_together(order, shape, strides)
+    crossing = [each.index(1) for each in strides if each[0] > 1 and 1 in each]
+    width = _TURNED_PACKS * pack_size
+    if not crossing or sizes[0] % width or sizes[crossing[0]] % _TURNED_LINES:
+        return
+    across, walks = crossing[0], []
+    for tensor, steps in zip(tensors, strides, strict=True):
+        tile = [Dim(width, steps[0]), Dim(_TURNED_LINES, steps[across])]
+        tiles = list(map(Dim, sizes, steps))
+        for dim, side in zip((0, across), tile, strict=True):
+            tiles[dim] = Dim(sizes[dim] // side.size, side.size * side.stride)
+        is_turned = steps[0] > 1 and steps[across] == 1
+        dims = merged([*(reversed(tile) if is_turned else tile), *tiles])
+        if len(dims) > MAX_DIMS:
+            return
+        walks.append(_walk_over(dims, tensor, pack_size))
+        if is_turned:
+            if walks[-1].access != Access.PACKED:
+                return
+            walks[-1].access = Access.TURNED
+    for threads in (128, 64):
+        reason = "an input runs across the output, so each warp turns a tile of it"
+        yield _strided(card, threads, _TURNED_PACKS, tensors, walks, reason, ",turned")
+
+
+def _merged_together(
+    order: Sequence[int], shape: Sequence[int], strides: Sequence[tuple[int, ...]]
+) -> tuple[list[int], list[tuple[int, ...]]]:
+    """Sizes and each tensor's strides, innermost first, merging what every tensor allows."""
+    sizes: list[int] = []
+    dims: list[list[int]] = []
+    for dim in reversed(order):
+        steps = [each[dim] for each in strides]
+        if dims and steps == [sizes[-1] * step for step in dims[-1]]:
+            sizes[-1] *= shape[dim]
+        elif shape[dim] != 1:
+            sizes.append(shape[dim])
+            dims.append(steps)
+    return sizes, list(zip(*dims, strict=True))
+
+
+def _walk_over(dims: Sequence[Dim], tensor: Placement, pack_size: int) -> Walk:
+    _, _, dtype, aligned = tensor
+    return walk(dims, dtype.itemsize, access_to(dims, dtype.itemsize, aligned, pack_size))
+
+
+def _strided(
+    card: Card,
+    threads: int,
+    packs: int,
+    tensors: Sequence[Placement],
+    walks: Sequence[Walk],
+    reason: str,
+    suffix: str = "",
+) -> Plan:
+    plan = _map_plan(card, "strided", threads, packs, tensors, walks)
+    itemsizes = [tensor[2].itemsize for tensor in tensors]
+    shared_bytes = threads * packs * PACK_BYTES * max(itemsizes) // itemsizes[0]
+    launch = MapLaunch(f"{threads}x{packs}{suffix}", plan, {})
+    return Plan("strided", reason, launch, shared_bytes=shared_bytes)
 
 
 def _map_plan(
@@ -66,17 +147,11 @@ def _map_plan(
     algorithm: str,
     threads: int,
     packs: int,
-    order: Sequence[int],
     tensors: Sequence[Placement],
+    walks: Sequence[Walk],
 ) -> MapPlan:
-    shape, pack_size = tensors[0][0], PACK_BYTES // tensors[0][2].itemsize
     resident = card.multiprocessors * _RESIDENT_THREADS // threads
-    plan = MapPlan(math.prod(shape), ALGORITHMS.index(algorithm), threads, packs, resident)
-    for place, tensor in enumerate(tensors):
-        _, _, dtype, aligned = tensor
-        dims = dims_along(order, shape, tensor)
-        # Raw random bits are integers, and their kernel reads no code.
-        plan.dtypes[place] = DTYPE_CODES.get(dtype, -1)
-        access = access_to(dims, dtype.itemsize, aligned, pack_size)
-        plan.walks[place] = walk(dims, dtype.itemsize, access)
-    return plan
+    # Raw random bits are integers, and their kernel reads no code.
+    dtypes = tuple(DTYPE_CODES.get(tensor[2], -1) for tensor in tensors)
+    count, code = math.prod(tensors[0][0]), ALGORITHMS.index(algorithm)
+    return MapPlan(count, code, threads, packs, resident, dtypes, tuple(walks))

@@ -1,13 +1,13 @@
 """Plans and launches a functor over an output and the inputs that broadcast to it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from torch import Tensor
 
 from hpc_ops.elementwise import copying
-from hpc_ops.elementwise.map_plans import MAX_INPUTS, step_plans, strided_plans
+from hpc_ops.elementwise.map_plans import MAX_INPUTS, step_plan, strided_plans, turning_plans
 from hpc_ops.elementwise.orders import dense_strides, memory_order
 from hpc_ops.elementwise.tile_plans import as_matrices
 from hpc_ops.elementwise.walks import MAX_DIMS, Placement, dims_along, placement
@@ -21,60 +21,60 @@ _LEAST_TRANSPOSED = 1 << 20
 _NO_INPUTS = (None,) * MAX_INPUTS
 
 
-def propose(card: Card, *tensors: Placement, has_steps: bool = True) -> Iterator[Plan]:
-    """The first tensor is the output, and the elements are visited in its order."""
+def propose(card: Card, *tensors: Placement, is_random: bool = False) -> Iterator[Plan]:
+    """The first tensor is the output. A random functor must visit it in memory order."""
     shape, order = tensors[0][0], memory_order(tensors[0][1])
 
     def dense(tensor: Placement, size: Sequence[int]) -> Placement:
         size = (*[1] * (len(shape) - len(size)), *size)
         return size, dense_strides(size, order), tensor[2], True
 
-    stand_ins = {}
+    def is_walkable(tensor: Placement) -> bool:
+        return len(dims_along(order, shape, tensor)) <= MAX_DIMS
+
+    not_flat = {
+        place: dense(tensor, shape)
+        for place, tensor in enumerate(tensors)
+        if not (tensor[3] and dims_along(order, shape, tensor) == [(math.prod(shape), 1)])
+    }
+    if not is_random:
+        if not not_flat:
+            yield step_plan(card, "vectorized", tensors, "the tensors are dense and aligned")
+        yield from turning_plans(card, order, tensors)
+
+    copies = {}
     for place, tensor in enumerate(tensors):
-        if len(dims_along(order, shape, tensor)) > MAX_DIMS:
-            stand_ins[place] = dense(tensor, shape)
-        elif _is_worth_transposing(order, shape, tensor):
-            copied = dense(tensor, tensor[0])
-            if len(dims_along(order, shape, copied)) <= MAX_DIMS:
-                stand_ins[place] = copied
-    reason = "it takes any strides" + (", after a copy" if stand_ins else "")
-    yield from _using(stand_ins, tensors, partial(strided_plans, card, order, reason=reason))
-    if has_steps:
-        stand_ins = {
-            place: dense(tensor, shape)
-            for place, tensor in enumerate(tensors)
-            if not (tensor[3] and dims_along(order, shape, tensor) == [(math.prod(shape), 1)])
-        }
-        yield from _using(stand_ins, tensors, partial(step_plans, card, order))
+        if not is_walkable(tensor):
+            copies[place] = not_flat[place]
+        elif _is_worth_transposing(order, shape, tensor) and is_walkable(dense(tensor, tensor[0])):
+            copies[place] = dense(tensor, tensor[0])
+    reason = "it takes any strides" + (", after a copy" if copies else "")
+    used = [copies.get(place, tensor) for place, tensor in enumerate(tensors)]
+    yield from (_with(copies, plan) for plan in strided_plans(card, order, used, reason))
+
+    if not is_random:
+        for algorithm in ("vectorized", "grid_stride", "naive")[0 if not_flat else 1 :]:
+            yield _with(not_flat, step_plan(card, algorithm, tensors, "it was asked for"))
 
 
 def _is_worth_transposing(order: Sequence[int], shape: Sequence[int], tensor: Placement) -> bool:
     matrices = as_matrices(order, shape, tensor)
-    return (
-        matrices.is_crosswise
-        and matrices.rows.size >= copying.LEAST_TILED_SIDE
-        and matrices.rows.source_stride >= 8
-        and math.prod(shape) >= _LEAST_TRANSPOSED
-    )
+    shortest = min(matrices.rows.size, matrices.rows.source_stride)
+    return matrices.is_crosswise and shortest >= 24 and math.prod(shape) >= _LEAST_TRANSPOSED
 
 
-def _using(
-    stand_ins: dict[int, Placement],
-    tensors: Sequence[Placement],
-    plans_for: Callable[[Sequence[Placement]], Iterable[Plan]],
-) -> Iterator[Plan]:
+def _with(stand_ins: dict[int, Placement], plan: Plan) -> Plan:
     workspace = sum(math.prod(shape) * dtype.itemsize for shape, _, dtype, _ in stand_ins.values())
-    for plan in plans_for([stand_ins.get(place, tensor) for place, tensor in enumerate(tensors)]):
-        config = plan.config._replace(stand_ins=stand_ins)
-        yield plan._replace(config=config, workspace_bytes=workspace)
+    config = plan.config._replace(stand_ins=stand_ins)
+    return plan._replace(config=config, workspace_bytes=workspace)
 
 
 class Map:
     """One launcher of csrc/elementwise/maps.h or csrc/random/distributions.h."""
 
-    def __init__(self, launcher: str, has_steps: bool = True) -> None:
+    def __init__(self, launcher: str, is_random: bool = False) -> None:
         self.launcher = launcher
-        self.planner = Planner(launcher, partial(propose, has_steps=has_steps))
+        self.planner = Planner(launcher, partial(propose, is_random=is_random))
 
     def __call__(
         self,

@@ -14,7 +14,7 @@ from hpc_ops.runtime.errors import bad_argument, check_dtype
 from hpc_ops.runtime.op import Gradient, Op
 from hpc_ops.runtime.routing import FLOAT_DTYPES, public
 
-_map = Map("dropout", has_steps=False)
+_map = Map("dropout", is_random=True)
 
 # The mask is dealt out in the result's memory order. Backward names that order, since the gradient
 # may come in another.

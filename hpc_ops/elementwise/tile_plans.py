@@ -2,18 +2,24 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from ctypes import c_int, c_int64
+from ctypes import Structure, c_int, c_int64, c_uint32
 from typing import NamedTuple
 
 from hpc_ops.elementwise.orders import broadcast_strides
 from hpc_ops.elementwise.walks import MAX_DIMS, Dim, HostStruct, Placement, Walk, merged, walk
-from hpc_ops.runtime.layout import PACK_BYTES
+from hpc_ops.runtime.cards import Card
+from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
 from hpc_ops.runtime.plans import Plan
 
 # In the order of `TransposeAlgorithm` in csrc/elementwise/transpose.h.
-ALGORITHMS = ("naive", "shared", "padded", "swizzled")
+ALGORITHMS = ("naive", "shared", "padded", "ragged", "swizzled")
 
+# The edge of the teaching steps' tile.
 _TILE = 64
+
+
+class Runs(Structure):
+    _fields_ = (("joined", c_int), ("packs", c_int), ("packs_reciprocal", c_uint32))
 
 
 class TransposePlan(HostStruct):
@@ -24,20 +30,33 @@ class TransposePlan(HostStruct):
         ("source_row_stride", c_int64),
         ("source_column_stride", c_int64),
         ("target_stride", c_int64),
-        ("algorithm", c_int),
-        ("item_bytes", c_int),
-        ("tile", c_int),
-        ("band", c_int),
         ("source_batches", Walk),
         ("target_batches", Walk),
+        ("algorithm", c_int),
+        ("item_bytes", c_int),
+        ("shared_bytes", c_int),
+        ("tile_batches", c_int),
+        ("tile_rows", c_int),
+        ("tile_columns", c_int),
+        ("tiles_down", c_int),
+        ("tiles_across", c_int),
+        ("source_runs", Runs),
+        ("target_runs", Runs),
+        ("pitch", c_int),
+        ("rows_reciprocal", c_uint32),
+        ("area_reciprocal", c_uint32),
     )
 
-
-class TileLaunch(NamedTuple):
-    plan: TransposePlan
+    def is_efficient(self) -> bool:
+        """Whether a tile is worth a block's launch, and both its sides fill their sectors."""
+        height, width = min(self.tile_rows, self.rows), min(self.tile_columns, self.columns)
+        area = self.tile_batches * height * width
+        read = area if self.source_runs.joined else width
+        written = area if self.target_runs.joined else height
+        return area * self.item_bytes >= 1024 and min(read, written) * self.item_bytes >= 32
 
     def __str__(self) -> str:
-        return f"{self.plan.tile}x{self.plan.band}"
+        return f"{self.tile_batches}x{self.tile_rows}x{self.tile_columns}".removeprefix("1x")
 
 
 class Axis(NamedTuple):
@@ -71,42 +90,100 @@ def as_matrices(order: Sequence[int], shape: Sequence[int], source: Placement) -
     return Matrices(rows, columns, [axis for axis in others if axis is not columns])
 
 
-def tile_plans(matrices: Matrices, itemsize: int, aligned: bool) -> Iterator[Plan]:
+def tile_plans(card: Card, matrices: Matrices, itemsize: int, aligned: bool) -> Iterator[Plan]:
     """Best first."""
     rows, columns, batches = matrices
     if len(batches) > MAX_DIMS:
         return
+    total_bytes = math.prod(axis.size for axis in (rows, columns, *batches)) * itemsize
+    is_large = total_bytes >= card.multiprocessors << 17
+    ragged: dict[str, Plan] = {}
+    if matrices.is_crosswise and columns.source_stride == 1:
+        for tile_bytes in (16384, 32768, 8192, 4096) if is_large else (4096, 8192, 16384):
+            plan = _ragged(matrices, itemsize, tile_bytes // itemsize)
+            ragged[plan.name] = plan
+    swizzled = []
     pack_size = PACK_BYTES // itemsize
     lengths = rows.size, columns.size, *(axis.source_stride for axis in (rows, *batches))
     if aligned and columns.source_stride == 1 and not any(n % pack_size for n in lengths):
-        for tile in (8 * pack_size, 16 * pack_size):
-            for band in (16, 1, 4, 64, 1024):
-                launch = _launch(matrices, "swizzled", itemsize, tile, band)
-                yield Plan("swizzled", "the rows are whole packs", launch, 0, tile**2 * itemsize)
+        for edge in (16 * pack_size, 8 * pack_size)[:: 1 if is_large else -1]:
+            launch = _tiled(matrices, "swizzled", itemsize, 1, edge, edge)
+            plan = Plan("swizzled", "the rows are whole packs", launch, 0, edge**2 * itemsize)
+            covered = round_up(rows.size, edge) * round_up(columns.size, edge)
+            if 4 * rows.size * columns.size >= 3 * covered:
+                yield plan
+            else:
+                swizzled.append(plan)
+    yield from (*ragged.values(), *swizzled)
     for algorithm, reason, shared_bytes in (
-        ("padded", "it takes any size and alignment", _TILE * (_TILE * itemsize + 4)),
+        ("padded", "it takes any strides", _TILE * (_TILE * itemsize + 4)),
         ("shared", "it was asked for", _TILE**2 * itemsize),
         ("naive", "it was asked for", 0),
     ):
-        yield Plan(
-            algorithm, reason, _launch(matrices, algorithm, itemsize, _TILE, 16), 0, shared_bytes
-        )
+        launch = _tiled(matrices, algorithm, itemsize, 1, _TILE, _TILE)
+        yield Plan(algorithm, reason, launch, 0, shared_bytes)
 
 
-def _launch(matrices: Matrices, algorithm: str, itemsize: int, tile: int, band: int) -> TileLaunch:
+def _ragged(matrices: Matrices, itemsize: int, budget: int) -> Plan:
+    """A tile of about `budget` elements: square, unless the matrices are narrower than that."""
     rows, columns, batches = matrices
-    plan = TransposePlan(
-        math.prod(axis.size for axis in batches),
-        rows.size,
-        columns.size,
-        rows.source_stride,
-        columns.source_stride,
-        columns.target_stride,
-        ALGORITHMS.index(algorithm),
-        itemsize,
-        tile,
-        band,
-        walk(merged([Dim(axis.size, axis.source_stride) for axis in batches]), itemsize),
-        walk(merged([Dim(axis.size, axis.target_stride) for axis in batches]), itemsize),
+    pack_size, edge = PACK_BYTES // itemsize, math.isqrt(budget)
+
+    def pitch_for(width: int) -> int:
+        if width == rows.source_stride == columns.size:
+            return width
+        least = width + pack_size - 1  # No pack holds parts of two rows.
+        return least + (rows.source_stride - least) % pack_size
+
+    def piece(size: int, wanted: int) -> int:
+        if 4 * size <= 5 * wanted:
+            return size
+        return min(size, round_up(ceil_div(size, max(2, round(size / wanted))), 2 * pack_size))
+
+    def runs(joined: bool, lines: int, width: int) -> Runs:
+        length = lines * width if joined else width
+        packs = max(2, ceil_div(length + pack_size - 1, pack_size))
+        return Runs(joined, packs, _reciprocal(packs))
+
+    height = piece(rows.size, max(edge, budget // pitch_for(columns.size)))
+    width = piece(columns.size, max(edge, budget // height))
+    pitch, count = pitch_for(width), 1
+    target_joined = height == rows.size == columns.target_stride
+    is_stack = [axis[1:] for axis in batches] == [(height * width,) * 2]
+    if is_stack and target_joined and pitch == width:
+        count = max(1, min(batches[0].size, budget // (height * width)))
+    launch = _tiled(matrices, "ragged", itemsize, count, height, width)
+    launch.source_runs = runs(pitch == width, count * height, width)
+    launch.target_runs = runs(target_joined, count * width, height)
+    launch.pitch = pitch
+    launch.rows_reciprocal, launch.area_reciprocal = map(_reciprocal, (height, height * width))
+    launch.shared_bytes = round_up(count * height * pitch * itemsize + PACK_BYTES, 128)
+    return Plan("ragged", "it takes any size and alignment", launch, 0, launch.shared_bytes)
+
+
+def _reciprocal(divisor: int) -> int:
+    """Exact while the dividend and the divisor are below 2^16."""
+    return ceil_div(1 << 32, divisor)
+
+
+def _tiled(
+    matrices: Matrices, algorithm: str, itemsize: int, count: int, height: int, width: int
+) -> TransposePlan:
+    rows, columns, batches = matrices
+    return TransposePlan(
+        batches=math.prod(axis.size for axis in batches),
+        rows=rows.size,
+        columns=columns.size,
+        source_row_stride=rows.source_stride,
+        source_column_stride=columns.source_stride,
+        target_stride=columns.target_stride,
+        source_batches=walk(merged([Dim(a.size, a.source_stride) for a in batches]), itemsize),
+        target_batches=walk(merged([Dim(a.size, a.target_stride) for a in batches]), itemsize),
+        algorithm=ALGORITHMS.index(algorithm),
+        item_bytes=itemsize,
+        tile_batches=count,
+        tile_rows=height,
+        tile_columns=width,
+        tiles_down=ceil_div(rows.size, height),
+        tiles_across=ceil_div(columns.size, width),
     )
-    return TileLaunch(plan)

@@ -33,6 +33,7 @@ class Access(IntEnum):
     SCATTERED = 0
     PACKED = 1
     RUNS = 2
+    TURNED = 3
 
 
 class HostStruct(ctypes.Structure):

@@ -12,7 +12,7 @@ from hpc_ops.runtime.errors import check_dtype
 from hpc_ops.runtime.op import Gradient, Op
 from hpc_ops.runtime.routing import FLOAT_DTYPES, public
 
-_map = Map("random_poisson", has_steps=False)
+_map = Map("random_poisson", is_random=True)
 
 
 def _outputs(rates: Tensor, algorithm: str | None, key: Tensor | None, *_: int) -> Tensor:

@@ -27,7 +27,7 @@ def _sampler(
     dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES,
 ) -> MutatingOp:
     """`sample(words, dtype, *parameters)` is the kernel in stock torch, on flat words."""
-    op, kernel = f"random.{name}_", Map(f"random_{name}", has_steps=False)
+    op, kernel = f"random.{name}_", Map(f"random_{name}", is_random=True)
 
     def check_all(x: Tensor, algorithm: str | None, key: Tensor | None, *rest: Any) -> None:
         check_dtype(op, "input", x, *dtypes)

@@ -140,6 +140,9 @@ CASES = [
     adding("scalar", lambda make: Call(make(dtype=torch.float32), make(*ODD))),
     adding("fp16", lambda make: Call(make(*ODD), make(531, dtype=torch.float16))),
     adding("fp32", lambda make: Call(make(*ODD), make(*ODD, dtype=torch.float32))),
+    adding("turned", lambda make: Call(channels_last(make, 2, 64, 8, 12), make(2, 64, 8, 12))),
+    adding("turned_fp32", lambda make: Call(make(96, 64), make(64, 96, dtype=torch.float32).T)),
+    adding("short_runs", lambda make: Call(make(3, 20, 7, 7), make(20, 1, 1))),
     adding("crosswise", lambda make: Call(make(1032, 1040), make(1040, 1032).T), large=True),
     Case(
         "axpby",
@@ -161,6 +164,7 @@ CASES = [
     transposing("heads", lambda make: Call(make(2, 19, 3, 64), 1, 2)),
     transposing("few_rows", lambda make: Call(make(2, 3, 1000), 1, 2)),
     transposing("few_columns", lambda make: Call(make(2, 1000, 3), 1, 2)),
+    transposing("small_matrices", lambda make: Call(make(701, 5, 7), 1, 2)),
     transposing("nothing", lambda make: Call(make(100), 0, 0)),
     Case("dropout", lambda make: Call(make(*ODD), 0.3), hpc_ops.dropout, holds=is_dropout_of),
     Case(

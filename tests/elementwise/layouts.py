@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from hypothesis import strategies as st
 
-SIZES = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 16, 24, 33, 64, 72, 1023, 1025])
+SIZES = st.sampled_from([1, 2, 3, 4, 7, 8, 9, 16, 24, 32, 33, 64, 72, 96, 1023, 1025])
 
 
 class View(NamedTuple):

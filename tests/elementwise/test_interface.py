@@ -46,7 +46,7 @@ ValueError: hpc_ops.dropout: expected `p` to be from 0 to 1, got 1.5
 IndexError: hpc_ops.transpose_copy: expected `dim1` to be from -2 to 1, got 2
 RuntimeError: hpc_ops.fill_: expected `value` to be within the range of torch.float16, got 100000.0
 RuntimeError: hpc_ops.relu: expected `input` to have a place in memory for each element (clone it first), got strides [0, 1]
-ValueError: hpc_ops.relu: expected `algorithm` to be one of 'naive', 'vectorized', 'grid_stride', 'strided', got 'padded'""",
+ValueError: hpc_ops.relu: expected `algorithm` to be one of 'naive', 'grid_stride', 'strided', 'vectorized', got 'padded'""",
     )
 
 

@@ -2,7 +2,7 @@
 //
 // Every row now starts one bank after the last, so a column covers all 32 banks and a warp reads it
 // in one turn. What remains is that each instruction moves a single element. That also lets this
-// kernel take any size and alignment, so it serves the calls that the swizzled one cannot.
+// kernel take any strides, so it serves the calls that the faster ones cannot.
 #pragma once
 
 #include "elementwise/transpose/shared.cuh"

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kSquares* kSquares)
                        const void* source) {
   constexpr int kSize = kPackSize<T>;
   __shared__ uint4 staged[kSquares * kSize][kSquares];
-  const Tile<T, kSquares * kSize> tile(plan, target, source);
+  const Tile<T> tile(plan, target, source);
   const int slow = threadIdx.x / kSquares, fast = threadIdx.x % kSquares;
   await_prior_kernels();
 

@@ -1,8 +1,7 @@
-// The square of one matrix that a block transposes.
+// The part of the matrices that a block transposes.
 #pragma once
 
 #include "core/launch.cuh"
-#include "core/rows.h"
 #include "device/walk.cuh"
 #include "elementwise/transpose.h"
 
@@ -12,28 +11,27 @@ namespace hpc::elementwise {
 constexpr int kTile = 64;
 constexpr int kTileThreads = 256;
 
-template <class T, int kEdge = kTile>
+template <class T>
 struct Tile {
   const T* source;
   T* target;
-  int rows;  // Fewer than kEdge at the matrix's borders.
+  int batches;  // At the borders, these three are less than the plan's.
+  int rows;
   int columns;
 
   __device__ __forceinline__ Tile(const TransposePlan& plan, void* targets, const void* sources) {
-    const unsigned down = ceil_div(plan.rows, kEdge), across = ceil_div(plan.columns, kEdge);
-    const unsigned batch = blockIdx.x / (down * across), tile = blockIdx.x % (down * across);
-    // Blocks that run together cover a patch, so that reads and writes both come in long runs.
-    const unsigned band_start = tile / across / plan.band * plan.band;
-    const unsigned height = min(down - band_start, static_cast<unsigned>(plan.band));
-    const unsigned in_band = tile - band_start * across;
-    const int64_t row = int64_t{band_start + in_band % height} * kEdge;
-    const int64_t column = int64_t{in_band / height} * kEdge;
+    // Blocks that run together write next to each other, which gains more than reading so.
+    const unsigned down = plan.tiles_down, across = plan.tiles_across;
+    const int64_t row = int64_t{blockIdx.x % down} * plan.tile_rows;
+    const int64_t column = int64_t{blockIdx.x / down % across} * plan.tile_columns;
+    const int64_t batch = int64_t{blockIdx.x / down / across} * plan.tile_batches;
     source = at_offset<T>(sources, offset_of(plan.source_batches, batch)) +
              row * plan.source_row_stride + column * plan.source_column_stride;
     target = at_offset<T>(targets, offset_of(plan.target_batches, batch)) +
              column * plan.target_stride + row;
-    rows = min(plan.rows - row, int64_t{kEdge});
-    columns = min(plan.columns - column, int64_t{kEdge});
+    batches = min(plan.batches - batch, int64_t{plan.tile_batches});
+    rows = min(plan.rows - row, int64_t{plan.tile_rows});
+    columns = min(plan.columns - column, int64_t{plan.tile_columns});
   }
 };
 
