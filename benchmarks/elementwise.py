@@ -133,6 +133,13 @@ UNTUNED = [
             mapped("gelu", MEDIUM, dtype="fp16", backward=backward),
             mapped("gelu", (512, 3072), backward=backward),
             mapped("swiglu", (4096, 14336), (4096, 14336), backward=backward),
+            Case(
+                f"swiglu {PASSES[backward]} bf16 {_sizes(MEDIUM)} joined",
+                randn("bf16", MEDIUM, grad=backward),
+                hpc_ops.swiglu,
+                lambda x: _STOCK["swiglu"](*x.chunk(2, -1)),
+                backward=backward,
+            ),
             mapped("geglu", MEDIUM, MEDIUM, backward=backward),
             dropout((2048, 768), backward=backward),
             dropout(MEDIUM, "fp32", backward),
@@ -143,7 +150,6 @@ UNTUNED = [
     mapped("add", (512, 2048, 7, 7), (2048, 1, 1)),
     viewed(mapped("add", MEDIUM, MEDIUM), "one transposed", lambda x, y: (x, y.T)),
     viewed(mapped("relu", MEDIUM), "unaligned rows", lambda x: (x[:, 1:],)),
-    viewed(mapped("swiglu", LARGE), "in halves", lambda x: x.chunk(2, -1)),
     Case(
         f"axpby bf16 {_sizes(MEDIUM)}",
         randn("bf16", MEDIUM, MEDIUM),

@@ -16,6 +16,17 @@ struct Axpby {
 };
 
 template <class T>
+struct AxpbyGradients {
+  float a, b;
+
+  template <int kSize>
+  __device__ __forceinline__ Packs<T, kSize, 2> apply(int64_t, Pack<T, kSize> grad) const {
+    return {Pack<T, kSize>::from([&](int i) { return a * grad[i]; }),
+            Pack<T, kSize>::from([&](int i) { return b * grad[i]; })};
+  }
+};
+
+template <class T>
 struct Affine {
   float a, b;
 
@@ -32,6 +43,12 @@ void axpby(const Context& context, const LinearParams& params) {
     dispatch_float(params.call.plan->dtypes[2], [&]<class Y>() {
       launch_map<T, T, Y>(context, params.call, Axpby<T, Y>{params.a, params.b});
     });
+  });
+}
+
+void axpby_backward(const Context& context, const LinearParams& params) {
+  dispatch_float(params.call.plan->dtypes[0], [&]<class T>() {
+    launch_map<T, T>(context, params.call, AxpbyGradients<T>{params.a, params.b});
   });
 }
 

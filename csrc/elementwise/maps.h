@@ -30,6 +30,8 @@ struct LinearParams {
 
 // x, y -> a * x + b * y, where y may have any dtype
 void axpby(const Context& context, const LinearParams& params);
+// grad -> a * grad, b * grad
+void axpby_backward(const Context& context, const LinearParams& params);
 // x -> a * x + b
 void affine(const Context& context, const LinearParams& params);
 

@@ -12,6 +12,7 @@ const Export<activation_backward> export_activation_backward("activation_backwar
 const Export<gated_forward> export_gated_forward("gated");
 const Export<gated_backward> export_gated_backward("gated_backward");
 const Export<axpby> export_axpby("axpby");
+const Export<axpby_backward> export_axpby_backward("axpby_backward");
 const Export<affine> export_affine("affine");
 const Export<fill> export_fill("fill");
 const Export<cast> export_cast("cast");

@@ -14,7 +14,9 @@ from hpc_ops.runtime.op import Gradient, Op
 from hpc_ops.runtime.planner import without_config
 from hpc_ops.runtime.routing import FLOAT_DTYPES, Unsupported, public
 
-_axpby_map, _affine_map = Map("axpby"), Map("affine")
+Pair = tuple[Tensor, Tensor]
+
+_axpby_map, _gradients_map, _affine_map = Map("axpby"), Map("axpby_backward"), Map("affine")
 
 
 def _affine_outputs(x: Tensor, a: float, b: float, algorithm: str | None) -> Tensor:
@@ -68,6 +70,23 @@ def _reference(x: Tensor, y: Tensor, a: float, b: float, algorithm: str | None) 
     return (x.float() * a + y.float() * b).to(_sum_dtype(x, y))
 
 
+def _gradients_outputs(grad: Tensor, a: float, b: float, algorithm: str | None) -> Pair:
+    check_dtype("axpby_backward", "grad", grad, *FLOAT_DTYPES)
+    return torch.empty_like(grad), torch.empty_like(grad)
+
+
+def _gradients_kernel(pair: Pair, grad: Tensor, a: float, b: float, algorithm: str | None) -> None:
+    _gradients_map(pair[0], (grad,), algorithm, a, b, second_output=pair[1])
+
+
+_gradients = Op(
+    "axpby_backward(Tensor grad, float a, float b, str? algorithm) -> (Tensor, Tensor)",
+    outputs=_gradients_outputs,
+    kernel=_gradients_kernel,
+    reference=lambda grad, a, b, _: (a * grad, b * grad),
+)
+
+
 def _save(ctx: Any, inputs: Any, _: Tensor) -> None:
     x, y, a, b, algorithm = inputs
     ctx.terms = (x.shape, x.dtype, a), (y.shape, y.dtype, b)
@@ -86,6 +105,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
             result if result.dtype == dtype else cast_op.in_backward(result, dtype, ctx.algorithm)
         )
 
+    is_whole = (term[:2] == (grad.shape, grad.dtype) and term[2] != 1 for term in ctx.terms)
+    if all(ctx.needs_input_grad[:2]) and all(is_whole) and not torch.is_grad_enabled():
+        factors = (term[2] for term in ctx.terms)
+        return *_gradients.in_backward(grad, *factors, ctx.algorithm), None, None, None
     needs = zip(ctx.needs_input_grad, ctx.terms, strict=False)
     return *(gradient(*term) if needed else None for needed, term in needs), None, None, None
 
@@ -112,15 +135,15 @@ def _is_real(value: object) -> bool:
 def _weighted_sum(a: Any, x: Any, b: Any, y: Any, algorithm: str | None) -> Tensor | Unsupported:
     if not (_is_real(a) and _is_real(b)):
         return Unsupported("a factor is not a real Python number")
-    if _is_real(x):
+    if isinstance(x, Tensor) and isinstance(y, Tensor):
+        if y.dtype not in FLOAT_DTYPES:
+            return Unsupported(f"there is no kernel for {y.dtype}")
+        return _axpby(x, y, float(a), float(b), algorithm)
+    if isinstance(y, Tensor):
         a, x, b, y = b, y, a, x
-    if not isinstance(x, Tensor) or not (isinstance(y, Tensor) or _is_real(y)):
+    if not (isinstance(x, Tensor) and _is_real(y)):
         return Unsupported("a term is neither a tensor nor a real Python number")
-    if not isinstance(y, Tensor):
-        return _affine(x, float(a), float(b * y), algorithm)
-    if y.dtype not in FLOAT_DTYPES:
-        return Unsupported(f"there is no kernel for {y.dtype}")
-    return _axpby(x, y, float(a), float(b), algorithm)
+    return _affine(x, float(a), float(b * y), algorithm)
 
 
 @public(torch.add, algorithms=ALGORITHMS)

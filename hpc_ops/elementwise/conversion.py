@@ -85,4 +85,4 @@ def fill_(
         return Unsupported("`value` is not a real Python number")
     if 0 in x.stride() and x.numel() > 1:
         return Unsupported("`x` is expanded")
-    return _fill.overwrite(x, float(value), algorithm)
+    return _fill.overwrite("fill_", x, float(value), algorithm)

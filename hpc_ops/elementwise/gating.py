@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hpc_ops.elementwise.activations import check_alike, gelu_kind
@@ -11,25 +10,47 @@ from hpc_ops.elementwise.conversion import cast
 from hpc_ops.elementwise.map_plans import ALGORITHMS
 from hpc_ops.elementwise.mapping import Map
 from hpc_ops.runtime.activations import ACTIVATIONS
-from hpc_ops.runtime.errors import check_choice, check_dtype
+from hpc_ops.runtime.errors import bad_argument, check_choice, check_dtype
 from hpc_ops.runtime.op import Gradient, Op
 from hpc_ops.runtime.planner import without_config
 from hpc_ops.runtime.routing import FLOAT_DTYPES, Unsupported, public
 
-Pair = tuple[Tensor, Tensor]
+# Where `up` is None, `gate` holds both: its last dimension is the gates, then the ups.
+Gradients = tuple[Tensor, Tensor | None]
 
 _forward_map, _backward_map = Map("gated"), Map("gated_backward")
 
 
-def _outputs(gate: Tensor, up: Tensor, kind: str, algorithm: str | None) -> Tensor:
+def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
+    if up is not None:
+        return gate, up
+    if gate.dim() == 0 or gate.shape[-1] % 2:
+        expected = "end in an even size when `up` is None"
+        raise bad_argument("gated", "gate", expected, f"shape {list(gate.shape)}")
+    width = gate.shape[-1] // 2
+    return gate.narrow(-1, 0, width), gate.narrow(-1, width, width)
+
+
+def _check(gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
+    """Returns the gates."""
     check_choice("gated", "kind", kind, ("silu", "gelu", "gelu_tanh"))
     check_dtype("gated", "gate", gate, *FLOAT_DTYPES)
+    gate, up = _halves(gate, up)
     check_alike("gated", "up", up, gate)
-    return torch.empty_like(gate)
+    return gate
 
 
-def _kernel(y: Tensor, gate: Tensor, up: Tensor, kind: str, algorithm: str | None) -> None:
-    _forward_map(y, (gate, up), algorithm, ACTIVATIONS[kind].code)
+def _outputs(gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None) -> Tensor:
+    return torch.empty_like(_check(gate, up, kind))
+
+
+def _kernel(y: Tensor, gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None) -> None:
+    _forward_map(y, _halves(gate, up), algorithm, ACTIVATIONS[kind].code)
+
+
+def _reference(gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None = None) -> Tensor:
+    gate, up = _halves(gate, up)
+    return ACTIVATIONS[kind].stock(gate) * up
 
 
 def _save(ctx: Any, inputs: Any, _: Tensor) -> None:
@@ -43,71 +64,89 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 
 _gated = Op(
-    "gated(Tensor gate, Tensor up, str kind, str? algorithm) -> Tensor",
+    "gated(Tensor gate, Tensor? up, str kind, str? algorithm) -> Tensor",
     outputs=_outputs,
     kernel=_kernel,
-    reference=lambda gate, up, kind, _: ACTIVATIONS[kind].stock(gate) * up,
+    reference=_reference,
     gradient=Gradient(_save, _backward),
 )
 
 
 def _gradients_outputs(
-    grad: Tensor, gate: Tensor, up: Tensor, kind: str, algorithm: str | None
-) -> Pair:
-    check_alike("gated_backward", "grad", grad, gate)
-    return _outputs(gate, up, kind, algorithm), torch.empty_like(gate)
+    grad: Tensor, gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None
+) -> Gradients:
+    check_alike("gated_backward", "grad", grad, _check(gate, up, kind))
+    return torch.empty_like(gate), None if up is None else torch.empty_like(gate)
 
 
 def _gradients_kernel(
-    results: Pair, grad: Tensor, gate: Tensor, up: Tensor, kind: str, algorithm: str | None
+    results: Gradients,
+    grad: Tensor,
+    gate: Tensor,
+    up: Tensor | None,
+    kind: str,
+    algorithm: str | None,
 ) -> None:
-    code = ACTIVATIONS[kind].code
-    _backward_map(results[0], (gate, up, grad), algorithm, code, second_output=results[1])
+    gate_grad, up_grad = _halves(*results)
+    inputs = *_halves(gate, up), grad
+    _backward_map(gate_grad, inputs, algorithm, ACTIVATIONS[kind].code, second_output=up_grad)
 
 
 def _gradients_reference(
-    grad: Tensor, gate: Tensor, up: Tensor, kind: str, algorithm: str | None
-) -> Pair:
-    activation = ACTIVATIONS[kind]
-    return activation.stock_gradient(grad * up, gate), grad * activation.stock(gate)
+    grad: Tensor, gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None
+) -> Gradients:
+    activation, (gates, ups) = ACTIVATIONS[kind], _halves(gate, up)
+    pair = activation.stock_gradient(grad * ups, gates), grad * activation.stock(gates)
+    return (torch.cat(pair, -1), None) if up is None else pair
 
 
 _gradients = Op(
-    "gated_backward(Tensor grad, Tensor gate, Tensor up, str kind, str? algorithm)"
-    " -> (Tensor, Tensor)",
+    "gated_backward(Tensor grad, Tensor gate, Tensor? up, str kind, str? algorithm)"
+    " -> (Tensor, Tensor?)",
     outputs=_gradients_outputs,
     kernel=_gradients_kernel,
     reference=_gradients_reference,
 )
 
 
-def _gate(gate: Tensor, up: Tensor, kind: str, algorithm: str | None) -> Tensor | Unsupported:
-    if up.dtype != gate.dtype:
+def _gate(
+    gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None
+) -> Tensor | Unsupported:
+    if up is not None and up.dtype != gate.dtype:
         if up.dtype not in FLOAT_DTYPES or not (gate.dim() and up.dim()):
             return Unsupported(f"there is no kernel for {gate.dtype} and {up.dtype} together")
         gate, up = cast(gate, torch.float32), cast(up, torch.float32)
-    if up.shape != gate.shape:
+    if up is not None and up.shape != gate.shape:
         gate, up = torch.broadcast_tensors(gate, up)
     return _gated(gate, up, kind, algorithm)
 
 
-def _stock_swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
+def _stock_swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    return _reference(gate, up, "silu")
 
 
 @public(_stock_swiglu, algorithms=ALGORITHMS)
-def swiglu(gate: Tensor, up: Tensor, *, algorithm: str | None = None) -> Tensor | Unsupported:
-    """`silu(gate) * up` in one pass, rounded once. Backward keeps only the two inputs."""
+def swiglu(
+    gate: Tensor, up: Tensor | None = None, *, algorithm: str | None = None
+) -> Tensor | Unsupported:
+    """`silu(gate) * up` in one pass, rounded once. Backward keeps only the inputs.
+
+    Without `up`, the two are `gate.chunk(2, -1)`, and their gradients need no concatenation.
+    """
     return _gate(gate, up, "silu", algorithm)
 
 
-def _stock_geglu(gate: Tensor, up: Tensor, approximate: str = "none") -> Tensor:
-    return F.gelu(gate, approximate=approximate) * up
+def _stock_geglu(gate: Tensor, up: Tensor | None = None, approximate: str = "none") -> Tensor:
+    return _reference(gate, up, gelu_kind("geglu", approximate))
 
 
 @public(_stock_geglu, algorithms=ALGORITHMS)
 def geglu(
-    gate: Tensor, up: Tensor, approximate: str = "none", *, algorithm: str | None = None
+    gate: Tensor,
+    up: Tensor | None = None,
+    approximate: str = "none",
+    *,
+    algorithm: str | None = None,
 ) -> Tensor | Unsupported:
-    """`gelu(gate, approximate) * up` in one pass, rounded once, like `swiglu`."""
+    """`gelu(gate, approximate) * up`, and otherwise like `swiglu`."""
     return _gate(gate, up, gelu_kind("geglu", approximate), algorithm)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -86,27 +87,34 @@ class Map:
     ) -> None:
         """`parameters` fill the launcher's struct after its `MapCall`.
 
-        The output may be one of the inputs. Where there are two, they are new and laid out alike.
+        The output may be one of the inputs. A second one has the first one's strides.
         """
         if not output.numel():
             return
-        device = output.get_device()
-        _, plan, stand_ins = self.planner(
-            device, algorithm, placement(output), *map(placement, inputs)
-        ).config
-        written = output
+        device, target = output.get_device(), placement(output)
+        if second_output is not None and not placement(second_output)[3]:
+            target = placement(second_output)
+        _, plan, stand_ins = self.planner(device, algorithm, target, *map(placement, inputs)).config
+        outputs = written = output, second_output
         if stand_ins:
-            written, *inputs = _stood_in(stand_ins, [output, *inputs])
-        call = (plan, written, second_output, *inputs, *_NO_INPUTS[len(inputs) :])
+            inputs = [_filled(stand_ins.get(place), x) for place, x in enumerate(inputs, 1)]
+            if 0 in stand_ins:
+                written = _empty(stand_ins[0], output), _empty(stand_ins[0], second_output)
+        call = (plan, *written, *inputs, *_NO_INPUTS[len(inputs) :])
         launch(self.launcher, device, call, *parameters)
-        if written is not output:
-            output.copy_(written)
+        if written is not outputs:
+            for result, stand_in in zip(outputs, written, strict=True):
+                if result is not None and stand_in is not None:
+                    result.copy_(stand_in)
 
 
-def _stood_in(stand_ins: dict[int, Placement], tensors: list[Tensor]) -> list[Tensor]:
-    for place, (shape, strides, _, _) in stand_ins.items():
-        original = tensors[place]
-        tensors[place] = original.new_empty_strided(shape, strides)
-        if place:
-            copying.copy(tensors[place], original)
-    return tensors
+def _empty(layout: Placement, original: Tensor | None) -> Any:
+    return None if original is None else original.new_empty_strided(*layout[:2])
+
+
+def _filled(layout: Placement | None, original: Tensor) -> Tensor:
+    if layout is None:
+        return original
+    stand_in = _empty(layout, original)
+    copying.copy(stand_in, original)
+    return stand_in

@@ -29,9 +29,10 @@ def broadcast_strides(shape: Sequence[int], strides: Sequence[int], dims: int) -
 
 def empty_broadcast(op: str, x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     """An empty result with the shape and strides that torch gives to `x + y`."""
-    shape = x.shape if x.shape == y.shape else _broadcast_shape(op, x, y)
-    if x.shape == shape and 0 not in x.stride():
-        return torch.empty_like(x, dtype=dtype)
+    own = x.shape
+    shape = own if own == y.shape else _broadcast_shape(op, x, y)
+    if own == shape and 0 not in x.stride():
+        return torch.empty_like(x) if dtype == x.dtype else torch.empty_like(x, dtype=dtype)
     order = _agreed_order([broadcast_strides(t.shape, t.stride(), len(shape)) for t in (x, y)])
     return x.new_empty_strided(shape, dense_strides(shape, order), dtype=dtype)
 

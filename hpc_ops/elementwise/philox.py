@@ -24,7 +24,7 @@ def draw_key(op: str, x: Tensor, generator: torch.Generator | None = None) -> Ke
     """Advances the generator, by default that of the tensor's device."""
     if generator is not None and generator.device.type != x.device.type:
         raise bad_argument(op, "generator", f"be a {x.device.type} one", generator.device)
-    if routing.is_traced() or not x.is_cuda or torch.cuda.is_current_stream_capturing():
+    if routing.is_traced() or not x.is_cuda or _may_be_captured(x.get_device()):
         # A compiler or a graph would take numbers from the host for constants.
         if generator is None:
             return torch.randint(_KEY_RANGE, (2,), device=x.device), 0, 0
@@ -36,6 +36,11 @@ def draw_key(op: str, x: Tensor, generator: torch.Generator | None = None) -> Ke
         seed, offset = generator.initial_seed(), generator.get_offset()
         generator.set_offset(offset + 4)
     return None, _signed(seed), _signed(offset)
+
+
+def _may_be_captured(device: int) -> bool:
+    # Torch answers for the current device alone.
+    return device != torch._C._cuda_getDevice() or torch.cuda.is_current_stream_capturing()
 
 
 def _signed(number: int) -> int:

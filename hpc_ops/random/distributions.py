@@ -25,7 +25,7 @@ def _sampler(
     sample: Callable[..., Tensor],
     check: Callable[..., None] = lambda _: None,
     dtypes: tuple[torch.dtype, ...] = FLOAT_DTYPES,
-) -> MutatingOp:
+) -> Callable[..., Tensor]:
     """`sample(words, dtype, *parameters)` is the kernel in stock torch, on flat words."""
     op, kernel = f"random.{name}_", Map(f"random_{name}", is_random=True)
 
@@ -42,12 +42,19 @@ def _sampler(
         return sample(words, x.dtype, *rest[3:]).as_strided(x.shape, strides)
 
     floats = "".join(f", float {parameter}" for parameter in parameters)
-    return MutatingOp(
+    mutate = MutatingOp(
         f"{name}_(Tensor(a!) input, str? algorithm, {KEY_SCHEMA}{floats}) -> ()",
         check=check_all,
         kernel=lambda x, algorithm, *rest: kernel(x, (), algorithm, rest[:3], *rest[3:]),
         reference=reference,
     )
+
+    def fill(
+        x: Tensor, generator: Generator | None, algorithm: str | None, *values: float
+    ) -> Tensor:
+        return mutate.overwrite(op, x, algorithm, *draw_key(op, x, generator), *values)
+
+    return fill
 
 
 def _unit_interval(words: Tensor) -> Tensor:
@@ -106,7 +113,7 @@ def bits_(
     input: Tensor, *, generator: Generator | None = None, algorithm: str | None = None
 ) -> Tensor:
     """Fills an integer tensor with random bits. The kernel takes int32 and uint32."""
-    return _bits.overwrite(input, algorithm, *draw_key("random.bits_", input, generator))
+    return _bits(input, generator, algorithm)
 
 
 def _stock_uniform(
@@ -133,9 +140,7 @@ def uniform_(
     **named: float,
 ) -> Tensor:
     """`Tensor.uniform_`: values in [from, to). Torch's keyword `from` is accepted too."""
-    bounds = _bounds(from_, to, **named)
-    key = draw_key("random.uniform_", input, generator)
-    return _uniform.overwrite(input, algorithm, *key, *bounds)
+    return _uniform(input, generator, algorithm, *_bounds(from_, to, **named))
 
 
 def _stock_normal(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -152,8 +157,7 @@ def normal_(
     algorithm: str | None = None,
 ) -> Tensor:
     """`Tensor.normal_`."""
-    key = draw_key("random.normal_", input, generator)
-    return _normal.overwrite(input, algorithm, *key, float(mean), float(std))
+    return _normal(input, generator, algorithm, float(mean), float(std))
 
 
 def _stock_log_normal(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -170,5 +174,4 @@ def log_normal_(
     algorithm: str | None = None,
 ) -> Tensor:
     """`Tensor.log_normal_`: `mean` and `std` are those of the values' logarithms."""
-    key = draw_key("random.log_normal_", input, generator)
-    return _log_normal.overwrite(input, algorithm, *key, float(mean), float(std))
+    return _log_normal(input, generator, algorithm, float(mean), float(std))

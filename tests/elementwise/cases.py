@@ -30,7 +30,9 @@ def channels_last(make, *shape):
     return make(*shape).contiguous(memory_format=torch.channels_last)
 
 
-def stock_swiglu(gate, up):
+def stock_swiglu(gate, up=None):
+    if up is None:
+        gate, up = gate.chunk(2, -1)
     return F.silu(gate) * up
 
 
@@ -119,6 +121,14 @@ CASES = [
         stock_swiglu,
     ),
     Case(
+        "swiglu_joined",
+        lambda make: Call(make(3, 19, 528)),
+        hpc_ops.swiglu,
+        stock_swiglu,
+        backend="aot_eager",
+    ),
+    Case("swiglu_joined_odd", lambda make: Call(make(2 * 2051)), hpc_ops.swiglu, stock_swiglu),
+    Case(
         "swiglu_broadcast",
         lambda make: Call(make(9, 1, 24), make(5, 24, dtype=torch.float32)),
         hpc_ops.swiglu,
@@ -144,8 +154,9 @@ CASES = [
     adding("turned_fp32", lambda make: Call(make(96, 64), make(64, 96, dtype=torch.float32).T)),
     adding("short_runs", lambda make: Call(make(3, 20, 7, 7), make(20, 1, 1))),
     adding("crosswise", lambda make: Call(make(1032, 1040), make(1040, 1032).T), large=True),
+    Case("axpby", lambda make: Call(0.9, make(*ODD), 0.1, make(*ODD)), hpc_ops.axpby, stock_axpby),
     Case(
-        "axpby",
+        "axpby_broadcast",
         lambda make: Call(0.5, make(7, 1, 96), -3, make(13, 96)),
         hpc_ops.axpby,
         stock_axpby,
@@ -167,6 +178,12 @@ CASES = [
     transposing("small_matrices", lambda make: Call(make(701, 5, 7), 1, 2)),
     transposing("nothing", lambda make: Call(make(100), 0, 0)),
     Case("dropout", lambda make: Call(make(*ODD), 0.3), hpc_ops.dropout, holds=is_dropout_of),
+    Case(
+        "dropout_in_place",
+        lambda make: Call(make(*ODD)),
+        lambda x, **options: hpc_ops.dropout(2 * x, 0.3, inplace=True, **options),
+        holds=lambda result, x: is_dropout_of(result / 2, x, 0.3),
+    ),
     Case(
         "dropout_channels_last",
         lambda make: Call(channels_last(make, 3, 40, 6, 7), 0.9),

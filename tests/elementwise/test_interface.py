@@ -29,6 +29,7 @@ def test_messages(device):
         lambda: hpc_ops.dropout(x, 1.5, training=False),
         lambda: hpc_ops.transpose_copy(x, 0, 2),
         lambda: hpc_ops.fill_(x, 1e5),
+        lambda: hpc_ops.swiglu(x),
         lambda: hpc_ops.relu(x[:1].expand(2, 3), inplace=True),
         lambda: hpc_ops.relu(x, algorithm="padded"),
     ]
@@ -45,6 +46,7 @@ RuntimeError: hpc_ops.add: expected `other` to broadcast with [2, 3], got [3, 2]
 ValueError: hpc_ops.dropout: expected `p` to be from 0 to 1, got 1.5
 IndexError: hpc_ops.transpose_copy: expected `dim1` to be from -2 to 1, got 2
 RuntimeError: hpc_ops.fill_: expected `value` to be within the range of torch.float16, got 100000.0
+RuntimeError: hpc_ops.gated: expected `gate` to end in an even size when `up` is None, got shape [2, 3]
 RuntimeError: hpc_ops.relu: expected `input` to have a place in memory for each element (clone it first), got strides [0, 1]
 ValueError: hpc_ops.relu: expected `algorithm` to be one of 'naive', 'grid_stride', 'strided', 'vectorized', got 'padded'""",
     )
@@ -91,11 +93,13 @@ def test_gradient_through_a_view_written_in_place(device, name):
         (hpc_ops.gelu, F.gelu, 1),
         (hpc_ops.silu, F.silu, 1),
         (lambda x: hpc_ops.relu(x * x - 1, True), lambda x: F.relu(x * x - 1), 1),
+        (lambda x: hpc_ops.silu(x * x, True), lambda x: F.silu(x * x), 1),
+        (hpc_ops.swiglu, stock_swiglu, 1),
         (hpc_ops.swiglu, stock_swiglu, 2),
         (hpc_ops.geglu, stock_geglu, 2),
         (lambda x, y: hpc_ops.axpby(2, x, 3, y[0]), lambda x, y: stock_axpby(2, x, 3, y[0]), 2),
     ],
-    ids=["sigmoid", "gelu", "silu", "relu", "swiglu", "geglu", "axpby"],
+    ids=["sigmoid", "gelu", "silu", "relu_", "silu_", "joined", "swiglu", "geglu", "axpby"],
 )
 def test_double_backward(device, ours, stock, inputs):
     def gradients_of(function):
