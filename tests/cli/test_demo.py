@@ -13,6 +13,9 @@ TINY = ["--layers", "1", "--heads", "1", "--batch", "4", "--length", "16"]
 @pytest.fixture
 def without_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 def test_the_fused_model_is_the_stock_one(device):

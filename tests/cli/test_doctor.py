@@ -1,16 +1,19 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import hpc_ops
+from build_support.sources import find_families
 from hpc_ops.cli import main
 from hpc_ops.cli.doctor import checks, trials
 from hpc_ops.cli.doctor.checks import Status
 from hpc_ops.cli.doctor.machine import Build, Driver, Gpu, Machine, inspect_machine
 
+ROOT = Path(__file__).parents[2]
 BUILD = Build(("8.0", "9.0", "9.0+PTX"), ("gemm", "reduction"), (13, 0))
 HEALTHY = Machine(
     torch_version="2.11.0+cu130",
@@ -84,9 +87,12 @@ def test_a_wrong_result_is_a_problem(monkeypatch):
     assert [finding.status for finding in trials.try_out("cpu")] == [Status.PROBLEM, Status.OK]
 
 
+@pytest.mark.skipif(not (ROOT / "csrc").is_dir(), reason="needs the kernels' sources")
+def test_it_expects_the_families_that_a_full_build_has():
+    assert list(inspect_machine().families) == find_families(ROOT)
+
+
 def test_this_machine(capsys):
-    machine = inspect_machine()
-    assert {"gemm", "reduction"} <= set(machine.families)
     with hpc_ops.settings():
         status = main(["doctor"])
     printed = capsys.readouterr().out

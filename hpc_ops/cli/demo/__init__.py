@@ -52,6 +52,8 @@ def run(options: argparse.Namespace) -> int:
     size = size._replace(**chosen)
     if on_gpu:
         library.extension()  # without a build, fail before the minute of compiling
+    else:
+        torch.set_num_threads(1)  # on tensors this small, threads only wait for each other
     _introduce(size, on_gpu)
     try:
         return _compete(size, options.steps, "cuda" if on_gpu else "cpu")
@@ -101,7 +103,8 @@ def _compete(size: Size, steps: int, device: str) -> int:
     print(f"{'fp32 stock':18}{'':16}{exact.last_loss:11.4f}")
     for name, record in records.items():
         stock = name.replace("hpc_ops", "stock")
-        speedup = f"{step_ms[stock] / step_ms[name]:9.2f}x" if name != stock else ""
+        is_contest = name != stock and device == "cuda"
+        speedup = f"{step_ms[stock] / step_ms[name]:9.2f}x" if is_contest else ""
         print(
             f"{name:18}{errors[name]:16.2e}{record.last_loss:11.4f}{step_ms[name]:11.2f}{speedup}"
         )
