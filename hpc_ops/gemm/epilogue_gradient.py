@@ -29,7 +29,7 @@ def _outputs(grad: Tensor, saved: Tensor | None, activation: str | None, sums: b
         check_dtype(_NAME, "saved", saved, grad.dtype)
         check_shape(_NAME, "saved", saved, grad.shape)
     return (
-        None if saved is None else grad.new_empty(grad.shape),
+        None if saved is None else grad.new_empty(size=grad.shape),
         grad.new_empty(grad.shape[-1]) if sums else None,
     )
 

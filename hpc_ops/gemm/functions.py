@@ -43,7 +43,7 @@ def linear(
     """`activation(input @ weight.T + bias + residual)`; a drop-in for `F.linear`."""
     if refusal := _refusal(input):
         return refusal
-    if weight.dim() != 2 or (bias is not None and (bias.dim() != 1 or bias.shape[0] == 1)):
+    if weight.dim() != 2 or (bias is not None and (bias.dim() != 1 or bias.numel() == 1)):
         return _irregular_linear(input, weight, bias, activation, residual, algorithm)
     return _regular_linear(input, weight, bias, activation, residual, algorithm)
 
@@ -93,11 +93,11 @@ def _irregular_linear(
         bias, residual = (None if t is None else t.unsqueeze(-1) for t in (bias, residual))
         column = _irregular_linear(x, weight.unsqueeze(0), bias, activation, residual, algorithm)
         return column.squeeze(-1)
-    if bias is not None and bias.dim() > 1:
+    if bias is not None and bias.shape != shape[-1:]:
+        # A scalar too, whose gradient would otherwise be a sum of rounded column sums.
         check_dtype("linear", "bias", bias, x.dtype)
-        residual = bias if residual is None else bias + residual
-        return _regular_linear(x, weight, None, activation, residual, algorithm)
-    bias = None if bias is None else bias.expand(weight.shape[0])
+        residual = bias if residual is None else bias.expand(shape) + residual
+        bias = None
     return _regular_linear(x, weight, bias, activation, residual, algorithm)
 
 
@@ -166,8 +166,8 @@ def addmm(
     if alpha == 0:  # As in BLAS, the factors are then not read.
         mat1, mat2 = mat1[:, :0], mat2[:0]
     bias, residual = None, None
-    if beta == 1 and math.prod(input.shape[:-1]) == 1:
-        bias = input.flatten().expand(shape[1])
+    if beta == 1 and input.shape in (shape[1:], (1, shape[1])):
+        bias = input.flatten()
     else:
         residual = input.expand(shape)
     scales = float(alpha), float(beta)

@@ -83,12 +83,11 @@ def _reference(
 
 
 def _save(ctx: Any, inputs: Any, outputs: Outputs) -> None:
-    x, weight, bias, residual, ctx.alpha, ctx.beta, ctx.activation, keep, algorithm = inputs
-    ctx.algorithm = without_config(algorithm)
-    ctx.weight_layout = weight.dim() == 3, weight.stride(-1) != 1
-    if ctx.activation is None:
+    x, weight, bias, residual, alpha, beta, activation, keep, algorithm = inputs
+    ctx.constants = alpha, beta, activation, algorithm, weight.stride()
+    if activation is None:
         activation_needs = None
-    elif not ACTIVATIONS[ctx.activation].saves_input:
+    elif not ACTIVATIONS[activation].saves_input:
         activation_needs = outputs[0]
     elif keep:
         activation_needs = outputs[1]
@@ -97,33 +96,32 @@ def _save(ctx: Any, inputs: Any, outputs: Outputs) -> None:
         ctx.save_for_backward(x, weight, None, bias, residual)
         return
     # Each factor serves only the other's gradient, so a frozen weight keeps no input alive.
-    x_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2]
-    ctx.save_for_backward(
-        x if weight_needs_grad else None, weight if x_needs_grad else None, activation_needs
-    )
+    needs = ctx.needs_input_grad
+    ctx.save_for_backward(x if needs[1] else None, weight if needs[0] else None, activation_needs)
 
 
 def _backward(ctx: Any, grad: Tensor | None, kept_grad: Tensor | None) -> tuple[Any, ...]:
     x, weight, saved, *addends = ctx.saved_tensors
     needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
-    alpha, algorithm = ctx.alpha, ctx.algorithm
+    alpha, beta, activation, algorithm, weight_strides = ctx.constants
+    algorithm = without_config(algorithm)
 
     def times_transposed(left: Tensor, right: Tensor) -> Tensor:
         return product.in_backward(left, right, None, None, alpha, 1.0, None, False, algorithm)[0]
 
     if addends:
-        saved, _ = product.in_backward(x, weight, *addends, alpha, ctx.beta, None, False, algorithm)
-    grad, bias_grad = _before_activation(grad, kept_grad, saved, ctx.activation, needs_bias)
+        saved, _ = product.in_backward(x, weight, *addends, alpha, beta, None, False, algorithm)
+    grad, bias_grad = _before_activation(grad, kept_grad, saved, activation, needs_bias)
     x_grad = times_transposed(grad, weight.mT) if needs_x else None
     weight_grad = None
     if needs_weight:
-        batched, transposed = ctx.weight_layout
+        batched, transposed = len(weight_strides) == 3, weight_strides[-1] != 1
         left, right = (grad.mT, x.mT) if batched else (_as_matrix(grad).mT, _as_matrix(x).mT)
         # In the weight's own layout, or autograd would copy it into that.
         weight_grad = (
             times_transposed(right, left).mT if transposed else times_transposed(left, right)
         )
-    residual_grad = (grad if ctx.beta == 1 else grad * ctx.beta) if needs_residual else None
+    residual_grad = (grad if beta == 1 else grad * beta) if needs_residual else None
     return x_grad, weight_grad, bias_grad, residual_grad, None, None, None, None, None
 
 

@@ -77,11 +77,12 @@ class Op:
     def in_backward(self, *args: Any) -> Any:
         """Runs the op on whatever autograd delivers, and keeps double backward right."""
         reason = routing.obstacle(args)
-        needs_formula = is_grad_enabled() and _any_requires_grad(*args)
-        if reason is None and needs_formula and self.gradient is None:
-            reason = "it is being differentiated again"
         if reason is None:
-            return self(*args)
+            if not (is_grad_enabled() and _any_requires_grad(*args)):
+                return self.registered(*args) if routing.is_traced() else self._run(*args)
+            if self.gradient:
+                return self(*args)
+            reason = "it is being differentiated again"
         routing.announce_reference(self.name, reason, args)
         return self.reference(*args)
 

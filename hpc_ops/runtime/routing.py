@@ -36,7 +36,7 @@ ops_take_cpu_tensors = False
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRACING_TYPES = (FakeTensor, FunctionalTensor)
 # Tested first, since isinstance is slow to say no for a class with a metaclass.
-_SCALAR_TYPES = (float, int, tuple, bool, str)
+_OTHER_TYPES = frozenset((float, int, tuple, bool, str, torch.dtype, torch.Size, list))
 # Stock torch adds a residual outside the autocast op, so an fp32 residual stream stays in fp32.
 _NEVER_CAST = ("out", "residual")
 _NOT_DENSE = "a tensor is nested, sparse or batched by vmap"
@@ -69,14 +69,16 @@ def obstacle(values: Iterable[Any]) -> str | None:
     eager = not is_dynamo_compiling()
     device = None
     for value in values:
-        if type(value) in _PLAIN_TYPES:
-            has_data = eager
-        elif value is None or type(value) in _SCALAR_TYPES or not isinstance(value, Tensor):
+        if value is None or (kind := type(value)) in _OTHER_TYPES:
             continue
-        elif type(value) in _TRACING_TYPES and is_traced():
+        if kind in _PLAIN_TYPES:
+            has_data = eager
+        elif not isinstance(value, Tensor):
+            continue
+        elif kind in _TRACING_TYPES and is_traced():
             has_data = False
         else:
-            return f"{type(value).__name__} is a tensor subclass"
+            return f"{kind.__name__} is a tensor subclass"
         if not value.is_cuda and not (ops_take_cpu_tensors and value.is_cpu):
             return f"a tensor is on the {value.device.type} device"
         if value.is_nested or not (has_data or value.layout == torch.strided):
@@ -147,7 +149,7 @@ def public(
                             for k, v in kwargs.items()
                         }
                     result = body(*args, **kwargs)
-                    if not isinstance(result, Unsupported):
+                    if type(result) is not Unsupported:
                         return result
                     reason = result.reason
             announce_reference(name, reason, values)
@@ -190,11 +192,12 @@ def _is_castable(value: Any) -> bool:
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if not _is_castable(value) or value.dtype == dtype:
         return value
-    if dtype != torch.float32 and not is_traced() and value.requires_grad and value.is_leaf:
+    is_weight = not is_traced() and value.requires_grad and value.is_leaf and value.dim() > 1
+    if is_weight and dtype != torch.float32:
         # Autocast casts a weight once for a whole region, and keeps the copy in a cache that only
         # its own ops reach. This is one of them, and it returns a view of that copy.
-        value = torch.einsum("...", value)
-    return value.to(dtype)
+        value = torch._VF.einsum("...", (value,))  # type: ignore[attr-defined]
+    return value.to(dtype=dtype)
 
 
 def widening_of(aten_op: str) -> Literal["fp32"] | None:

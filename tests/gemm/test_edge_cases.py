@@ -77,6 +77,14 @@ def test_fp16_sums_may_pass_the_largest_fp16_on_the_way(device):
     assert torch.equal(hpc_ops.linear(x, ones, ones[:, 0]), x.new_ones(1, 8))
 
 
+def test_a_scalar_addends_gradient_is_rounded_once(make):
+    # The columns sum to 257 and -256, and bf16 rounds the first to 256.
+    upstream = make.tensor([[256, -256], [1, 0]]).detach()
+    a, b, scalar = make(2, 8), make(8, 2), make()
+    for out in (hpc_ops.addmm(scalar, a, b), hpc_ops.linear(a, b.T, scalar)):
+        assert torch.autograd.grad(out, scalar, upstream)[0] == 1
+
+
 def test_operands_sliced_from_a_fused_projection(make):
     q, k, _ = whole(make, 2, 70, 3, 4, 24).permute(2, 0, 3, 1, 4)
     assert torch.equal(hpc_ops.matmul(q, k.mT), q @ k.mT)
