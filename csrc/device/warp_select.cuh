@@ -8,11 +8,23 @@
 #include <bit>
 #include <cstdint>
 
+#include "core/launch.cuh"
 #include "core/rows.h"
 #include "device/order.cuh"
 #include "device/pack.cuh"
 
 namespace hpc {
+
+constexpr int kSelectWarps = 4;
+constexpr int kSelectThreads = kSelectWarps * kWarpSize;
+
+inline LaunchShape warp_for_each_row(int64_t rows, int shared_bytes = 0) {
+  return {ceil_div(rows, kSelectWarps), kSelectThreads, shared_bytes};
+}
+
+__device__ __forceinline__ int64_t row_of_warp() {
+  return int64_t{blockIdx.x} * kSelectWarps + threadIdx.x / kWarpSize;
+}
 
 // Calls body.operator()<kGroups>() with enough groups for the width.
 template <class Body>
@@ -25,35 +37,28 @@ template <int kGroups>
 class WarpSelect {
  public:
   static constexpr int kCapacity = kGroups * kWarpSize;
+  // For launch bounds. Left to itself, the compiler saves registers by loading one group at a time.
+  static constexpr int kResidentBlocks = kGroups == 32 ? 5 : (kGroups == 16 ? 8 : 12);
 
-  // The shared memory that one warp needs.
-  static constexpr __host__ __device__ int shared_words(int k) { return kCapacity + k; }
+  static LaunchShape launch_shape(int64_t rows, int k) {
+    return warp_for_each_row(rows, kSelectWarps * (kCapacity + k) * sizeof(uint32_t));
+  }
 
   template <class T>
   __device__ __forceinline__ WarpSelect(const T* row, int64_t step, int width) : width_(width) {
-    const T* address = row + lane_ * step;
-    T loaded[kGroups];
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group, address += kWarpSize * step) {
-      loaded[group] = holds(group) ? *address : T{};
-    }
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group)
-      values_[group] = static_cast<float>(loaded[group]);
-  }
-
-  // Calls visit(value) for each of this lane's values.
-  template <class Visit>
-  __device__ __forceinline__ void for_each(Visit visit) const {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if (holds(group)) visit(values_[group]);
+    // A constant step turns address arithmetic into immediate offsets.
+    if (step == 1) {
+      load(row, 1);
+    } else {
+      load(row, step);
     }
   }
 
   // Returns the indices of the k best values, best first and lower index first among equals. They
-  // lie in `shared`, which is this warp's own. The whole warp must call it, with k <= width.
-  __device__ __forceinline__ const uint32_t* select(int k, Order order, uint32_t* shared) const {
+  // lie in the block's dynamic shared memory. The whole warp must call it, with k <= width.
+  __device__ __forceinline__ const uint32_t* select(int k, Order order) const {
+    extern __shared__ uint32_t block_words[];
+    uint32_t* shared = block_words + threadIdx.x / kWarpSize * (kCapacity + k);
     // Shared memory serves as registers that can be indexed at run time: no lane reads another's.
     uint32_t* keys = shared + lane_;
     uint32_t* chosen = shared + kCapacity;
@@ -92,6 +97,17 @@ class WarpSelect {
   }
 
  private:
+  // Lanes past the end read the last value: loads under many predicates wait for each other.
+  template <class T>
+  __device__ __forceinline__ void load(const T* row, int64_t step) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const uint32_t index = group * kWarpSize + lane_;
+      values_[group] =
+          static_cast<float>(row[(group < kGroups / 2 ? index : min(index, width_ - 1u)) * step]);
+    }
+  }
+
   // dispatch_groups picks the fewest groups, so the first half of them are full.
   __device__ __forceinline__ bool holds(int group) const {
     return group < kGroups / 2 || group * kWarpSize + lane_ < width_;

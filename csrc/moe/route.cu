@@ -1,20 +1,15 @@
 // One warp routes one token. Both scores rise with the logit, so experts are chosen by logit, and
 // only the chosen ones need a score.
 #include "core/launch.cuh"
+#include "device/row_reducer.cuh"
 #include "device/warp_select.cuh"
 #include "moe/route.h"
 
 namespace hpc {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarpSize;
-
 __device__ __forceinline__ float warp_sum(float value) {
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    value += __shfl_xor_sync(kFullWarp, value, distance);
-  }
-  return value;
+  return merge_lanes(Sums<1>{value}).values[0];
 }
 
 // A token's scores up to a common factor. Where they are to be normalised, the factor keeps the
@@ -42,28 +37,34 @@ class Scores {
   float shift_;
 };
 
-__device__ __forceinline__ int64_t own_token() {
-  return int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
-}
-
 // Shares the numbers below `count` among a warp's lanes.
-template <class Visit>
+template <int kUnroll = 1, class Visit>
 __device__ __forceinline__ void across_lanes(int count, Visit visit) {
-#pragma unroll 1
+#pragma unroll kUnroll
   for (int i = threadIdx.x % kWarpSize; i < count; i += kWarpSize) visit(i);
 }
 
-// `logit_of(rank)` is a chosen expert's logit. `each_logit(visit)` visits this lane's share of all.
-template <class T, class LogitOf, class EachLogit>
+// This lane's part of the softmax's denominator.
+template <class T>
+__device__ __forceinline__ float softmax_share(const Scores& scores, const T* logits, int experts) {
+  float total = 0.f;
+  across_lanes<4>(experts,
+                  [&](int expert) { total += scores.softmax(static_cast<float>(logits[expert])); });
+  return total;
+}
+
+template <class T, class Id>
 __device__ __forceinline__ void write_weights(const RouteParams& params, int64_t token,
-                                              LogitOf logit_of, EachLogit each_logit) {
+                                              const Id* chosen) {
   const Routing& routing = params.routing;
+  const T* logits = routing.logits.row<T>(token);
+  const auto logit_of = [&](int rank) { return static_cast<float>(logits[chosen[rank]]); };
   const Scores scores(routing, logit_of(0));
   float total = 0.f;
   if (routing.renormalize) {
     across_lanes(routing.k, [&](int rank) { total += scores(logit_of(rank)); });
   } else if (!routing.sigmoid) {
-    each_logit([&](float logit) { total += scores.softmax(logit); });
+    total = softmax_share(scores, logits, routing.experts);
   }
   total = routing.renormalize || !routing.sigmoid ? warp_sum(total) : 1.f;
   T* weights = static_cast<T*>(params.weights) + token * routing.k;
@@ -72,50 +73,37 @@ __device__ __forceinline__ void write_weights(const RouteParams& params, int64_t
 }
 
 template <class T, int kGroups>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kSelectThreads, WarpSelect<kGroups>::kResidentBlocks)
     moe_route_kernel(const __grid_constant__ RouteParams params) {
-  using Select = WarpSelect<kGroups>;
-  extern __shared__ uint32_t shared[];
   const Routing& routing = params.routing;
-  const int64_t token = own_token();
+  const int64_t token = row_of_warp();
   const int k = routing.k;
   await_prior_kernels();
   if (__any_sync(kFullWarp, token >= routing.tokens)) return;
 
   const T* logits = routing.logits.row<T>(token);
-  const Select row(logits, 1, routing.experts);
-  const uint32_t* chosen =
-      row.select(k, Order(true), shared + threadIdx.x / kWarpSize * Select::shared_words(k));
+  const WarpSelect<kGroups> row(logits, 1, routing.experts);
+  const uint32_t* chosen = row.select(k, Order(true));
   across_lanes(k, [&](int rank) { params.expert_ids[token * k + rank] = chosen[rank]; });
-  write_weights<T>(
-      params, token, [&](int rank) { return static_cast<float>(logits[chosen[rank]]); },
-      [&](auto visit) { row.for_each(visit); });
+  write_weights<T>(params, token, chosen);
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kSelectThreads)
     moe_weigh_kernel(const __grid_constant__ RouteParams params) {
   const Routing& routing = params.routing;
-  const int64_t token = own_token();
+  const int64_t token = row_of_warp();
   await_prior_kernels();
-  if (token >= routing.tokens) return;
-
-  const T* logits = routing.logits.row<T>(token);
-  const int64_t* ids = params.expert_ids + token * routing.k;
-  write_weights<T>(
-      params, token, [&](int rank) { return static_cast<float>(logits[ids[rank]]); },
-      [&](auto visit) {
-        across_lanes(routing.experts,
-                     [&](int expert) { visit(static_cast<float>(logits[expert])); });
-      });
+  if (token < routing.tokens)
+    write_weights<T>(params, token, params.expert_ids + token * routing.k);
 }
 
 // Weights are computed again in fp32: the stored ones were rounded.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kSelectThreads)
     moe_route_backward_kernel(const __grid_constant__ RouteBackwardParams params) {
   const Routing& routing = params.routing;
-  const int64_t token = own_token();
+  const int64_t token = row_of_warp();
   const int k = routing.k, experts = routing.experts;
   await_prior_kernels();
   if (token >= routing.tokens) return;
@@ -139,9 +127,7 @@ __global__ void __launch_bounds__(kThreads)
   // A normalised weight also falls as the others rise, by the weighted mean of the gradients.
   float total = 1.f, mean_grad = 0.f;
   if (routing.renormalize || over_all) {
-    total = 0.f;
-    if (over_all)
-      across_lanes(experts, [&](int expert) { total += scores.softmax(logit_of(expert)); });
+    total = over_all ? softmax_share(scores, logits, experts) : 0.f;
     across_lanes(k, [&](int rank) {
       const float score = scores(logit_of(expert_at(rank)));
       if (!over_all) total += score;
@@ -153,11 +139,11 @@ __global__ void __launch_bounds__(kThreads)
 
   if (over_all) {
     const float scale = -mean_grad / total;
-    across_lanes(experts, [&](int expert) {
+    across_lanes<4>(experts, [&](int expert) {
       grad_logits[expert] = static_cast<T>(scores.softmax(logit_of(expert)) * scale);
     });
   } else {
-    across_lanes(experts, [&](int expert) { grad_logits[expert] = T{}; });
+    across_lanes<4>(experts, [&](int expert) { grad_logits[expert] = T{}; });
   }
   __syncwarp();
   across_lanes(k, [&](int rank) {
@@ -174,24 +160,21 @@ void moe_route(const Context& context, const RouteParams& params) {
   const Routing& routing = params.routing;
   dispatch_float(routing.dtype, [&]<class T>() {
     dispatch_groups(routing.experts, [&]<int kGroups>() {
-      const int shared_bytes = kWarps * WarpSelect<kGroups>::shared_words(routing.k) * 4;
-      launch<moe_route_kernel<T, kGroups>>(
-          context, {ceil_div(routing.tokens, kWarps), kThreads, shared_bytes}, params);
+      const LaunchShape shape = WarpSelect<kGroups>::launch_shape(routing.tokens, routing.k);
+      launch<moe_route_kernel<T, kGroups>>(context, shape, params);
     });
   });
 }
 
 void moe_weigh(const Context& context, const RouteParams& params) {
   dispatch_float(params.routing.dtype, [&]<class T>() {
-    launch<moe_weigh_kernel<T>>(context, {ceil_div(params.routing.tokens, kWarps), kThreads},
-                                params);
+    launch<moe_weigh_kernel<T>>(context, warp_for_each_row(params.routing.tokens), params);
   });
 }
 
 void moe_route_backward(const Context& context, const RouteBackwardParams& params) {
   dispatch_float(params.routing.dtype, [&]<class T>() {
-    launch<moe_route_backward_kernel<T>>(
-        context, {ceil_div(params.routing.tokens, kWarps), kThreads}, params);
+    launch<moe_route_backward_kernel<T>>(context, warp_for_each_row(params.routing.tokens), params);
   });
 }
 

@@ -25,11 +25,19 @@ class Slice {
 
   __device__ __forceinline__ const T* input() const { return input_; }
 
-  // The value is read again, since a key keeps neither the sign of a zero nor the bits of a NaN.
-  __device__ __forceinline__ void write(int rank, uint32_t index) const {
+  // A winner is read again, since a key keeps neither the sign of a zero nor the bits of a NaN.
+  __device__ __forceinline__ T value(uint32_t index) const {
+    return input_[index * problem_.slices.step];
+  }
+
+  __device__ __forceinline__ void write(int rank, uint32_t index, T value) const {
     const int64_t offset = first_result_ + rank * problem_.slices.inner;
-    static_cast<T*>(problem_.values)[offset] = input_[index * problem_.slices.step];
+    static_cast<T*>(problem_.values)[offset] = value;
     problem_.indices[offset] = index;
+  }
+
+  __device__ __forceinline__ void write(int rank, uint32_t index) const {
+    write(rank, index, value(index));
   }
 
  private:

@@ -28,11 +28,6 @@ struct TopK {
   bool largest;
 };
 
-struct WarpTopKParams {
-  TopK problem;
-  int warps;  // In a block.
-};
-
 // Level 0 of a slice's tree is the slice; a node of a higher level is the best key of its children.
 struct TreeShape {
   int levels;  // Above the slice.
@@ -50,7 +45,8 @@ struct BlockTopKParams {
   int keys_per_thread;
 };
 
-void topk_warp(const Context& context, const WarpTopKParams& params);
+void topk_thread(const Context& context, const TopK& problem);
+void topk_warp(const Context& context, const TopK& problem);
 void topk_block(const Context& context, const BlockTopKParams& params);
 
 }  // namespace hpc

@@ -4,17 +4,18 @@
 // tree, over the whole card, and one block then descends it, keeping k nodes of each level. The
 // work does not depend on the values, so sorted or constant slices cost what random ones do. A
 // slice that fits a block's registers needs no tree.
+#include <algorithm>
+
 #include "core/launch.cuh"
 #include "core/rows.h"
 #include "selection/block_select.cuh"
 #include "selection/block_sort.cuh"
-#include "selection/tree.cuh"
+#include "selection/level.cuh"
 
 namespace hpc {
 namespace {
 
 constexpr int kBuildThreads = 256;
-constexpr int kLogBuildKeys = 4;
 constexpr int kMaxThreads = 1024;
 
 // The leading bits that tell keys apart: sign, fp32's exponent and T's fraction.
@@ -22,12 +23,12 @@ template <class T>
 constexpr int kKeyBits = std::is_same_v<T, bf16> ? 16 : (std::is_same_v<T, fp16> ? 19 : 32);
 
 // Builds one level from the one below, which holds T. Neighbouring lanes share a node.
-template <class T>
-__global__ void __launch_bounds__(kBuildThreads)
+template <class T, int kLogKeys>
+__global__ void __launch_bounds__(kBuildThreads, 6)
     topk_build_kernel(const __grid_constant__ BlockTopKParams params, int level) {
   constexpr bool kFromInput = !std::is_same_v<T, uint32_t>;
   const Slices& slices = params.problem.slices;
-  const int log_lanes = params.shape.log_fan_out - kLogBuildKeys;
+  const int log_lanes = params.shape.log_fan_out - kLogKeys;
   const int64_t size = level_size(params.shape, level);
   const int64_t job = (int64_t{blockIdx.x} * kBuildThreads + threadIdx.x) >> log_lanes;
   const int part = threadIdx.x & ((1 << log_lanes) - 1);
@@ -47,12 +48,8 @@ __global__ void __launch_bounds__(kBuildThreads)
   await_prior_kernels();
 
   uint32_t best = kNoKey;
-  if (active) {
-    uint32_t keys[1 << kLogBuildKeys];
-    children.load(children.index_at(((node << log_lanes) + part) << kLogBuildKeys), keys);
-#pragma unroll
-    for (const uint32_t key : keys) best = max(best, key);
-  }
+  const int64_t position = ((node << log_lanes) + part) << kLogKeys;
+  if (active) best = children.template best<1 << kLogKeys>(children.index_at(position));
 #pragma unroll 1
   for (int distance = 1; distance < 1 << log_lanes; distance *= 2) {
     best = max(best, __shfl_xor_sync(kFullWarp, best, distance));
@@ -118,9 +115,14 @@ __global__ void __launch_bounds__(kMaxThreads)
 template <class T>
 void build_level(const Context& context, const BlockTopKParams& params, int level) {
   const int64_t nodes = params.problem.slices.count * level_size(params.shape, level);
-  const int64_t threads = nodes << (params.shape.log_fan_out - kLogBuildKeys);
-  launch<topk_build_kernel<T>>(context, {ceil_div(threads, kBuildThreads), kBuildThreads}, params,
-                               level);
+  // A thread of a dense slice reads 64 bytes, if a node has that many.
+  constexpr int kLogDenseKeys = sizeof(T) == 2 ? 5 : 4;
+  const int log_fan_out = params.shape.log_fan_out;
+  const int log_keys = params.problem.slices.step == 1 ? std::min(kLogDenseKeys, log_fan_out) : 4;
+  const int64_t blocks = ceil_div(nodes << (log_fan_out - log_keys), kBuildThreads);
+  dispatch_value<4, kLogDenseKeys>(log_keys, [&]<int kLogKeys>() {
+    launch<topk_build_kernel<T, kLogKeys>>(context, {blocks, kBuildThreads}, params, level);
+  });
 }
 
 }  // namespace

@@ -16,22 +16,20 @@ from hpc_ops.runtime.planner import Planner
 from hpc_ops.runtime.plans import Plan
 from hpc_ops.runtime.routing import FLOAT_DTYPES, public
 from hpc_ops.selection.planning import planner as topk_planner
-from hpc_ops.selection.planning import warp_shared_bytes
 from hpc_ops.selection.top_k import launch_topk, stable_topk
 
 Score = Literal["softmax", "sigmoid"]
 
 _SCORES = ("softmax", "sigmoid")
-_WARPS = 8  # kWarps in csrc/moe/route.cu
 
 
 def _propose(card: Card, tokens: int, experts: int, k: int, itemsize: int) -> Iterator[Plan]:
-    """The fused kernel selects as topk's `warp` does, so it is the best where that is."""
+    """The fused kernel selects as topk's `warp` does, and ranks where that does."""
     rivals = topk_planner.propose(card, tokens, experts, k, itemsize, experts, True)
-    for fused in dict.fromkeys(plan.algorithm == "warp" for plan in rivals):
+    ranked = {plan.algorithm == "warp": plan for plan in rivals if plan.algorithm != "thread"}
+    for fused, plan in ranked.items():
         if fused:
-            shared_bytes = warp_shared_bytes(_WARPS, experts, k)
-            yield Plan("fused", "a token's logits fit one warp", shared_bytes=shared_bytes)
+            yield Plan("fused", "a token's logits fit one warp", shared_bytes=plan.shared_bytes)
         else:
             yield Plan("topk", "a block selects among many experts, or for a large k")
 

@@ -8,25 +8,20 @@ from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, next_power_of_two, roun
 from hpc_ops.runtime.planner import Planner
 from hpc_ops.runtime.plans import Plan
 
-ALGORITHMS = ("aten", "radix", "tree", "warp")
+ALGORITHMS = ("aten", "radix", "tree", "warp", "thread")
 MAX_K = 1024
+MAX_THREAD_K = 8
 MAX_WARP_WIDTH = 1024
 # Kernels keep indices in 32 bits.
 MAX_WIDTH = 2**32 - PACK_BYTES
 
 _WARP_SIZE = 32
+_SELECT_WARPS = 4  # kSelectWarps in csrc/device/warp_select.cuh
 _MAX_THREADS = 1024
 _KEY_BYTES = 4
 _KEYS_PER_THREAD = (8, 16)
 _LOG_FAN_OUTS = (4, 5, 6, 7)
 _MAX_LEVELS = 6
-
-
-class WarpConfig(NamedTuple):
-    warps: int
-
-    def __str__(self) -> str:
-        return f"{self.warps}warps"
 
 
 class TreeShape(NamedTuple):
@@ -70,42 +65,45 @@ def propose(card: Card, *fields: Any) -> list[Plan]:
         return [Plan("aten", f"k is above {MAX_K}", vendor=True)]
     if problem.width > MAX_WIDTH:
         return [Plan("aten", "indices do not fit 32 bits", vendor=True)]
-    estimates = [*_warp_plans(card, problem), *_block_plans(card, problem)]
+    estimates = [
+        *_thread_plans(card, problem),
+        *_warp_plans(card, problem),
+        *_block_plans(card, problem),
+    ]
     return [plan for _, plan in sorted(estimates, key=lambda estimate: estimate[0])]
 
 
-def warp_shared_bytes(warps: int, width: int, k: int) -> int:
-    """`WarpSelect::shared_words` of csrc/device/warp_select.cuh, for a block."""
-    return warps * (_warp_capacity(width) + k) * _KEY_BYTES
-
-
-def _warp_capacity(width: int) -> int:
-    return max(next_power_of_two(width), _WARP_SIZE)
+def _thread_plans(card: Card, problem: Problem) -> Iterator[Estimate]:
+    slices, width, k, _, _, dense = problem
+    if k <= MAX_THREAD_K and width <= MAX_WARP_WIDTH:
+        work = width * (1 + next_power_of_two(k))
+        yield (
+            2 + work * (0.005 + slices / card.multiprocessors * 3e-5),
+            Plan("thread", "k is small, and the slices are many"),
+        )
 
 
 def _warp_plans(card: Card, problem: Problem) -> Iterator[Estimate]:
     if problem.width > MAX_WARP_WIDTH:
         return
-    capacity = _warp_capacity(problem.width)
+    capacity = max(next_power_of_two(problem.width), _WARP_SIZE)
     load = problem.slices / card.multiprocessors
     time = 2 + 0.1 * problem.k + load * (0.004 * problem.k + capacity * 6e-5)
-    for warps in (8, 4):
-        shared_bytes = warp_shared_bytes(warps, problem.width, problem.k)
-        reason = "a slice fits one warp"
-        yield time, Plan("warp", reason, WarpConfig(warps), shared_bytes=shared_bytes)
+    shared_bytes = _SELECT_WARPS * (capacity + problem.k) * _KEY_BYTES
+    yield time, Plan("warp", "a slice fits one warp", shared_bytes=shared_bytes)
 
 
 def _block_plans(card: Card, problem: Problem) -> Iterator[Estimate]:
     slices, _, k, itemsize, span, _ = problem
     load = slices / card.multiprocessors
     for shape, steps in _trees(span, k):
-        for keys in _KEYS_PER_THREAD:
-            threads = round_up(ceil_div(max(steps), keys), _WARP_SIZE)
+        for keys, threads in dict.fromkeys(
+            (keys, round_up(max(ceil_div(max(steps), keys), k // per), _WARP_SIZE))
+            for keys in _KEYS_PER_THREAD
+            for per in (16, 4, 2, 1)
+        ):
             if threads > _MAX_THREADS:
                 continue
-            if load <= 1:
-                # With multiprocessors to spare, the sort gets a thread for each winner.
-                threads = max(threads, round_up(k, _WARP_SIZE))
             time = 2 + len(steps) * (1 + 0.1 * load) + sum(steps) * 3e-4 * max(load, 1)
             time += (keys == 16) * (0.2 if load <= 1 else -0.2)
             if shape.levels:

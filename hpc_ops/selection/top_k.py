@@ -80,8 +80,8 @@ def launch_topk(
         span += PACK_BYTES // itemsize - 1
     plan = planner(device, algorithm, number, width, k, itemsize, span, step == 1)
     problem = (input, values, indices, DTYPE_CODES[input.dtype], slices, k, largest)
-    if plan.algorithm == "warp":
-        launch("topk_warp", device, problem, *plan.config)
+    if plan.algorithm in ("thread", "warp"):
+        launch(f"topk_{plan.algorithm}", device, *problem)
     elif plan.vendor:
         torch.topk(input.detach(), k, dim, largest, sorted, out=outputs)
     else:

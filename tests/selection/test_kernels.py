@@ -74,24 +74,25 @@ def hard_rows(width, dtype):
 )
 def test_hard_rows(width, dtype):
     x = hard_rows(width, dtype)
-    for k in {min(k, width) for k in (1, 8, 50, 333, 1024)}:
+    for k in {min(k, width) for k in (1, 2, 3, 8, 50, 333, 1024)}:
         check(x, k)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [100, 3000, 40000])
-def test_layouts(width, dtype):
+@pytest.mark.parametrize("k", [5, 20])
+def test_layouts(k, width, dtype):
     x = hard_rows(width, dtype)
     for offset in range(1, 8):
-        check(x[:, offset:], 20)
-    check(x[:, ::3], 20)
-    check(x[:, :1].expand(-1, width), 20)
-    check(x[:1].expand(4, -1), 20)
-    check(x.t(), 20, 0)
-    check(x.t().contiguous(), 20, 0)
-    check(x.t().contiguous().t(), 20)
-    check(x.view(3, 5, width).transpose(1, 2).contiguous(), 20, 1)
-    check(x.view(3, 5, width).transpose(0, 1), 20)
+        check(x[:, offset:], k)
+    check(x[:, ::3], k)
+    check(x[:, :1].expand(-1, width), k)
+    check(x[:1].expand(4, -1), k)
+    check(x.t(), k, 0)
+    check(x.t().contiguous(), k, 0)
+    check(x.t().contiguous().t(), k)
+    check(x.view(3, 5, width).transpose(1, 2).contiguous(), k, 1)
+    check(x.view(3, 5, width).transpose(0, 1), k)
 
 
 def test_random_sizes():

@@ -23,7 +23,7 @@ def test_a_block_holds_every_step_of_its_descent(slices, width, k, lead, dense):
     assert_plans_fit(planner, [problem])
     for plan in planner.propose(H100, *problem):
         assert not plan.vendor
-        if plan.algorithm == "warp":
+        if plan.config is None:
             continue
         (levels, log_fan_out, span, stride), threads, keys = plan.config
         sizes = [ceil_div(span, 1 << log_fan_out * level) for level in range(levels + 1)]
