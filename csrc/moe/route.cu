@@ -53,7 +53,7 @@ __device__ __forceinline__ float softmax_share(const Scores& scores, const T* lo
   return total;
 }
 
-template <class T, class Id>
+template <class T, int kUnroll, class Id>
 __device__ __forceinline__ void write_weights(const RouteParams& params, int64_t token,
                                               const Id* chosen) {
   const Routing& routing = params.routing;
@@ -62,7 +62,7 @@ __device__ __forceinline__ void write_weights(const RouteParams& params, int64_t
   const Scores scores(routing, logit_of(0));
   float total = 0.f;
   if (routing.renormalize) {
-    across_lanes(routing.k, [&](int rank) { total += scores(logit_of(rank)); });
+    across_lanes<kUnroll>(routing.k, [&](int rank) { total += scores(logit_of(rank)); });
   } else if (!routing.sigmoid) {
     total = softmax_share(scores, logits, routing.experts);
   }
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kSelectThreads, WarpSelect<kGroups>::kResident
   const WarpSelect<kGroups> row(logits, 1, routing.experts);
   const uint32_t* chosen = row.select(k, Order(true));
   across_lanes(k, [&](int rank) { params.expert_ids[token * k + rank] = chosen[rank]; });
-  write_weights<T>(params, token, chosen);
+  write_weights<T, 1>(params, token, chosen);
 }
 
 template <class T>
@@ -94,8 +94,8 @@ __global__ void __launch_bounds__(kSelectThreads)
   const Routing& routing = params.routing;
   const int64_t token = row_of_warp();
   await_prior_kernels();
-  if (token < routing.tokens)
-    write_weights<T>(params, token, params.expert_ids + token * routing.k);
+  if (token >= routing.tokens) return;
+  write_weights<T, 4>(params, token, params.expert_ids + token * routing.k);
 }
 
 // Weights are computed again in fp32: the stored ones were rounded.

@@ -57,23 +57,27 @@ __global__ void __launch_bounds__(kBuildThreads, 6)
   if (active && part == 0) level_keys(params, slice, level)[node] = best;
 }
 
-// Entries compare by key, then in favour of the lower index.
-__device__ __forceinline__ uint64_t make_entry(uint32_t key, uint32_t index) {
-  return uint64_t{key} << 32 | ~index;
-}
+// Winners take slots in index order, and are sorted by key and then by slot. The key of a 16-bit
+// value leaves room for the slot in its word.
+template <class T>
+using Entry = std::conditional_t<sizeof(T) == 2, uint32_t, uint64_t>;
+constexpr uint32_t kSlotMask = 1023;
 
-__device__ __forceinline__ uint32_t index_of(uint64_t entry) {
-  return ~static_cast<uint32_t>(entry);
+template <class T>
+__device__ __forceinline__ Entry<T> make_entry(uint32_t key, int slot) {
+  return ((Entry<T>{key} << (8 * sizeof(Entry<T>) - 32)) | kSlotMask) ^ slot;
 }
 
 template <class T, int kItems>
 __global__ void __launch_bounds__(kMaxThreads)
     topk_descend_kernel(const __grid_constant__ BlockTopKParams params) {
   __shared__ BlockSelect selector;
-  extern __shared__ uint64_t winners[];  // k entries, and as many again for the sort.
+  extern __shared__ uint4 shared[];
   const TopK& problem = params.problem;
   const TreeShape& shape = params.shape;
   const Slice<T> slice(problem, blockIdx.x);
+  uint32_t* winners = reinterpret_cast<uint32_t*>(shared);
+  const BlockSort sorter(reinterpret_cast<Entry<T>*>(winners + whole_runs(problem.k)), problem.k);
   selector.prepare();
   __syncthreads();
   await_prior_kernels();
@@ -91,7 +95,8 @@ __global__ void __launch_bounds__(kMaxThreads)
       input.load(first, keys);
     }
     selector.select(keys, active, problem.k, kKeyBits<T>, [&](int slot, int item) {
-      winners[slot] = make_entry(keys[item], static_cast<uint32_t>(first) + item);
+      winners[slot] = static_cast<uint32_t>(first) + item;
+      sorter.entries()[slot] = make_entry<T>(keys[item], slot);
     });
     __syncthreads();
     if (level == 0) break;
@@ -99,16 +104,15 @@ __global__ void __launch_bounds__(kMaxThreads)
     const int parent = own >> shape.log_fan_out;
     active = parent < problem.k;
     if (active) {
-      first = (int64_t{index_of(winners[parent])} << shape.log_fan_out) +
-              (own - (parent << shape.log_fan_out));
+      first =
+          (int64_t{winners[parent]} << shape.log_fan_out) + (own - (parent << shape.log_fan_out));
     }
   }
 
-  const uint64_t* results = winners;
-  if (params.sorted) results = block_sort(winners, winners + problem.k, problem.k);
+  const Entry<T>* results = params.sorted ? sorter.sort() : sorter.entries();
 #pragma unroll 1
   for (int rank = threadIdx.x; rank < problem.k; rank += blockDim.x) {
-    slice.write(rank, index_of(results[rank]));
+    slice.write(rank, winners[~results[rank] & kSlotMask]);
   }
 }
 
@@ -134,7 +138,7 @@ void topk_block(const Context& context, const BlockTopKParams& params) {
     if (levels > 0) build_level<T>(context, params, 1);
     for (int level = 2; level <= levels; ++level) build_level<uint32_t>(context, params, level);
     dispatch_value<8, 16>(params.keys_per_thread, [&]<int kItems>() {
-      const int shared_bytes = 2 * problem.k * static_cast<int>(sizeof(uint64_t));
+      const int shared_bytes = whole_runs(problem.k) * (sizeof(uint32_t) + 2 * sizeof(Entry<T>));
       launch<topk_descend_kernel<T, kItems>>(
           context, {problem.slices.count, params.threads, shared_bytes}, params);
     });

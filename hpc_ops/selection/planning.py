@@ -1,5 +1,6 @@
-"""Chooses how a top-k runs: a warp for each slice, a block for each, or a tree of maxima."""
+"""Chooses how a top-k runs: a thread, a warp or a block for each slice, or a tree of maxima."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -55,7 +56,8 @@ class Problem(NamedTuple):
     dense: bool
 
 
-# An estimate in microseconds, and the plan that it is for.
+# A time in microseconds, and the plan that it is for. Each time is a latency plus a cost for each
+# slice of a multiprocessor's `load`. The constants are least-squares fits to timings on an H200.
 Estimate = tuple[float, Plan]
 
 
@@ -65,54 +67,70 @@ def propose(card: Card, *fields: Any) -> list[Plan]:
         return [Plan("aten", f"k is above {MAX_K}", vendor=True)]
     if problem.width > MAX_WIDTH:
         return [Plan("aten", "indices do not fit 32 bits", vendor=True)]
-    estimates = [
-        *_thread_plans(card, problem),
-        *_warp_plans(card, problem),
-        *_block_plans(card, problem),
-    ]
+    load = problem.slices / card.multiprocessors
+    kinds = (_thread_plans, _warp_plans, _block_plans)
+    estimates = [estimate for plans in kinds for estimate in plans(problem, load)]
     return [plan for _, plan in sorted(estimates, key=lambda estimate: estimate[0])]
 
 
-def _thread_plans(card: Card, problem: Problem) -> Iterator[Estimate]:
-    slices, width, k, _, _, dense = problem
-    if k <= MAX_THREAD_K and width <= MAX_WARP_WIDTH:
-        work = width * (1 + next_power_of_two(k))
-        yield (
-            2 + work * (0.005 + slices / card.multiprocessors * 3e-5),
-            Plan("thread", "k is small, and the slices are many"),
-        )
-
-
-def _warp_plans(card: Card, problem: Problem) -> Iterator[Estimate]:
-    if problem.width > MAX_WARP_WIDTH:
+def _thread_plans(problem: Problem, load: float) -> Iterator[Estimate]:
+    _, width, k, itemsize, _, dense = problem
+    if k > MAX_THREAD_K or width > MAX_WARP_WIDTH:
         return
-    capacity = max(next_power_of_two(problem.width), _WARP_SIZE)
-    load = problem.slices / card.multiprocessors
-    time = 2 + 0.1 * problem.k + load * (0.004 * problem.k + capacity * 6e-5)
-    shared_bytes = _SELECT_WARPS * (capacity + problem.k) * _KEY_BYTES
-    yield time, Plan("warp", "a slice fits one warp", shared_bytes=shared_bytes)
+    reads, capacity = round_up(width, 8), next_power_of_two(k)
+    latency = 2.2 + reads * (0.04 + 0.005 * capacity)
+    # The results of dense slices are written far apart.
+    cost = 7e-4 + 2.7e-5 * reads * (itemsize + capacity) + 1.3e-4 * k * k * dense
+    yield latency + load * cost, Plan("thread", "k is small, and the slices are many")
 
 
-def _block_plans(card: Card, problem: Problem) -> Iterator[Estimate]:
-    slices, _, k, itemsize, span, _ = problem
-    load = slices / card.multiprocessors
-    for shape, steps in _trees(span, k):
-        for keys, threads in dict.fromkeys(
-            (keys, round_up(max(ceil_div(max(steps), keys), k // per), _WARP_SIZE))
-            for keys in _KEYS_PER_THREAD
-            for per in (16, 4, 2, 1)
-        ):
-            if threads > _MAX_THREADS:
-                continue
-            time = 2 + len(steps) * (1 + 0.1 * load) + sum(steps) * 3e-4 * max(load, 1)
-            time += (keys == 16) * (0.2 if load <= 1 else -0.2)
-            if shape.levels:
-                time += shape.levels + load * (span * itemsize + shape.stride * 8) / 22e3
-                names = "tree", "a tree of maxima rules out most of a slice"
-            else:
-                names = "radix", "a slice fits one block's registers"
+def _warp_plans(problem: Problem, load: float) -> Iterator[Estimate]:
+    _, width, k, _, _, dense = problem
+    if width > MAX_WARP_WIDTH:
+        return
+    capacity = max(next_power_of_two(width), _WARP_SIZE)
+    latency = 1.6 + 0.09 * k + 7e-4 * capacity
+    cost = 0.013 + 0.0035 * k + 1e-4 * capacity + 5e-4 * width * (not dense)
+    shared_bytes = _SELECT_WARPS * (capacity + k) * _KEY_BYTES
+    yield latency + load * cost, Plan("warp", "a slice fits one warp", shared_bytes=shared_bytes)
+
+
+def _block_plans(problem: Problem, load: float) -> Iterator[Estimate]:
+    # An index and two sort entries for each winner, and BlockSelect.
+    shared_bytes = round_up(problem.k, _WARP_SIZE) * (4 + 4 * problem.itemsize) + 1200
+    for shape, steps in _trees(problem.span, problem.k):
+        workspace_bytes = problem.slices * shape.stride * _KEY_BYTES
+        if shape.levels:
+            names = "tree", "a tree of maxima rules out most of a slice"
+        else:
+            names = "radix", "a slice fits one block's registers"
+        for threads, keys in _blocks(max(steps), problem.k):
             config = BlockConfig(shape, threads, keys)
-            yield time, Plan(*names, config, slices * shape.stride * _KEY_BYTES, 16 * k + 1200)
+            time = _block_time(problem, load, config, steps)
+            yield time, Plan(*names, config, workspace_bytes, shared_bytes)
+
+
+def _block_time(problem: Problem, load: float, config: BlockConfig, steps: list[int]) -> float:
+    _, width, k, itemsize, _, dense = problem
+    shape, threads, keys = config
+    waves = math.ceil(load / (_MAX_THREADS // threads))
+    latency = len(steps) * (1.3 + 0.13 * keys) + 0.12 * ceil_div(k, threads) * k.bit_length()
+    selection = 1.3e-4 * sum(steps) + 8e-4 * steps[-1] * (not dense)
+    sort = 4e-5 * itemsize * k * k.bit_length()
+    time = 1.7 + waves * latency + max(load, 1) * selection + load * sort
+    if shape.levels:
+        time += shape.levels * (0.5 + 4 * min(load, 1) * (not dense))
+        time += load * (3.8e-5 * width * itemsize + 5.7e-4 * shape.stride)
+    return time
+
+
+def _blocks(capacity: int, k: int) -> Iterator[tuple[int, int]]:
+    """Threads, and keys for each, that hold `capacity` keys. More threads shorten the sort."""
+    for keys in _KEYS_PER_THREAD:
+        counts = {max(ceil_div(capacity, keys), k // winners) for winners in (8, 3, 1)}
+        for threads in sorted({round_up(count, _WARP_SIZE) for count in counts}):
+            if threads <= _MAX_THREADS:
+                yield threads, keys
 
 
 def _trees(span: int, k: int) -> Iterator[tuple[TreeShape, list[int]]]:

@@ -41,6 +41,7 @@ def test_choices():
         return f"{slices}x{width} k{k}: {best.name}"
 
     sizes = [
+        (1 << 20, 19, 2),
         (16384, 256, 8),
         (4096, 1024, 1024),
         (4096, 4096, 64),
