@@ -53,9 +53,10 @@ def test_choices():
     assert_expected_inline(
         "\n".join(choice(*size) for size in sizes),
         """\
-16384x256 k8: warp:8warps
-4096x1024 k1024: radix:64x16
-4096x4096 k64: radix:256x16
+1048576x19 k2: thread
+16384x256 k8: warp
+4096x1024 k1024: radix:128x8
+4096x4096 k64: tree:16^1,64x16
 64x128256 k50: tree:64^1,416x8
 1x67108864 k100: tree:128^2,800x16
 8x4096 k1025: aten
