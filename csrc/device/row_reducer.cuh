@@ -54,9 +54,17 @@ struct alignas(16) StatisticSlot {
 
   template <class Statistic>
   __device__ __forceinline__ Statistic as() const {
-    Statistic statistic;
-    memcpy(&statistic, words, sizeof(Statistic));
-    return statistic;
+    uint32_t copy[sizeof(Statistic) / 4];  // memcpy alone would load single bytes.
+#pragma unroll
+    for (int i = 0; i < sizeof(Statistic) / 4; ++i) copy[i] = words[i];
+    return bits_as<Statistic>(copy);
+  }
+
+  template <class Statistic>
+  __device__ __forceinline__ void set(const Statistic& statistic) {
+    const StatisticSlot source = of(statistic);
+#pragma unroll
+    for (int i = 0; i < sizeof(Statistic) / 4; ++i) words[i] = source.words[i];
   }
 };
 
@@ -108,6 +116,11 @@ class RowReducer {
  public:
   __device__ __forceinline__ RowReducer(const RowTiling& tiling, const RowMeeting& meeting)
       : tiling_(tiling), meeting_(meeting) {
+    const unsigned warps = tiling.threads / kWarpSize;
+    group_ = thread_quotient(threadIdx.x, tiling.threads);
+    lanes_ = 1u << (32 - __clz(warps - 1));
+    const unsigned warp = threadIdx.x % kWarpSize & (lanes_ - 1);
+    source_ = warp < warps ? group_ * warps + warp : -1;
 #if __CUDA_ARCH__ >= 900
     if (tiling.exchange == Exchange::kCluster) {
       if (threadIdx.x == 0) {
@@ -124,22 +137,24 @@ class RowReducer {
     return tiling_.exchange == Exchange::kWorkspace && meeting_.filled == 0;
   }
 
-  // Merges over the threads that hold the same part of the same row, and tells them all.
-  template <class Statistic>
+  // Merges over the threads that hold the same part of the same row, and tells them all. With
+  // kOwnBarrier the rows of a block do not wait for each other, and may make different calls; the
+  // kernel then takes all 16 barriers, which leaves room for four blocks on a multiprocessor.
+  template <bool kOwnBarrier = false, class Statistic>
   __device__ __forceinline__ Statistic within_part(Statistic statistic) {
-    const unsigned threads = tiling_.threads;
-    statistic = merge_lanes(statistic, threads);
-    if (threads <= kWarpSize) return statistic;
+    const int threads = tiling_.threads;
+    if (threads <= kWarpSize) return merge_lanes(statistic, threads);
+    statistic = merge_lanes(statistic);
 
     // Turns alternate between two buffers, so one barrier for each is enough.
     StatisticSlot* slots = shared().warps[block_turn_++ % 2];
-    const unsigned lane = threadIdx.x % kWarpSize, warps = threads / kWarpSize;
-    if (lane == 0) memcpy(slots[threadIdx.x / kWarpSize].words, &statistic, sizeof(Statistic));
-    __syncthreads();
-    if (blockDim.x != threads) slots += thread_quotient(threadIdx.x, threads) * warps;
-    const unsigned lanes = 1u << (32 - __clz(warps - 1)), source = lane & (lanes - 1);
-    return merge_lanes(source < warps ? slots[source].as<Statistic>() : Statistic::identity(),
-                       lanes);
+    if (threadIdx.x % kWarpSize == 0) slots[threadIdx.x / kWarpSize].set(statistic);
+    if constexpr (kOwnBarrier) {
+      asm volatile("bar.sync %0, %1;" ::"r"(group_ + 1), "r"(threads) : "memory");
+    } else {
+      __syncthreads();
+    }
+    return merge_lanes(source_ < 0 ? Statistic::identity() : slots[source_].as<Statistic>(), lanes_);
   }
 
   // The row's statistic. `measure()` gives this part's, and must call `within_part` to get it.
@@ -211,6 +226,9 @@ class RowReducer {
 
   const RowTiling& tiling_;
   const RowMeeting& meeting_;
+  unsigned group_;  // Which of the block's rows this thread has.
+  unsigned lanes_;  // It takes this many to merge the warps of a row,
+  int source_;      // and this one reads that warp's statistic, if any.
   unsigned block_turn_ = 0, cluster_turn_ = 0;
 };
 

@@ -128,13 +128,6 @@ class RowShare {
     for (int slot = 0; slot < kPacks; ++slot) packs[slot] = load(source, slot);
   }
 
-  // Asks L2 for the same columns of another row.
-  __device__ __forceinline__ void prefetch(const Rows& tensor, int64_t other_row) const {
-    const T* source = part_of(tensor, other_row);
-    for_each_pack(
-        [&](int slot) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source + offset(slot))); });
-  }
-
   // Where this part of the row starts in a dense tensor.
   __device__ __forceinline__ T* part_of(void* dense, const RowTiling& tiling) const {
     return computed_once(static_cast<T*>(dense) + row * tiling.width + start);

@@ -1,6 +1,9 @@
-// A row's mean and variance, from sums about a pivot near the mean. Nothing large cancels, and what
-// rounding took from the pivot is still in `sum`. RMSNorm leaves both at zero.
+// A row's mean and variance, from sums about a pivot that is within a deviation of the mean, so
+// that nothing large cancels. Zero is such a pivot for most rows; the others are measured again
+// about their mean. RMSNorm leaves `pivot` and `sum` at zero.
 #pragma once
+
+#include <cfloat>
 
 #include "device/math.cuh"
 #include "device/row_reducer.cuh"
@@ -43,17 +46,13 @@ struct Standardizer {
   }
 };
 
-// About the mean of the block's part of the row. `pack_at(slot)` gives the thread's elements.
-template <class Share, class PackAt>
-__device__ __forceinline__ float find_pivot(const Share& share, RowReducer& reducer,
-                                            PackAt pack_at) {
-  float halves[2] = {};
-  share.for_each_pack([&](int slot) {
-    const auto pack = pack_at(slot);
-    share.for_each_in(slot, [&](int i) { halves[i % 2] += pack[i]; });
-  });
-  const float sum = reducer.within_part(Sums<1>{halves[0] + halves[1]}).values[0];
-  return sum * fast_reciprocal(share.count);
+// Given a part's moments about zero, calls `measure_about(pivot)` if they will not do. The rows of
+// a warp go together, but those that were fine get a pivot of zero and so the same bits again.
+template <class MeasureAbout>
+__device__ __forceinline__ void recenter(const Moments& about_zero, MeasureAbout measure_about) {
+  const float mean = about_zero.sum * fast_reciprocal(about_zero.count);
+  const bool fine = 2 * mean * about_zero.sum <= fminf(about_zero.squares, FLT_MAX);
+  if (__builtin_expect(!__all_sync(kFullWarp, fine), 0)) measure_about(fine ? 0.0f : mean);
 }
 
 }  // namespace hpc

@@ -8,12 +8,15 @@
 
 namespace hpc {
 
+constexpr int kMaxStages = 3;
+
 // Blocks that keep their columns and step through the rows, `teams * block_rows()` at a time.
 // Unless one step covers all rows, that many rows must be a whole number of packs.
 struct RowSweep {
   RowTiling tiling;
   int64_t teams;
-  int stages;  // In backward: the rows that a thread has in shared memory, or on their way there.
+  int64_t steps;
+  int stages;  // Of the `RowRing`. With none, forward takes a single step.
 };
 
 struct NormForwardParams {
@@ -30,6 +33,7 @@ struct NormForwardParams {
   float eps;
   float per_column;  // 1 / width.
   RowSweep sweep;
+  int shared_bytes;
 };
 
 struct ParameterGradient {

@@ -1,12 +1,11 @@
 // Persistent blocks step through the rows. A thread keeps its columns throughout, so it sums the
 // parameters' gradients in registers; `column_sums` then adds up the teams.
-#include <cuda_pipeline.h>
-
 #include "device/column_sum.h"
 #include "device/row_share.cuh"
 #include "reduction/moments.cuh"
 #include "reduction/norm.h"
 #include "reduction/parameters.cuh"
+#include "reduction/row_ring.cuh"
 
 namespace hpc {
 namespace {
@@ -30,63 +29,6 @@ struct GradientMoments {
 };
 
 enum Operand { kX, kGrad, kGradTotal };
-
-// The rows on their way in, as [stage][operand][slot][thread]. A thread reads only what it
-// copied itself, so the ring needs no barrier.
-template <class T, int kPacks>
-class Ring {
- public:
-  __device__ __forceinline__ Ring(void* memory, const NormBackwardParams& params)
-      : params_(params), own_(static_cast<Pack<T>*>(memory) + threadIdx.x) {}
-
-  // Starts to copy the share's columns of a row, if it exists, and moves on to the next stage.
-  template <class Share>
-  __device__ __forceinline__ void refill(const Share& share, int64_t row, bool measuring) {
-    const auto copy = [&](const Rows& tensor, Operand operand) {
-      const T* source = share.part_of(tensor, row);
-#pragma unroll
-      for (int slot = 0; slot < kPacks; ++slot) {
-        if (share.covers(slot)) {
-          __pipeline_memcpy_async(&at(operand, slot), source + share.offset(slot), sizeof(Pack<T>));
-        }
-      }
-    };
-    if (row >= 0 && row < params_.sweep.tiling.rows) {
-      copy(params_.x, kX);
-      copy(params_.grad, kGrad);
-      if (params_.grad_total.data && !measuring) copy(params_.grad_total, kGradTotal);
-    }
-    __pipeline_commit();
-    stage_ += stage_packs();
-    if (stage_ == params_.sweep.stages * stage_packs()) stage_ = 0;
-  }
-
-  __device__ __forceinline__ void await_stage() const {
-    if (params_.sweep.stages == 2) {
-      __pipeline_wait_prior(1);
-    } else {
-      __pipeline_wait_prior(2);
-    }
-  }
-
-  __device__ __forceinline__ Pack<T>& at(Operand operand, int slot) const {
-    return own_[stage_ + (operand * kPacks + slot) * blockDim.x];
-  }
-
-  // The shared memory after the ring.
-  __device__ __forceinline__ void* end() const {
-    return own_ - threadIdx.x + params_.sweep.stages * stage_packs();
-  }
-
- private:
-  __device__ __forceinline__ int stage_packs() const {
-    return (params_.grad_total.data ? 3 : 2) * kPacks * blockDim.x;
-  }
-
-  const NormBackwardParams& params_;
-  Pack<T>* own_;
-  int stage_ = 0;
-};
 
 // A thread's weights in fp32: in registers, or else in shared memory as [quad][thread].
 template <int kPacks, int kSize, bool kInRegisters>
@@ -135,15 +77,15 @@ __device__ __forceinline__ void write_partials(const RowShare<T, kPacks, kRagged
                                                const float (&sums)[kPacks][kPackSize<T>],
                                                float* scratch, float* partials) {
   constexpr int kSize = kPackSize<T>, kRun = kRagged ? 1 : 4;
-  const unsigned threads = tiling.threads, groups = blockDim.x / threads;
-  const unsigned team = blockIdx.x / tiling.parts, pitch = threads * kPacks * kSize;
+  const unsigned threads = tiling.threads, groups = thread_quotient(blockDim.x, threads);
+  const unsigned team = tiling.parts == 1 ? blockIdx.x : blockIdx.x / tiling.parts, pitch = threads * kPacks * kSize;
   // Each row of `scratch` starts at the pack that holds the part's first column.
   const auto origin = [&](unsigned group) {
     const unsigned elements_before = (team * groups + group) * static_cast<unsigned>(tiling.width);
     return scratch + group * pitch + (kRagged ? elements_before % kSize : 0);
   };
   __syncthreads();
-  float* own = origin(threadIdx.x / threads);
+  float* own = origin(thread_quotient(threadIdx.x, threads));
 #pragma unroll
   for (int slot = 0; slot < kPacks; ++slot) {
     if (!share.covers(slot)) continue;
@@ -179,29 +121,32 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const RowTiling& tiling = params.sweep.tiling;
   RowShare<T, kPacks, kRagged> share(tiling);
   RowReducer reducer(tiling, meeting);
-  Ring<T, kPacks> ring(shared_memory, params);
+  RowRing<T, kPacks> ring(shared_memory, params.sweep.stages, params.grad_total.data ? 3 : 2);
   Weights<kPacks, kSize, kInRegisters> weights(ring.end());
   const float per_column = params.per_column;
 
   // From the last rows to the first: the kernel before this one has left the last ones in L2.
-  const int block_rows = blockDim.x / tiling.threads;
-  const int64_t stride = params.sweep.teams * block_rows;
-  const int64_t first_row = int64_t{blockIdx.x / tiling.parts} * block_rows;
-  int steps = static_cast<int>(ceil_div(tiling.rows - first_row, stride));
-  share.move_to(share.row + (steps - 1) * stride, tiling);
+  const int64_t stride = params.sweep.teams * thread_quotient(blockDim.x, tiling.threads);
+  share.move_to(share.row + (params.sweep.steps - 1) * stride, tiling);
+  const auto refill = [&](int64_t row) {
+    if (static_cast<uint64_t>(row) < static_cast<uint64_t>(tiling.rows)) {
+      ring.copy(kX, share, params.x, row);
+      ring.copy(kGrad, share, params.grad, row);
+      if (params.grad_total.data && !reducer.only_measures()) {
+        ring.copy(kGradTotal, share, params.grad_total, row);
+      }
+    }
+    ring.advance();
+  };
   await_prior_kernels();
 
 #pragma unroll 1
-  for (int stage = 0; stage < params.sweep.stages; ++stage) {
-    ring.refill(share, share.row - stage * stride, reducer.only_measures());
-  }
+  for (int stage = 0; stage < params.sweep.stages; ++stage) refill(share.row - stage * stride);
   const auto load_weights = [&]<class W>() {
-    Pack<W, kSize> loaded[kPacks] = {};
+    Pack<W, kSize> loaded[kPacks];
 #pragma unroll
     for (int slot = 0; slot < kPacks; ++slot) {
-      if (!share.covers(slot)) continue;
-      loaded[slot] =
-          load_parameter<W, kSize, kRagged>(params.weight, share.column(slot), tiling.width, 1.0f);
+      loaded[slot] = load_parameter<W>(params.weight, 1.0f, share, slot);
     }
 #pragma unroll
     for (int slot = 0; slot < kPacks; ++slot) weights.set(slot, loaded[slot]);
@@ -213,8 +158,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   }
 
   float weight_sums[kPacks][kSize] = {}, bias_sums[kPacks][kSize] = {};
-  for (; steps > 0; --steps) {
-    ring.await_stage();
+  for (int steps = static_cast<int>(params.sweep.steps); steps > 0; --steps) {
+    ring.await();
     Pack<T> held[2][kPacks];
     if constexpr (kInRegisters) {
 #pragma unroll
@@ -226,9 +171,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       return kInRegisters ? held[operand][slot] : ring.at(operand, slot);
     };
 
-    const GradientMoments row = reducer.whole_row(share, [&] {
-      float pivot = 0, sum = 0, squares = 0, weighted = 0, cross = 0;
-      if (kCentered) pivot = find_pivot(share, reducer, [&](int slot) { return read(kX, slot); });
+    const auto measure_about = [&](float pivot) {
+      float sum = 0, squares = 0, weighted = 0, cross = 0;
       share.for_each_pack([&](int slot) {
         const Pack<T> x = read(kX, slot), grad = read(kGrad, slot);
         const auto weight = weights[slot];
@@ -240,12 +184,17 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       });
       const float count = share.count;
       if constexpr (kCentered) {
-        const auto [all] = reducer.within_part(Sums<4>{sum, squares, weighted, cross});
+        const auto [all] = reducer.within_part<true>(Sums<4>{sum, squares, weighted, cross});
         return GradientMoments{{count, pivot, all[0], all[1]}, all[2], all[3]};
       } else {
-        const auto [all] = reducer.within_part(Sums<2>{squares, cross});
+        const auto [all] = reducer.within_part<true>(Sums<2>{squares, cross});
         return GradientMoments{{count, 0, 0, all[0]}, 0, all[1]};
       }
+    };
+    const GradientMoments row = reducer.whole_row(share, [&] {
+      GradientMoments part = measure_about(0);
+      if (kCentered) recenter(part.x, [&](float pivot) { part = measure_about(pivot); });
+      return part;
     });
 
     if (!reducer.only_measures()) {
@@ -273,7 +222,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         share.store(grad_x, slot, Pack<T>::from([&](int i) { return result[i]; }));
       });
     }
-    ring.refill(share, share.row - params.sweep.stages * stride, reducer.only_measures());
+    refill(share.row - params.sweep.stages * stride);
     share.move_to(share.row - stride, tiling);
   }
 
@@ -288,8 +237,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }  // namespace
 
 void norm_backward(const Context& context, const NormBackwardParams& params) {
-  const auto& [tiling, teams, stages] = params.sweep;
-  require(stages == 2 || stages == 3, "a ring of 2 or 3 stages");
+  const auto& [tiling, teams, steps, stages] = params.sweep;
+  require(stages >= 2 && stages <= kMaxStages, "a ring that can hold the partial sums");
   dispatch_float(params.dtype, [&]<class T>() {
     dispatch_value<2, 4>(tiling.packs, [&]<int kPacks>() {
       dispatch_value<false, true>(tiling.ragged, [&]<bool kRagged>() {

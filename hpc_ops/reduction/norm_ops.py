@@ -63,8 +63,10 @@ def _launch_forward(
         return
     width = x.shape[-1] if dims == 1 else prod(x.shape[-dims:])
     device, dtype = x.get_device(), x.dtype
-    plan = planner(device, algorithm, count // width, width, dtype.itemsize)
     parameter = bias if weight is None else weight
+    mixed = parameter is not None and parameter.dtype != dtype
+    operands = 1 if residual is None else 2
+    plan = planner(device, algorithm, count // width, width, dtype.itemsize, operands, mixed)
     launch(
         "norm_forward",
         device,
@@ -76,11 +78,12 @@ def _launch_forward(
         total,
         workspace(plan, x),
         DTYPE_CODES[dtype],
-        parameter is not None and parameter.dtype != dtype,
+        mixed,
         centered,
         eps,
         1 / width,
         plan.config,
+        plan.shared_bytes,
     )
 
 

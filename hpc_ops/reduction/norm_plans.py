@@ -5,6 +5,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from hpc_ops.reduction.tiling import (
+    WARP,
     Exchange,
     Tiling,
     on_chip_tilings,
@@ -29,19 +30,29 @@ class Sweep(NamedTuple):
 
     tiling: Tiling
     teams: int  # Sets of `tiling.parts` blocks.
-    stages: int = 0  # In backward: rows that a thread has in shared memory or on their way.
+    steps: int = 1
+    stages: int = 0  # Rows that a thread has in shared memory or on their way there.
 
     def __str__(self) -> str:
-        return f"{self.tiling},{self.teams}t{self.stages}s"
+        return f"{self.tiling},{self.teams}t{self.stages}s" if self.stages else str(self.tiling)
 
 
-def propose_forward(card: Card, rows: int, width: int, itemsize: int) -> list[Plan]:
-    plans = []
-    for tiling in register_tilings(card, rows, width, itemsize):
-        sweeps = [Sweep(tiling, ceil_div(rows, tiling.block_rows))]
-        if tiling.packs == 8 and tiling.block_rows == 1 and tiling.threads <= 640:
-            sweeps.append(Sweep(tiling, _teams(card, tiling, itemsize, 640 // tiling.threads)))
-        plans += [plan_of(tiling, sweep) for sweep in dict.fromkeys(sweeps)]
+def propose_forward(
+    card: Card, rows: int, width: int, itemsize: int, operands: int, fp32_parameters: bool
+) -> list[Plan]:
+    """`operands` counts the tensors of the input's size to read."""
+    tilings = dict.fromkeys(
+        # Rows that take a barrier cannot share a block: one of them may need a second pass.
+        tiling._replace(block_threads=tiling.threads) if tiling.threads > WARP else tiling
+        for tiling in register_tilings(card, rows, width, itemsize)
+        if tiling.packs <= 4 or not fp32_parameters
+    )
+    plans = [plan_of(tiling, Sweep(tiling, ceil_div(rows, tiling.block_rows))) for tiling in tilings]
+    for tiling, stages in product(tilings, (1, 2, 3)):
+        if tiling.packs >= 4 and tiling.exchange != Exchange.WORKSPACE:
+            shared_bytes = stages * operands * tiling.block_threads * tiling.packs * PACK_BYTES
+            if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes):
+                plans.append(plan_of(tiling, sweep, 0, shared_bytes))
     return plans
 
 
@@ -59,11 +70,7 @@ def propose_backward(
     plans = []
     for tiling, stages in product(dict.fromkeys(tilings), (2, 3)):
         shared_bytes = _shared_bytes(tiling, itemsize, operands, stages)
-        block_bytes = shared_bytes + _RESERVED_SHARED_BYTES + _DRIVER_SHARED_BYTES
-        fitting = (card.shared_bytes + _DRIVER_SHARED_BYTES) // block_bytes
-        resident = min(_RESIDENT_THREADS // tiling.block_threads, fitting)
-        if resident:
-            sweep = Sweep(tiling, _teams(card, tiling, itemsize, resident), stages)
+        if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes):
             partials = sums * sweep.teams * width * _FLOAT_BYTES
             plans.append(plan_of(tiling, sweep, partials, shared_bytes))
     return sorted(plans, key=lambda plan: _rank(plan.config))
@@ -76,17 +83,26 @@ def _shared_bytes(tiling: Tiling, itemsize: int, operands: int, stages: int) -> 
     return tiling.block_threads * elements * (stages * operands * itemsize + weight_bytes)
 
 
-def _teams(card: Card, tiling: Tiling, itemsize: int, resident: int) -> int:
-    """As many as run at once, with `resident` blocks on each multiprocessor."""
+def _sweep(
+    card: Card, tiling: Tiling, itemsize: int, stages: int, shared_bytes: int
+) -> Sweep | None:
+    """With as many teams as run at once, if a block fits at all."""
+    block_bytes = shared_bytes + _RESERVED_SHARED_BYTES + _DRIVER_SHARED_BYTES
+    fitting = (card.shared_bytes + _DRIVER_SHARED_BYTES) // block_bytes
+    resident = min(_RESIDENT_THREADS // tiling.block_threads, fitting)
+    if resident == 0:
+        return None
     if tiling.exchange == Exchange.CLUSTER:
         teams = resident * card.clusters(tiling.parts)
     else:
         teams = resident * card.multiprocessors // tiling.parts
     # A thread keeps its columns only if all its rows start equally far from a pack's boundary.
     period = PACK_BYTES // gcd(PACK_BYTES, tiling.block_rows * tiling.width * itemsize)
-    return min(max(teams // period, 1) * period, ceil_div(tiling.rows, tiling.block_rows))
+    needed = ceil_div(tiling.rows, tiling.block_rows)
+    teams = min(max(teams // period, 1) * period, needed)
+    return Sweep(tiling, teams, ceil_div(needed, teams), stages)
 
 
 def _rank(sweep: Sweep) -> tuple[Any, ...]:
     tiling = sweep.tiling
-    return tiling.exchange, tiling.parts, tiling.packs, sweep.teams, sweep.stages
+    return tiling.exchange, tiling.parts, -tiling.packs, abs(tiling.block_threads - 256), sweep.stages

@@ -14,10 +14,6 @@ from tests.reduction import norm_cases
 NORMS = ["layer_norm", "rms_norm"]
 
 
-def check(name, call):
-    return Trial(Case(name, None, getattr(hpc_ops, name), getattr(F, name)), call).check()
-
-
 def each_plan(function, *args):
     if not args[0].is_cuda:
         return [function(*args)]
@@ -95,9 +91,10 @@ def test_constant_rows_give_the_bias(width, device):
 def test_a_bad_value_stays_in_its_row(name, value, device):
     x = torch.randn(5, 37, device=device, dtype=torch.bfloat16)
     x[1, -1] = x[3, 0] = value
-    result = check(name, Call(x.requires_grad_(), (37,), eps=1e-5)).values
-    assert result["output 0"][::2].isfinite().all()
-    assert result["gradient of 0"][::2].isfinite().all()
+    result = getattr(hpc_ops, name)(x.requires_grad_(), (37,))
+    (gradient,) = torch.autograd.grad(result, x, torch.ones_like(x))
+    for values in (result, gradient):
+        assert values.isfinite().all(1).tolist() == [True, False, True, False, True]
 
 
 @pytest.mark.parametrize("shape", [(0, 16), (3, 0)])

@@ -1,0 +1,64 @@
+// The rows that a persistent block has on their way in.
+#pragma once
+
+#include "device/pack.cuh"
+#include "reduction/norm.h"
+
+namespace hpc {
+
+// Shared memory as [stage][operand][slot][thread]. A thread reads only what it copied itself, so
+// the ring needs no barrier.
+template <class T, int kPacks>
+class RowRing {
+ public:
+  __device__ __forceinline__ RowRing(void* memory, int stages, int operands)
+      : own_(static_cast<Pack<T>*>(memory) + threadIdx.x),
+        stages_(stages),
+        stage_packs_(operands * kPacks * blockDim.x) {}
+
+  // Starts to copy the share's columns of a row into the current stage.
+  template <class Share>
+  __device__ __forceinline__ void copy(int operand, const Share& share, const Rows& tensor,
+                                       int64_t row) {
+    const T* source = share.part_of(tensor, row);
+#pragma unroll
+    for (int slot = 0; slot < kPacks; ++slot) {
+      const unsigned destination = __cvta_generic_to_shared(&at(operand, slot));
+      if (share.covers(slot)) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination),
+                     "l"(source + share.offset(slot))
+                     : "memory");
+      }
+    }
+  }
+
+  // Ends the copies into the current stage, even if there were none.
+  __device__ __forceinline__ void advance() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    stage_ += stage_packs_;
+    if (stage_ == stages_ * stage_packs_) stage_ = 0;
+  }
+
+  // Once every stage has been filled, waits for the current one.
+  __device__ __forceinline__ void await() const {
+    if (stages_ == 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+    if (stages_ == 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+    asm volatile("cp.async.wait_group %0;" ::"n"(kMaxStages - 1) : "memory");
+  }
+
+  __device__ __forceinline__ Pack<T>& at(int operand, int slot) const {
+    return own_[stage_ + (operand * kPacks + slot) * blockDim.x];
+  }
+
+  // The shared memory after the ring.
+  __device__ __forceinline__ void* end() const {
+    return own_ - threadIdx.x + stages_ * stage_packs_;
+  }
+
+ private:
+  Pack<T>* own_;
+  int stages_, stage_packs_;
+  int stage_ = 0;
+};
+
+}  // namespace hpc
