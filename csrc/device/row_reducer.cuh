@@ -120,7 +120,7 @@ class RowReducer {
     group_ = thread_quotient(threadIdx.x, tiling.threads);
     lanes_ = 1u << (32 - __clz(warps - 1));
     const unsigned warp = threadIdx.x % kWarpSize & (lanes_ - 1);
-    source_ = warp < warps ? group_ * warps + warp : -1;
+    source_ = warp < warps ? static_cast<int>(group_ * warps + warp) : -1;
 #if __CUDA_ARCH__ >= 900
     if (tiling.exchange == Exchange::kCluster) {
       if (threadIdx.x == 0) {

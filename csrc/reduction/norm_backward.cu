@@ -52,7 +52,7 @@ class Weights {
   }
 
   __device__ __forceinline__ Values operator[](int slot) const {
-    if constexpr (kInRegisters) return held_[slot];
+    if (kInRegisters) return held_[slot];
     Pack<float> quads[kQuads];
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) quads[quad] = at(slot, quad);
@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   float weight_sums[kPacks][kSize] = {}, bias_sums[kPacks][kSize] = {};
   for (int steps = static_cast<int>(params.sweep.steps); steps > 0; --steps) {
     ring.await();
-    Pack<T> held[2][kPacks];
+    Pack<T> held[2][kPacks] = {};
     if constexpr (kInRegisters) {
 #pragma unroll
       for (int slot = 0; slot < kPacks; ++slot) {
