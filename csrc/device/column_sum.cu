@@ -29,9 +29,6 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t rows = column < sum.columns ? sum.rows : 0, step = groups * sum.columns;
   int64_t row = threadIdx.x >> log_lanes;
   const float* source = sum.partials + row * sum.columns + column;
-  const auto plus = [](const Run& a, const Run& b) {
-    return Run::from([&](int i) { return a[i] + b[i]; });
-  };
   await_prior_kernels();
 
   Run total{};
@@ -43,8 +40,8 @@ __global__ void __launch_bounds__(kThreads)
       value = row < rows ? Run::load(source) : Run{};
       row += groups, source += step;
     }
-    for (const Run& value : values) batch = plus(batch, value);
-    total = plus(total, batch);
+    for (const Run& value : values) batch = batch + value;
+    total = total + batch;
   }
   for (int distance = lanes; distance < kWarpSize; distance *= 2) {
     total = Run::from([&](int i) { return total[i] + __shfl_xor_sync(kFullWarp, total[i], distance); });
@@ -56,7 +53,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int other = 1; other < kWarps; ++other) {
     const int thread = threadIdx.x + other * max(lanes, kWarpSize);
-    if (thread < kThreads) total = plus(total, totals[thread]);
+    if (thread < kThreads) total = total + totals[thread];
   }
   const auto write = [&]<class T>(T* out) {
 #pragma unroll

@@ -11,11 +11,11 @@
 
 namespace hpc {
 
-// For data that is read once: L1 stays free for what every row needs.
+// One 16-byte load that stays where it is written. Cache hints measure slower than none.
 template <class T>
 __device__ __forceinline__ Pack<T> load_streaming(const T* address) {
   uint4 bits;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
                : "l"(address));
   return bits_as<Pack<T>>(bits);

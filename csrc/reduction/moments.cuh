@@ -32,13 +32,16 @@ struct Moments {
 };
 
 // Maps an element of a row to its value at zero mean and unit variance.
+template <class T>
 struct Standardizer {
   float pivot, excess, scale;  // The mean is pivot + excess.
 
   __device__ __forceinline__ Standardizer(const Moments& row, float per_column, float eps)
       : pivot(row.pivot), excess(row.sum * per_column) {
     const float variance = row.squares * per_column - excess * excess;
-    scale = rsqrtf((variance < 0 ? 0 : variance) + eps);  // fmaxf would drop a NaN.
+    const float spread = (variance < 0 ? 0 : variance) + eps;  // fmaxf would drop a NaN.
+    // The gradient has the cube of the scale, where fp32 would show the fast root's error.
+    scale = sizeof(T) == 4 ? __frsqrt_rn(spread) : rsqrtf(spread);
   }
 
   __device__ __forceinline__ float operator()(float x) const {

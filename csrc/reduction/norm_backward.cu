@@ -74,9 +74,10 @@ class Weights {
 template <class T, int kPacks, bool kRagged>
 __device__ __forceinline__ void write_partials(const RowShare<T, kPacks, kRagged>& share,
                                                const RowTiling& tiling,
-                                               const float (&sums)[kPacks][kPackSize<T>],
+                                               const Pack<float, kPackSize<T>> (&sums)[kPacks],
                                                float* scratch, float* partials) {
-  constexpr int kSize = kPackSize<T>, kRun = kRagged ? 1 : 4;
+  constexpr int kSize = kPackSize<T>, kRun = kRagged ? 1 : 4, kBatch = 8;
+  using Run = Pack<float, kRun>;
   const unsigned threads = tiling.threads, groups = thread_quotient(blockDim.x, threads);
   const unsigned team = tiling.parts == 1 ? blockIdx.x : blockIdx.x / tiling.parts, pitch = threads * kPacks * kSize;
   // Each row of `scratch` starts at the pack that holds the part's first column.
@@ -84,22 +85,32 @@ __device__ __forceinline__ void write_partials(const RowShare<T, kPacks, kRagged
     const unsigned elements_before = (team * groups + group) * static_cast<unsigned>(tiling.width);
     return scratch + group * pitch + (kRagged ? elements_before % kSize : 0);
   };
+  partials += team * tiling.width + share.start;
+  if (!kRagged && groups == 1) {
+#pragma unroll
+    for (int slot = 0; slot < kPacks; ++slot) {
+      if (share.covers(slot)) sums[slot].store(partials + share.offset(slot));
+    }
+    return;
+  }
   __syncthreads();
   float* own = origin(thread_quotient(threadIdx.x, threads));
 #pragma unroll
   for (int slot = 0; slot < kPacks; ++slot) {
-    if (!share.covers(slot)) continue;
-    Pack<float, kSize>::from([&](int i) { return sums[slot][i]; }).store(own + share.offset(slot));
+    if (share.covers(slot)) sums[slot].store(own + share.offset(slot));
   }
   __syncthreads();
-  partials += team * tiling.width + share.start;
 #pragma unroll 1
   for (int offset = threadIdx.x * kRun; offset < share.count; offset += blockDim.x * kRun) {
-    Pack<float, kRun> total{};
-#pragma unroll 4
-    for (unsigned group = 0; group < groups; ++group) {
-      const auto run = Pack<float, kRun>::load(origin(group) + offset);
-      total = Pack<float, kRun>::from([&](int i) { return total[i] + run[i]; });
+    Run total{};
+#pragma unroll 1
+    for (unsigned first = 0; first < groups; first += kBatch) {
+      Run batch{};
+#pragma unroll
+      for (unsigned group = first; group < first + kBatch; ++group) {
+        if (group < groups) batch = batch + Run::load(origin(group) + offset);
+      }
+      total = total + batch;
     }
     total.store(partials + offset);
   }
@@ -157,7 +168,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     load_weights.template operator()<T>();
   }
 
-  float weight_sums[kPacks][kSize] = {}, bias_sums[kPacks][kSize] = {};
+  Pack<float, kSize> weight_sums[kPacks] = {}, bias_sums[kPacks] = {};
   for (int steps = static_cast<int>(params.sweep.steps); steps > 0; --steps) {
     ring.await();
     Pack<T> held[2][kPacks] = {};
@@ -198,7 +209,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     });
 
     if (!reducer.only_measures()) {
-      const Standardizer standardize(row.x, per_column, params.eps);
+      const Standardizer<T> standardize(row.x, per_column, params.eps);
       const float scale = standardize.scale, mean_product = row.weighted * per_column;
       const float slope = (row.cross - standardize.excess * row.weighted) * per_column * scale;
       T* grad_x = share.part_of(params.grad_x, tiling);
@@ -210,8 +221,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         for (int i = 0; i < kSize; ++i) {
           const float standard = kCentered ? standardize(x[i]) : x[i] * scale;
           const float product = __fmul_rn(weight[i], grad[i]);
-          weight_sums[slot][i] += grad[i] * standard;
-          bias_sums[slot][i] += grad[i];
+          weight_sums[slot].words[i] += grad[i] * standard;
+          bias_sums[slot].words[i] += grad[i];
           result[i] = ((kCentered ? product - mean_product : product) - standard * slope) * scale;
         }
         if (params.grad_total.data) {
@@ -238,7 +249,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 void norm_backward(const Context& context, const NormBackwardParams& params) {
   const auto& [tiling, teams, steps, stages] = params.sweep;
-  require(stages >= 2 && stages <= kMaxStages, "a ring that can hold the partial sums");
+  require(stages >= 1 && stages <= kMaxStages, "a ring of 1 to 3 stages");
   dispatch_float(params.dtype, [&]<class T>() {
     dispatch_value<2, 4>(tiling.packs, [&]<int kPacks>() {
       dispatch_value<false, true>(tiling.ragged, [&]<bool kRagged>() {

@@ -29,10 +29,6 @@ class RowNormalizer {
     bias_[slot] = load_parameter<W>(params_.bias, -0.0f, share, slot);
   }
 
-  __device__ __forceinline__ void add(int slot, const Pack<T>& residual) {
-    x[slot] = Pack<T>::from([&](int i) { return x[slot][i] + residual[i]; });
-  }
-
   __device__ __forceinline__ void store_total() {
     if (reducer_.only_measures()) return;
     T* total = share.part_of(params_.total, params_.sweep.tiling);
@@ -44,7 +40,7 @@ class RowNormalizer {
   __device__ __forceinline__ void normalize() {
     const Moments moments = reducer_.whole_row(share, [&] { return measure_part(); });
     if (reducer_.only_measures()) return;
-    const Standardizer standardize(moments, params_.per_column, params_.eps);
+    const Standardizer<T> standardize(moments, params_.per_column, params_.eps);
     T* out = share.part_of(params_.out, params_.sweep.tiling);
 #pragma unroll
     for (int slot = 0; slot < kPacks; ++slot) {
@@ -100,7 +96,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     norm_forward_kernel(const __grid_constant__ NormForwardParams params, RowMeeting meeting) {
   using Row = RowNormalizer<T, W, kPacks, kRagged>;
   // What fits beside the row in 64 registers.
-  constexpr int kFetched = std::min(kPacks, ((kRagged ? 32 : 40) - 4 * kPacks) / Row::kAffineRegisters);
+  constexpr int kFetched = std::min(kPacks, (kRagged || kPacks < 8 ? 32 - 4 * kPacks : 8) / Row::kAffineRegisters);
   constexpr int kAddends = kPacks == 8 ? 2 : kPacks;
   Row row(params, meeting);
   await_prior_kernels();
@@ -114,7 +110,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 #pragma unroll
       for (int i = 0; i < kAddends; ++i) addends[i] = row.share.load(source, first + i);
 #pragma unroll
-      for (int i = 0; i < kAddends; ++i) row.add(first + i, addends[i]);
+      for (int i = 0; i < kAddends; ++i) row.x[first + i] = row.x[first + i] + addends[i];
     }
     row.store_total();
   }
@@ -153,7 +149,7 @@ __global__ void __launch_bounds__(kMaxSweepingThreads, 1)
       row.x[slot] = ring.at(0, slot);
     }
     if (params.residual.data) {
-      row.share.for_each_pack([&](int slot) { row.add(slot, ring.at(1, slot)); });
+      row.share.for_each_pack([&](int slot) { row.x[slot] = row.x[slot] + ring.at(1, slot); });
       row.store_total();
     }
     refill(row.share.row + sweep.stages * stride);

@@ -25,7 +25,7 @@ class RowRing {
     for (int slot = 0; slot < kPacks; ++slot) {
       const unsigned destination = __cvta_generic_to_shared(&at(operand, slot));
       if (share.covers(slot)) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination),
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(destination),
                      "l"(source + share.offset(slot))
                      : "memory");
       }

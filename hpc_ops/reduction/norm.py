@@ -116,7 +116,7 @@ def _count_dims(op: str, input: Tensor, normalized_shape: Sequence[int]) -> int:
     dims = len(normalized_shape)
     if dims == 0:
         raise bad_argument(op, "normalized_shape", "have at least one dimension", "[]")
-    if input.shape[-dims:] != tuple(normalized_shape):
+    if [*input.shape][-dims:] != [*normalized_shape]:
         # torch's RMSNorm alone has another type for an input of too few dimensions.
         error = ValueError if op == "rms_norm" and input.dim() < dims else RuntimeError
         expected = f"end in the normalized dimensions {list(normalized_shape)}"

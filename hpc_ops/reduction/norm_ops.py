@@ -29,14 +29,15 @@ def _check(
         check_dtype(op, "x", x, *FLOAT_DTYPES)
     if not 0 < dims <= len(shape):
         raise bad_argument(op, "dims", f"be from 1 to {len(shape)}", dims)
+    row = (shape[-1],) if dims == 1 else shape[-dims:]  # Slicing a Size is slow.
     if weight is not None:
-        check_shape(op, "weight", weight, shape[-dims:])
+        check_shape(op, "weight", weight, row)
         if weight.dtype != dtype:
             check_dtype(op, "weight", weight, dtype, torch.float32)
     if bias is not None:
         if not centered:
             raise bad_argument(op, "bias", "be None", "a tensor")
-        check_shape(op, "bias", bias, shape[-dims:])
+        check_shape(op, "bias", bias, row)
         check_dtype(op, "bias", bias, *(dtype, torch.float32) if weight is None else [weight.dtype])
 
 

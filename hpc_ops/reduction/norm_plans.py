@@ -53,7 +53,7 @@ def propose_forward(
             shared_bytes = stages * operands * tiling.block_threads * tiling.packs * PACK_BYTES
             if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes):
                 plans.append(plan_of(tiling, sweep, 0, shared_bytes))
-    return plans
+    return sorted(plans, key=lambda plan: _forward_rank(card, plan.config, itemsize))
 
 
 def propose_backward(
@@ -73,7 +73,7 @@ def propose_backward(
         if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes):
             partials = sums * sweep.teams * width * _FLOAT_BYTES
             plans.append(plan_of(tiling, sweep, partials, shared_bytes))
-    return sorted(plans, key=lambda plan: _rank(plan.config))
+    return sorted(plans, key=lambda plan: _backward_rank(plan.config, itemsize))
 
 
 def _shared_bytes(tiling: Tiling, itemsize: int, operands: int, stages: int) -> int:
@@ -103,6 +103,31 @@ def _sweep(
     return Sweep(tiling, teams, ceil_div(needed, teams), stages)
 
 
-def _rank(sweep: Sweep) -> tuple[Any, ...]:
+def _forward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     tiling = sweep.tiling
-    return tiling.exchange, tiling.parts, -tiling.packs, abs(tiling.block_threads - 256), sweep.stages
+    row_packs = ceil_div(tiling.width * itemsize, PACK_BYTES)
+    # Until the card is full, the time is one thread's latency.
+    small = tiling.rows * row_packs <= card.multiprocessors * 2048
+    packs = 2 if small or row_packs <= 8 else 4 if row_packs <= 1024 else 8
+    threads = 256 if tiling.parts > 1 and not small else 512
+    return (
+        tiling.exchange == Exchange.WORKSPACE,
+        tiling.threads > 512,
+        bool(sweep.stages) != (tiling.ragged and row_packs > 2048 and not small),
+        abs(tiling.packs - packs),
+        tiling.threads > threads,
+        tiling.parts,
+        sweep.stages,
+    )
+
+
+def _backward_rank(sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
+    tiling = sweep.tiling
+    packs = 2 if tiling.width * itemsize <= 512 * PACK_BYTES else 4
+    return (
+        tiling.exchange,
+        tiling.parts,
+        abs(tiling.packs - packs),
+        abs(tiling.block_threads - 256),
+        sweep.stages,
+    )
