@@ -21,6 +21,12 @@ __device__ __forceinline__ Pack<T> load_streaming(const T* address) {
   return bits_as<Pack<T>>(bits);
 }
 
+// Starts to copy a pack from global to shared memory.
+__device__ __forceinline__ void copy_async(void* destination, const void* source) {
+  const unsigned address = __cvta_generic_to_shared(destination);
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
+}
+
 // The compiler would otherwise fold a row's address into each slot's, in 64-bit arithmetic.
 template <class T>
 __device__ __forceinline__ T* computed_once(T* address) {

@@ -61,6 +61,8 @@ struct NormBackwardParams {
 };
 
 void norm_forward(const Context& context, const NormForwardParams& params);
+// For dense rows, with a thread for each.
+void norm_forward_staged(const Context& context, const NormForwardParams& params);
 void norm_backward(const Context& context, const NormBackwardParams& params);
 
 }  // namespace hpc

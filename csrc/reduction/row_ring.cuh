@@ -1,7 +1,7 @@
 // The rows that a persistent block has on their way in.
 #pragma once
 
-#include "device/pack.cuh"
+#include "device/row_share.cuh"
 #include "reduction/norm.h"
 
 namespace hpc {
@@ -23,12 +23,7 @@ class RowRing {
     const T* source = share.part_of(tensor, row);
 #pragma unroll
     for (int slot = 0; slot < kPacks; ++slot) {
-      const unsigned destination = __cvta_generic_to_shared(&at(operand, slot));
-      if (share.covers(slot)) {
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(destination),
-                     "l"(source + share.offset(slot))
-                     : "memory");
-      }
+      if (share.covers(slot)) copy_async(&at(operand, slot), source + share.offset(slot));
     }
   }
 

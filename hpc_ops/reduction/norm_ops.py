@@ -68,8 +68,11 @@ def _launch_forward(
     mixed = parameter is not None and parameter.dtype != dtype
     operands = 1 if residual is None else 2
     plan = planner(device, algorithm, count // width, width, dtype.itemsize, operands, mixed)
+    staged = plan.config.tiling.packs == 0
+    if staged:
+        x, residual = x.contiguous(), None if residual is None else residual.contiguous()
     launch(
-        "norm_forward",
+        "norm_forward_staged" if staged else "norm_forward",
         device,
         rows_in_phase(x, dims, width),
         (None, 0) if residual is None else rows_in_phase(residual, dims, width),

@@ -1,5 +1,6 @@
 """Plans for the norms."""
 
+from collections.abc import Iterator
 from itertools import product
 from math import gcd
 from typing import Any, NamedTuple
@@ -53,7 +54,19 @@ def propose_forward(
             shared_bytes = stages * operands * tiling.block_threads * tiling.packs * PACK_BYTES
             if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes):
                 plans.append(plan_of(tiling, sweep, 0, shared_bytes))
-    return sorted(plans, key=lambda plan: _forward_rank(card, plan.config, itemsize))
+    plans.sort(key=lambda plan: _forward_rank(card, plan.config, itemsize))
+    staged = list(_staged_plans(card, rows, width, itemsize, operands))
+    return staged + plans if rows >= 256 * card.multiprocessors else plans + staged
+
+
+def _staged_plans(card: Card, rows: int, width: int, itemsize: int, operands: int) -> Iterator[Plan]:
+    """A thread for each short, ragged row, which it holds in shared memory and in no packs."""
+    row_bytes = width * itemsize
+    for threads in (64, 128) if row_bytes % PACK_BYTES and row_bytes < 768 else ():
+        shared_bytes = operands * threads * row_bytes + 2 * width * _FLOAT_BYTES
+        if shared_bytes <= card.shared_bytes:
+            tiling = Tiling(rows, width, 1, width, 1, threads, 0, True, Exchange.NONE)
+            yield plan_of(tiling, Sweep(tiling, tiling.blocks), 0, shared_bytes)
 
 
 def propose_backward(
