@@ -44,7 +44,8 @@ __global__ void __launch_bounds__(kThreads)
     total = total + batch;
   }
   for (int distance = lanes; distance < kWarpSize; distance *= 2) {
-    total = Run::from([&](int i) { return total[i] + __shfl_xor_sync(kFullWarp, total[i], distance); });
+    total =
+        Run::from([&](int i) { return total[i] + __shfl_xor_sync(kFullWarp, total[i], distance); });
   }
   totals[threadIdx.x] = total;
   __syncthreads();
@@ -82,8 +83,9 @@ void column_sums(const Context& context, const ColumnSum& first, const ColumnSum
     const auto blocks_of = [&](const ColumnSum& sum) {
       return sum.out ? ceil_div(sum.columns, lanes * kRun) : 0;
     };
-    launch<column_sum_kernel<kRun>>(context, {blocks_of(first) + blocks_of(second), kThreads}, first, second,
-                                    static_cast<unsigned>(blocks_of(first)), std::countr_zero(lanes));
+    launch<column_sum_kernel<kRun>>(context, {blocks_of(first) + blocks_of(second), kThreads},
+                                    first, second, static_cast<unsigned>(blocks_of(first)),
+                                    std::countr_zero(lanes));
   });
 }
 

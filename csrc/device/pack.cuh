@@ -86,7 +86,8 @@ struct alignas(sizeof(T) * kSize < 16 ? sizeof(T) * kSize : 16) Pack {
 
 // In fp32, rounded once.
 template <class T, int kSize>
-__device__ __forceinline__ Pack<T, kSize> operator+(const Pack<T, kSize>& a, const Pack<T, kSize>& b) {
+__device__ __forceinline__ Pack<T, kSize> operator+(const Pack<T, kSize>& a,
+                                                    const Pack<T, kSize>& b) {
   return Pack<T, kSize>::from([&](int i) { return a[i] + b[i]; });
 }
 

@@ -154,7 +154,8 @@ class RowReducer {
     } else {
       __syncthreads();
     }
-    return merge_lanes(source_ < 0 ? Statistic::identity() : slots[source_].as<Statistic>(), lanes_);
+    return merge_lanes(source_ < 0 ? Statistic::identity() : slots[source_].as<Statistic>(),
+                       lanes_);
   }
 
   // The row's statistic. `measure()` gives this part's, and must call `within_part` to get it.

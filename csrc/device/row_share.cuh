@@ -24,7 +24,8 @@ __device__ __forceinline__ Pack<T> load_streaming(const T* address) {
 // Starts to copy a pack from global to shared memory.
 __device__ __forceinline__ void copy_async(void* destination, const void* source) {
   const unsigned address = __cvta_generic_to_shared(destination);
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(source)
+               : "memory");
 }
 
 // The compiler would otherwise fold a row's address into each slot's, in 64-bit arithmetic.

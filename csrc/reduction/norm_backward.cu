@@ -79,7 +79,8 @@ __device__ __forceinline__ void write_partials(const RowShare<T, kPacks, kRagged
   constexpr int kSize = kPackSize<T>, kRun = kRagged ? 1 : 4, kBatch = 8;
   using Run = Pack<float, kRun>;
   const unsigned threads = tiling.threads, groups = thread_quotient(blockDim.x, threads);
-  const unsigned team = tiling.parts == 1 ? blockIdx.x : blockIdx.x / tiling.parts, pitch = threads * kPacks * kSize;
+  const unsigned team = tiling.parts == 1 ? blockIdx.x : blockIdx.x / tiling.parts,
+                 pitch = threads * kPacks * kSize;
   // Each row of `scratch` starts at the pack that holds the part's first column.
   const auto origin = [&](unsigned group) {
     const unsigned elements_before = (team * groups + group) * static_cast<unsigned>(tiling.width);

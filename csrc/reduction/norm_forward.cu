@@ -21,7 +21,8 @@ class RowNormalizer {
   RowShare<T, kPacks, kRagged> share;
   Pack<T> x[kPacks];
 
-  __device__ __forceinline__ RowNormalizer(const NormForwardParams& params, const RowMeeting& meeting)
+  __device__ __forceinline__ RowNormalizer(const NormForwardParams& params,
+                                           const RowMeeting& meeting)
       : share(params.sweep.tiling), params_(params), reducer_(params.sweep.tiling, meeting) {}
 
   __device__ __forceinline__ void fetch_affine(int slot) {
@@ -49,8 +50,8 @@ class RowNormalizer {
         const Pack<T> pack = afresh(x[slot]);
         const auto weight = afresh(weight_[slot]), bias = afresh(bias_[slot]);
         share.store(out, slot, Pack<T>::from([&](int i) {
-          return fmaf(standardize(pack[i]), weight[i], bias[i]);
-        }));
+                      return fmaf(standardize(pack[i]), weight[i], bias[i]);
+                    }));
       }
       if (kFetched > 0 && slot + kFetched < kPacks) fetch_affine(slot + kFetched);
     }
@@ -96,7 +97,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     norm_forward_kernel(const __grid_constant__ NormForwardParams params, RowMeeting meeting) {
   using Row = RowNormalizer<T, W, kPacks, kRagged>;
   // What fits beside the row in 64 registers.
-  constexpr int kFetched = std::min(kPacks, (kRagged || kPacks < 8 ? 32 - 4 * kPacks : 8) / Row::kAffineRegisters);
+  constexpr int kFetched =
+      std::min(kPacks, (kRagged || kPacks < 8 ? 32 - 4 * kPacks : 8) / Row::kAffineRegisters);
   constexpr int kAddends = kPacks == 8 ? 2 : kPacks;
   Row row(params, meeting);
   await_prior_kernels();
@@ -162,7 +164,8 @@ template <class T, class W, bool kRagged>
 void launch_forward(const Context& context, const NormForwardParams& params) {
   const auto& [tiling, teams, steps, stages] = params.sweep;
   const auto start = [&]<auto kKernel>() {
-    launch_rows<kKernel, Moments>(context, tiling, teams, params.workspace, params, params.shared_bytes);
+    launch_rows<kKernel, Moments>(context, tiling, teams, params.workspace, params,
+                                  params.shared_bytes);
   };
   constexpr int kMostPacks = sizeof(W) == sizeof(T) ? 8 : 4;
   if (stages == 0) {

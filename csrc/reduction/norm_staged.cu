@@ -97,7 +97,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     const auto pairs = Pack<float, 2 * kCount>::load(&affine[column].x);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      row[column + i] = static_cast<T>(fmaf(standardize(values[i]), pairs[2 * i], pairs[2 * i + 1]));
+      row[column + i] =
+          static_cast<T>(fmaf(standardize(values[i]), pairs[2 * i], pairs[2 * i + 1]));
     }
   });
   __syncthreads();
@@ -109,7 +110,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 void norm_forward_staged(const Context& context, const NormForwardParams& params) {
   const RowTiling& tiling = params.sweep.tiling;
   dispatch_float(params.dtype, [&]<class T>() {
-    launch<norm_staged_kernel<T>>(context, {tiling.teams(), tiling.block_threads, params.shared_bytes}, params);
+    launch<norm_staged_kernel<T>>(
+        context, {tiling.teams(), tiling.block_threads, params.shared_bytes}, params);
   });
 }
 

@@ -33,7 +33,8 @@ __device__ __forceinline__ Pack<W> load_unaligned(const W* values, int offset, i
 // An absent parameter is `neutral` throughout.
 template <class W, class T, int kPacks, bool kRagged>
 __device__ __forceinline__ auto load_parameter(const void* parameter, float neutral,
-                                               const RowShare<T, kPacks, kRagged>& share, int slot) {
+                                               const RowShare<T, kPacks, kRagged>& share,
+                                               int slot) {
   constexpr int kSize = kPackSize<T>;
   const W* values = computed_once(static_cast<const W*>(parameter) + share.start);
   const bool present = parameter && share.covers(slot);

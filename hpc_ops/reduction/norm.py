@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hpc_ops.reduction import norm_ops, norm_reference
 from hpc_ops.reduction.tiling import ALGORITHMS
+from hpc_ops.runtime import config
 from hpc_ops.runtime.errors import bad_argument, check_shape
 from hpc_ops.runtime.routing import FLOAT_DTYPES, HALF_DTYPES, Unsupported, public, widening_of
 
@@ -15,6 +16,7 @@ from hpc_ops.runtime.routing import FLOAT_DTYPES, HALF_DTYPES, Unsupported, publ
 _DEFAULT_RMS_EPS = torch.finfo(torch.float32).eps
 _LAYER_NORM_AUTOCAST = widening_of("layer_norm")
 _RMS_NORM_AUTOCAST = widening_of("rms_norm")
+_FUSED_CASTS = Unsupported("the compiler fuses autocast's casts into its own norm")
 
 
 @public(norm_reference.layer_norm, algorithms=ALGORITHMS, autocast=_LAYER_NORM_AUTOCAST)
@@ -26,9 +28,11 @@ def layer_norm(
     eps: float = 1e-5,
     *,
     algorithm: str | None = None,
-) -> Tensor:
+) -> Tensor | Unsupported:
     """`torch.nn.functional.layer_norm`. With a 16-bit input, `weight` and `bias` may be fp32."""
     dims = _count_dims("layer_norm", input, normalized_shape)
+    if _is_left_to_compiler(input.dtype, algorithm):
+        return _FUSED_CASTS
     return norm_ops.layer_norm(input, weight, bias, dims, eps, algorithm)
 
 
@@ -43,6 +47,8 @@ def rms_norm(
 ) -> Tensor | Unsupported:
     """`torch.nn.functional.rms_norm`. The result has the input's dtype, whatever the weight's."""
     dims = _count_dims("rms_norm", input, normalized_shape)
+    if _is_left_to_compiler(input.dtype, algorithm):
+        return _FUSED_CASTS
     if weight is not None and weight.dtype != input.dtype:
         if weight.dtype not in FLOAT_DTYPES:
             return Unsupported(f"there is no kernel for a weight of {weight.dtype}")
@@ -60,7 +66,7 @@ def add_layer_norm(
     eps: float = 1e-5,
     *,
     algorithm: str | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor] | Unsupported:
     """Returns `(layer_norm(x + residual), x + residual)`, from one kernel.
 
     `residual` has the shape of `x`. The norm is over the dimensions of `weight` or `bias`, or
@@ -72,6 +78,8 @@ def add_layer_norm(
         check_shape("add_layer_norm", "residual", residual, x.shape)
         total = x + residual
         return layer_norm(total, shape, weight, bias, eps, algorithm=algorithm), total
+    if _is_left_to_compiler(x.dtype, algorithm):
+        return _FUSED_CASTS
     return norm_ops.add_layer_norm(x, residual, weight, bias, dims, eps, algorithm)
 
 
@@ -83,7 +91,7 @@ def add_rms_norm(
     eps: float | None = None,
     *,
     algorithm: str | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor] | Unsupported:
     """Returns `(rms_norm(x + residual), x + residual)`, from one kernel.
 
     `residual` has the shape of `x`. The norm is over the dimensions of `weight`, or over the last
@@ -98,8 +106,21 @@ def add_rms_norm(
         check_shape("add_rms_norm", "residual", residual, x.shape)
         total = x + residual
         return rms_norm(total, shape, weight, eps, algorithm=algorithm), total
+    if _is_left_to_compiler(x.dtype, algorithm):
+        return _FUSED_CASTS
     eps = _DEFAULT_RMS_EPS if eps is None else eps
     return norm_ops.add_rms_norm(x, residual, weight, None, dims, eps, algorithm)
+
+
+def _is_left_to_compiler(dtype: torch.dtype, algorithm: str | None) -> bool:
+    """Under autocast, casts surround an fp32 norm. Left outside a kernel, they double the bytes."""
+    return (
+        dtype == torch.float32
+        and torch.is_autocast_enabled("cuda")
+        and torch.compiler.is_compiling()
+        and algorithm is None
+        and not config.current.strict
+    )
 
 
 def _autocast_widens(*tensors: Tensor | None) -> bool:

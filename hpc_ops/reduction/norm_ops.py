@@ -112,8 +112,8 @@ def _backward_outputs(
     shape = x.shape[-dims:]
     return (
         dense_like(x),
-        None if weight_dtype is None else x.new_empty(shape, dtype=weight_dtype),
-        None if bias_dtype is None else x.new_empty(shape, dtype=bias_dtype),
+        None if weight_dtype is None else x.new_empty(size=shape, dtype=weight_dtype),
+        None if bias_dtype is None else x.new_empty(size=shape, dtype=bias_dtype),
     )
 
 

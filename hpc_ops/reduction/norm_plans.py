@@ -48,7 +48,9 @@ def propose_forward(
         for tiling in register_tilings(card, rows, width, itemsize)
         if tiling.packs <= 4 or not fp32_parameters
     )
-    plans = [plan_of(tiling, Sweep(tiling, ceil_div(rows, tiling.block_rows))) for tiling in tilings]
+    plans = [
+        plan_of(tiling, Sweep(tiling, ceil_div(rows, tiling.block_rows))) for tiling in tilings
+    ]
     for tiling, stages in product(tilings, (1, 2, 3)):
         if tiling.packs >= 4 and tiling.exchange != Exchange.WORKSPACE:
             shared_bytes = stages * operands * tiling.block_threads * tiling.packs * PACK_BYTES
@@ -59,7 +61,9 @@ def propose_forward(
     return staged + plans if rows >= 256 * card.multiprocessors else plans + staged
 
 
-def _staged_plans(card: Card, rows: int, width: int, itemsize: int, operands: int) -> Iterator[Plan]:
+def _staged_plans(
+    card: Card, rows: int, width: int, itemsize: int, operands: int
+) -> Iterator[Plan]:
     """A thread for each short, ragged row, which it holds in shared memory and in no packs."""
     row_bytes = width * itemsize
     for threads in (64, 128) if row_bytes % PACK_BYTES and row_bytes < 768 else ():

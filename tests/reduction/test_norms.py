@@ -143,6 +143,18 @@ def test_second_derivative(name, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("strict", [False, True])
+def test_compiled_autocast_leaves_fp32_norms_to_the_compiler(strict, device):
+    stream, update = torch.randn(2, 6, 96, device=device)
+    torch.compiler.reset()
+    compiled = torch.compile(hpc_ops.add_layer_norm, backend="eager", fullgraph=True)
+    with hpc_ops.settings(strict=strict), hpc_ops.explain() as calls, torch.autocast(device):
+        result, total = compiled(update.half(), stream)
+    assert len(calls) == strict
+    torch.testing.assert_close(result, F.layer_norm(total, (96,)))
+
+
+@pytest.mark.gpu
 def test_rows_beyond_32_bit_offsets(device):
     storage = torch.empty((1 << 31) + 256, device=device, dtype=torch.bfloat16)
     x = storage.as_strided((3, 256), (1 << 30, 1)).normal_().requires_grad_()
