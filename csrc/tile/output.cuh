@@ -16,23 +16,33 @@ struct OutputPlace {
                                                    int column) {
     return {(int64_t{batch} * size.m + row) * size.n + column, size.m - row, size.n - column};
   }
+
+  __device__ __forceinline__ OutputPlace moved(int width, int rows, int columns) const {
+    return {offset + int64_t{width} * rows + columns, rows_left - rows, columns_left - columns};
+  }
 };
 
 // The packs lie one below another, kRowStep rows apart.
 template <int kRowStep, class T, int kPacks>
 __device__ __forceinline__ void store_packs(void* matrix, int width, const OutputPlace& place,
                                             const Pack<T> (&packs)[kPacks]) {
+  T* first = static_cast<T*>(matrix) + place.offset;
+  if (width % kPackSize<T> == 0) {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      if (i * kRowStep < place.rows_left && place.columns_left > 0) {
+        packs[i].store(first + int64_t{width} * (i * kRowStep));
+      }
+    }
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    if (i * kRowStep >= place.rows_left || place.columns_left <= 0) break;
-    T* address = static_cast<T*>(matrix) + place.offset + int64_t{width} * (i * kRowStep);
-    if (width % kPackSize<T> == 0) {
-      packs[i].store(address);
-    } else {
 #pragma unroll
-      for (int j = 0; j < kPackSize<T>; ++j) {
-        const uint16_t bits = packs[i].words[j / 2] >> (j % 2 * 16);
-        if (j < place.columns_left) address[j] = bits_as<T>(bits);
+    for (int j = 0; j < kPackSize<T>; ++j) {
+      const uint16_t bits = packs[i].words[j / 2] >> (j % 2 * 16);
+      if (i * kRowStep < place.rows_left && j < place.columns_left) {
+        first[int64_t{width} * (i * kRowStep) + j] = bits_as<T>(bits);
       }
     }
   }

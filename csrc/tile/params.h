@@ -19,7 +19,6 @@ struct Tiling {
   int band;           // The rows of patches that are walked together, column by column.
   int split_patches;  // The last patches are each cut along K...
   int splits;         // ...into this many parts, none of them empty.
-  int prefetched;     // The stages fetched into L2 while the previous kernel still runs.
 };
 
 // out = activation(alpha * sum + bias + beta * residual). All but `out` may be absent.

@@ -7,54 +7,69 @@
 
 namespace hpc {
 
-constexpr int kSplitSumThreads = 128;
+constexpr int kSplitSumThreads = 64;
+// A thread's sums: eight columns of two rows that lie eight apart.
+constexpr int kThreadSums = 16;
 
-// `partials` holds row-major fp32 tiles, indexed by Work::partial.
+// `partials` holds fp32 tiles, indexed by Work::partial. A tile is laid out as the tensor cores hold
+// it, which stores fastest: [16 rows][8 columns][lane][4 values].
 template <class T>
 __global__ void __launch_bounds__(kSplitSumThreads)
     split_sum_kernel(const float* partials, const __grid_constant__ Scheduler scheduler,
                      ProductSize size, const __grid_constant__ Epilogue epilogue) {
-  constexpr int kWidth = kPackSize<T>;
   const Tiling& tiling = scheduler.tiling();
-  const int tile_size = tiling.tile_m * tiling.tile_n;
-  const int element = (blockIdx.x * kSplitSumThreads + threadIdx.x) * kWidth;
-  const int tile = element / tile_size, in_tile = element % tile_size;
+  const int tile_size = tiling.tile_m * tiling.tile_n, groups = tiling.tile_n / 8;
+  const int thread = blockIdx.x * kSplitSumThreads + threadIdx.x;
+  const int tile = thread * kThreadSums / tile_size;
+  const int fragment = thread * kThreadSums % tile_size / (16 * 8);
   const Work work = scheduler.work(scheduler.first_split_unit() + scheduler.cluster_of(tile),
                                    scheduler.seat_of(tile));
-  const int row = work.row + in_tile / tiling.tile_n,
-            column = work.column + in_tile % tiling.tile_n;
+  const int row = work.row + fragment / groups * 16 + thread % 8;
+  const int column = work.column + fragment % groups * 8;
   const auto place = OutputPlace::at(size, work.batch, row, column);
   await_prior_kernels();
   if (place.rows_left <= 0 || place.columns_left <= 0) return;
 
-  float sums[kWidth] = {};
-  const int64_t split_stride = int64_t{tiling.split_patches} * scheduler.cluster_size() * tile_size;
-#pragma unroll 4
-  for (int split = 0; split < tiling.splits; ++split) {
-    const auto part = Pack<float, kWidth>::load(partials + split * split_stride + element);
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j) sums[j] += part[j];
-  }
   const auto* bias = static_cast<const T*>(epilogue.bias);
   const auto* residual = static_cast<const T*>(epilogue.residual.data);
   const MatrixLayout& layout = epilogue.residual.layout;
-  const int64_t residual_row = work.batch * layout.batch_stride + row * layout.stride;
-  Pack<T> packs[] = {Pack<T>::from([&](int j) {
-    float sum = epilogue.alpha * sums[j];
-    if (j < place.columns_left) {
-      if (residual) sum += epilogue.beta * static_cast<float>(residual[residual_row + column + j]);
-      if (bias) sum += static_cast<float>(bias[column + j]);
+  float addends[2][8] = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int64_t first = work.batch * layout.batch_stride + (row + 8 * half) * layout.stride;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const bool inside = 8 * half < place.rows_left && j < place.columns_left;
+      if (bias && inside) addends[half][j] = static_cast<float>(bias[column + j]);
+      if (residual && inside) {
+        addends[half][j] += epilogue.beta * static_cast<float>(residual[first + column + j]);
+      }
     }
-    return sum;
-  })};
-  activate_and_store<1>(epilogue, size.n, place, packs);
+  }
+  float sums[kThreadSums] = {};
+  const int64_t split_stride = int64_t{tiling.split_patches} * scheduler.cluster_size() * tile_size;
+#pragma unroll 4
+  for (int split = 0; split < tiling.splits; ++split) {
+    const auto part =
+        Pack<float, kThreadSums>::load(partials + split * split_stride + thread * kThreadSums);
+#pragma unroll
+    for (int j = 0; j < kThreadSums; ++j) sums[j] += part[j];
+  }
+  Pack<T> packs[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    packs[half] = Pack<T>::from([&](int j) {
+      return fmaf(epilogue.alpha, sums[j / 2 * 4 + 2 * half + j % 2], addends[half][j]);
+    });
+  }
+  activate_and_store<8>(epilogue, size.n, place, packs);
 }
 
 template <class T>
 void sum_splits(const Context& context, const float* partials, const Scheduler& scheduler,
                 const ProductSize& size, const Epilogue& epilogue) {
   const Tiling& tiling = scheduler.tiling();
-  const int tile_blocks = tiling.tile_m * tiling.tile_n / (kSplitSumThreads * kPackSize<T>);
+  const int tile_blocks = tiling.tile_m * tiling.tile_n / (kSplitSumThreads * kThreadSums);
   const int blocks = tiling.split_patches * scheduler.cluster_size() * tile_blocks;
   launch<split_sum_kernel<T>>(context, {blocks, kSplitSumThreads}, partials, scheduler, size,
                               epilogue);

@@ -28,7 +28,6 @@ class Tiling(NamedTuple):
     band: int
     split_patches: int
     splits: int
-    prefetched: int
 
     def __str__(self) -> str:
         split = f"/split{self.splits}" if self.split_patches else ""
@@ -72,7 +71,7 @@ def _timed_tilings(
             for split_patches, splits in _splittings(tiles, resident, k_blocks):
                 clusters = min(resident, tiles + split_patches * (splits - 1))
                 shape = tile_m, tile_n, cluster_m, cluster_n
-                tiling = Tiling(*shape, stages, clusters, band, split_patches, splits, stages)
+                tiling = Tiling(*shape, stages, clusters, band, split_patches, splits)
                 yield _microseconds(tiling, tiles, k_blocks), tiling
 
 

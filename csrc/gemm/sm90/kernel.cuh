@@ -1,5 +1,5 @@
-// The persistent, warp-specialised kernel: one thread feeds a pipeline through the copy engine,
-// and one or two warpgroups multiply 64 rows of the tile each.
+// The persistent, warp-specialised kernel: two threads feed a pipeline through the copy engine, one
+// for each factor, and one or two warpgroups multiply 64 rows of the tile each.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -23,17 +23,25 @@ struct GemmArguments {
   float* partials;
 };
 
+#ifndef MODE
+#define MODE 0
+#endif
+constexpr int kProducers = 2;
+
 template <class T, int kTileM, int kTileN>
 struct GemmBlock {
+  using Sum = Accumulator<T, kTileN>;
   static constexpr int kConsumerWarps = kTileM / kWarpRows;
-  // A wide sum needs the producer's registers, which only a whole warpgroup can give up.
+  // A wide sum needs the producers' registers, which only a whole warpgroup can give up.
   static constexpr bool kTradesRegisters = kTileN > 128;
-  static constexpr int kThreads = (kConsumerWarps + (kTradesRegisters ? 4 : 1)) * kWarpSize;
+  static constexpr int kThreads = (kConsumerWarps + (kTradesRegisters ? 4 : kProducers)) * kWarpSize;
   static constexpr int kABytes = kTileM * kBoxBytes;
   static constexpr int kStageBytes = (kTileM + kTileN) * kBoxBytes;
   // The residual follows a tile's factors through the pipeline, in strips of 64 columns.
   static constexpr int kStrips = kTileN / kSquareSide;
   static constexpr int kStageStrips = kStageBytes / kABytes;
+  static constexpr bool kTakesTurns = kTileM == 128 && (MODE & 1);
+  static constexpr bool kAwaitsOwnStep = kTileM == 128 && (MODE & 2);
 
   // The stages follow it. hpc_ops/gemm/tilings.py knows the sizes.
   struct alignas(1024) Shared {
@@ -45,18 +53,16 @@ struct GemmBlock {
   Shared& shared;
   Pipeline pipeline;
   const Seat seat;
-  const int first_unit;
+  int unit;
 
   __device__ __forceinline__ char* stage() const {
     return reinterpret_cast<char*>(&shared + 1) + pipeline.stage() * kStageBytes;
   }
 
-  template <class Visit>
-  __device__ __forceinline__ void for_each_work(Visit visit) const {
-    const Scheduler& scheduler = arguments.scheduler;
-    for (int unit = first_unit; unit < scheduler.units(); unit += scheduler.tiling().clusters) {
-      visit(scheduler.work(unit, seat));
-    }
+  // Past the block's last work, it has no steps.
+  __device__ __forceinline__ Work next_work() {
+    unit += arguments.scheduler.tiling().clusters;
+    return unit < arguments.scheduler.units() ? arguments.scheduler.work(unit, seat) : Work{};
   }
 
   __device__ __forceinline__ bool has_residual(const Work& work) const {
@@ -67,6 +73,7 @@ struct GemmBlock {
   __device__ __forceinline__ Share a_share() const {
     const Tiling& tiling = arguments.scheduler.tiling();
     uint16_t receivers = 0;
+#pragma unroll 1
     for (int i = 0; i < tiling.cluster_n; ++i) receivers |= 1 << (i * tiling.cluster_m + seat.row);
     return {seat.column, receivers};
   }
@@ -76,79 +83,109 @@ struct GemmBlock {
     return {seat.row, static_cast<uint16_t>(((1 << rows) - 1) << (seat.column * rows))};
   }
 
-  __device__ __forceinline__ void prefetch() const {
-    const Work work = arguments.scheduler.work(first_unit, seat);
-    const int steps = min(work.steps, arguments.scheduler.tiling().prefetched);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const int k = (work.first_step + step) * kSquareSide;
-      arguments.a.prefetch<kTileM>(work.batch, work.row, k, {seat.column});
-      arguments.b.prefetch<kTileN>(work.batch, work.column, k, {seat.row});
-    }
-  }
-
+  template <bool kIsA>
   __device__ __forceinline__ void produce() {
-    const Share a = a_share(), b = b_share();
+    constexpr int kRows = kIsA ? kTileM : kTileN;
+    const TileSource& source = kIsA ? arguments.a : arguments.b;
+    const Share share = kIsA ? a_share() : b_share();
+    Work work = arguments.scheduler.work(unit, seat);
     await_prior_kernels();
-    for_each_work([&](const Work& work) {
+    do {
+      source.stream<kRows>(work.batch, kIsA ? work.row : work.column, share, [&](auto load) {
 #pragma unroll 1
-      for (int step = 0; step < work.steps; ++step, pipeline.advance()) {
-        const int k = (work.first_step + step) * kSquareSide;
-        uint64_t* full = pipeline.acquire(kStageBytes);
-        arguments.a.load<kTileM>(stage(), full, work.batch, work.row, k, a);
-        arguments.b.load<kTileN>(stage() + kABytes, full, work.batch, work.column, k, b);
-      }
-      if (has_residual(work)) produce_residual(work);
-    });
+        for (int step = 0; step < work.steps; ++step, pipeline.advance()) {
+          load(stage() + (kIsA ? 0 : kABytes), pipeline.acquire(kRows * kBoxBytes),
+               (work.first_step + step) * kSquareSide);
+        }
+      });
+      if (has_residual(work)) produce_residual(work, kIsA);
+      work = next_work();
+    } while (work.steps);
     pipeline.retire();
   }
 
-  __device__ __forceinline__ void produce_residual(const Work& work) {
+  // Both producers must arrive at every stage, though one of them loads it all.
+  __device__ __forceinline__ void produce_residual(const Work& work, bool loads) {
+    arguments.residual.stream<kTileM>(work.batch, work.row, {}, [&](auto load) {
 #pragma unroll 1
-    for (int first = 0; first < kStrips; first += kStageStrips, pipeline.advance()) {
-      const int strips = min(kStageStrips, kStrips - first);
-      uint64_t* full = pipeline.acquire(strips * kABytes);
+      for (int first = 0; first < kStrips; first += kStageStrips, pipeline.advance()) {
+        const int strips = loads ? min(kStageStrips, kStrips - first) : 0;
+        uint64_t* full = pipeline.acquire(strips * kABytes);
 #pragma unroll 1
-      for (int i = 0; i < strips; ++i) {
-        arguments.residual.load<kTileM>(stage() + i * kABytes, full, work.batch, work.row,
-                                        work.column + (first + i) * kSquareSide, {});
+        for (int i = 0; i < strips; ++i) {
+          load(stage() + i * kABytes, full, work.column + (first + i) * kSquareSide);
+        }
       }
-    }
+    });
   }
 
   __device__ __forceinline__ void consume(int warp) {
-    Accumulator<T, kTileN> sum;
+    Sum sum;
     WarpEpilogue<T, kTileN> epilogue(arguments.epilogue, arguments.size, shared.scratch[warp],
                                      warp);
-    await_prior_kernels();
-    for_each_work([&](const Work& work) {
-      if (work.partial < 0) epilogue.request_bias(work);
-#pragma unroll 1
-      for (int step = 0; step < work.steps; ++step) {
-        const uint32_t tiles = cute::cast_smem_ptr_to_uint(stage());
-        pipeline.await_full();
-        sum.multiply(tiles + warp / 4 * kSquareBytes, arguments.a.k_major(), tiles + kABytes,
-                     arguments.b.k_major(), step > 0);
+    const int warpgroup = warp / 4;
+    const TileAddress b = TileAddress::of(&shared + 1).offset(kABytes);
+    const TileAddress a = TileAddress::of(&shared + 1).offset(kSquareBytes, warpgroup);
+    const bool a_k_major = arguments.a.k_major(), b_k_major = arguments.b.k_major();
+    Work work = arguments.scheduler.work(unit, seat);
+    int step = 0;
+    const auto start_step = [&]<bool kAKMajor, bool kBKMajor>() {
+      const int stage = pipeline.stage();
+      pipeline.await_full();
+      if constexpr (kTakesTurns) cutlass::arch::NamedBarrier::sync(256, warpgroup);
+      sum.template multiply<kAKMajor, kBKMajor>(a.offset(kStageBytes, stage),
+                                                b.offset(kStageBytes, stage), step > 0);
+      if constexpr (kTakesTurns) cutlass::arch::NamedBarrier::arrive(256, warpgroup ^ 1);
+      if constexpr (!kAwaitsOwnStep) {
         sum.await_all_but_last();
-        if (step > 0) pipeline.release_previous();
-        pipeline.advance();
-        if (epilogue.is_pending()) epilogue.drain();
+        pipeline.release_previous(step > 0);
       }
-      epilogue.drain_all();
+      pipeline.advance();
+      ++step;
+    };
+    const auto end_step = [&] {
+      if constexpr (kAwaitsOwnStep) {
+        sum.await_all();
+        pipeline.release_previous();
+      }
+    };
+    if (kTakesTurns && warpgroup == 1) cutlass::arch::NamedBarrier::arrive(256, 0);
+    await_prior_kernels();
+    do {
+#pragma unroll 1
+      while (epilogue.is_pending()) {
+        const auto piece = epilogue.fetch();
+        const bool steps = step < work.steps;
+        if (steps) with_flags(a_k_major, b_k_major, start_step);
+        if ((MODE & 4) && steps) end_step();
+        epilogue.finish(piece);
+        if (!(MODE & 4) && steps) end_step();
+      }
+      epilogue.prepare(work);
+      const Work next = next_work();
+      with_flags(a_k_major, b_k_major, [&]<bool kAKMajor, bool kBKMajor>() {
+#pragma unroll 1
+        while (step < work.steps) {
+          start_step.template operator()<kAKMajor, kBKMajor>();
+          end_step();
+        }
+      });
       sum.await_all();
-      pipeline.release_previous();
+      if constexpr (!kAwaitsOwnStep) pipeline.release_previous();
       if (has_residual(work)) consume_residual(sum, epilogue);
       if (work.partial < 0) {
-        epilogue.capture(sum, work);
+        epilogue.capture(sum);
       } else {
         epilogue.store_partial(sum, work, arguments.partials + work.partial * (kTileM * kTileN));
       }
-    });
-    epilogue.drain_all();
+      work = next;
+      step = 0;
+    } while (work.steps);
+#pragma unroll 1
+    while (epilogue.is_pending()) epilogue.finish(epilogue.fetch());
   }
 
-  __device__ __forceinline__ void consume_residual(Accumulator<T, kTileN>& sum,
-                                                   WarpEpilogue<T, kTileN>& epilogue) {
+  __device__ __forceinline__ void consume_residual(Sum& sum, WarpEpilogue<T, kTileN>& epilogue) {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       if (strip % kStageStrips == 0) pipeline.await_full();
@@ -164,32 +201,31 @@ struct GemmBlock {
   }
 };
 
+// The grid has no more clusters than units of work.
 template <class T, int kTileM, int kTileN>
 __global__ void __launch_bounds__((GemmBlock<T, kTileM, kTileN>::kThreads), 1)
     gemm_kernel(const __grid_constant__ GemmArguments arguments) {
   using Block = GemmBlock<T, kTileM, kTileN>;
   extern __shared__ __align__(1024) char gemm_shared[];
-  auto& shared = *reinterpret_cast<typename Block::Shared*>(gemm_shared);
+  // A shuffled value is known to be the same in the whole warp, and is kept rather than redone.
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
+  const uint32_t base = __shfl_sync(kFullWarp, cute::cast_smem_ptr_to_uint(gemm_shared), 0);
+  auto& shared = *static_cast<typename Block::Shared*>(__cvta_shared_to_generic(base));
+  const int producer = warp - Block::kConsumerWarps;
+  if (producer == 0) arguments.a.prefetch_map();
+  if (producer == 1) arguments.b.prefetch_map();
   const Scheduler& scheduler = arguments.scheduler;
   Block block{arguments,
               shared,
               {shared.barriers, scheduler.tiling().stages, scheduler.cluster_size()},
               scheduler.seat_of(blockIdx.x),
               scheduler.cluster_of(blockIdx.x)};
-  // The shuffle tells the compiler that the whole warp takes one branch.
-  const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
-  if (warp == Block::kConsumerWarps && cute::elect_one_sync()) {
-    arguments.a.prefetch_map();
-    arguments.b.prefetch_map();
-  }
-  block.pipeline.initialize(Block::kConsumerWarps);
+  block.pipeline.initialize(warp, kProducers, Block::kConsumerWarps);
 
-  if (warp >= Block::kConsumerWarps) {
+  if (producer >= 0) {
     if constexpr (Block::kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == Block::kConsumerWarps && cute::elect_one_sync()) {
-      block.prefetch();
-      block.produce();
-    }
+    if (producer == 0 && cute::elect_one_sync()) block.template produce<true>();
+    if (producer == 1 && cute::elect_one_sync()) block.template produce<false>();
   } else {
     if constexpr (Block::kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
     block.consume(warp);
@@ -209,7 +245,7 @@ void launch_gemm(const Context& context, const GemmArguments& arguments) {
 template <class T>
 void gemm_in(const Context& context, const GemmParams& params) {
   const auto& [a, b, epilogue, partials, dtype, size, tiling] = params;
-  require(tiling.stages >= 2 && tiling.stages <= kMaxStages, "from 2 to 16 stages");
+  require(tiling.stages >= 2 && tiling.stages <= kMaxStages, "from 2 to 12 stages");
   const GemmArguments arguments{
       {a, size.batch, size.m, size.k, tiling.tile_m, tiling.cluster_n},
       {b, size.batch, size.n, size.k, tiling.tile_n, tiling.cluster_m},

@@ -1,6 +1,6 @@
 // An epilogue that hides behind the next tile's products. `capture` only rounds a finished sum
-// into half as many registers; `drain` then activates and stores 32 columns of it at a time, each
-// while the tensor cores work on one stage. A warp handles its own 16 rows, with no block barrier.
+// into half as many registers. Each later step drains a piece of 8 rows by 64 columns: `fetch`
+// before its products, and `finish` while they run. A warp handles its own 16 rows, alone.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -12,27 +12,33 @@
 namespace hpc::sm90 {
 
 constexpr int kWarpRows = 16;
-constexpr int kDrainColumns = 32;
+constexpr int kPieceRows = 8, kPieceColumns = 64;
 
 template <int kTileN>
 struct WarpScratch {
-  cute::uint128_t staged[kWarpRows * kDrainColumns / 8];
+  cute::uint128_t staged[kPieceRows * kPieceColumns / 8];
   cute::uint128_t bias[kTileN / 8];
 };
 
 template <class T, int kTileN>
 class WarpEpilogue {
   using Sum = Accumulator<T, kTileN>;
-  static constexpr int kDrains = kTileN / kDrainColumns;
+  static constexpr int kPieces = kWarpRows / kPieceRows * kTileN / kPieceColumns;
 
  public:
+  struct Piece {
+    Pack<T> packs[2];
+  };
+
   __device__ WarpEpilogue(const Epilogue& params, const ProductSize& size,
                           WarpScratch<kTileN>& scratch, int warp)
       : params_(params), size_(size), scratch_(scratch), first_row_(warp * kWarpRows) {}
 
-  // Before the tile's main loop, which hides the latency.
-  __device__ __forceinline__ void request_bias(const Work& work) {
-    if (!params_.bias || lane() >= kTileN / 8) return;
+  // Once the previous tile is drained, and early enough to hide the latency of the bias.
+  __device__ __forceinline__ void prepare(const Work& work) {
+    place_ = OutputPlace::at(size_, work.batch, work.row + first_row_ + lane() / 8,
+                             work.column + lane() % 8 * 8);
+    if (!params_.bias || work.partial >= 0 || lane() >= kTileN / 8) return;
     const int column = work.column + 8 * lane();
     const int bytes = sizeof(T) * min(max(size_.n - column, 0), 8);
     const T* source = static_cast<const T*>(params_.bias) + (bytes ? column : 0);
@@ -60,64 +66,53 @@ class WarpEpilogue {
     }
   }
 
-  // The previous tile must have been drained.
-  __device__ __forceinline__ void capture(const Sum& sum, const Work& work) {
+  __device__ __forceinline__ void capture(const Sum& sum) {
     const float scale = params_.residual.data ? 1.0f : params_.alpha;
     if (params_.bias) {
       asm volatile("cp.async.wait_all;" ::: "memory");
       __syncwarp();
-      round<true>(sum, scale);
+      round([&](float value, float bias) { return fmaf(scale, value, bias); }, sum);
+    } else if (scale != 1.0f) {
+      round([&](float value) { return scale * value; }, sum);
     } else {
-      round<false>(sum, scale);
+      round([](float value) { return value; }, sum);
     }
-    place_ = OutputPlace::at(size_, work.batch, work.row + first_row_ + lane() / 4,
-                             work.column + lane() % 4 * 8);
     drained_ = 0;
   }
 
-  __device__ __forceinline__ bool is_pending() const { return drained_ < kDrains; }
+  __device__ __forceinline__ bool is_pending() const { return drained_ < kPieces; }
 
-  __device__ __forceinline__ void drain() {
-    // Shared memory turns pairs of columns into packs of eight, and picks the registers, so that
-    // the code below it exists once.
+  // Shared memory turns pairs of columns into packs of eight, and picks the registers, so that the
+  // code of `finish` serves every piece.
+  __device__ __forceinline__ Piece fetch() {
+    __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kDrains; ++i) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        store_fragments_if(i == drained_, &rounded_[8 * i + 4 * half],
-                           staged(lane() % 16, 2 * half + lane() / 16));
-      }
+    for (int i = 0; i < 2 * kPieces; ++i) {
+      store_fragments_if(i / 2 == drained_, &rounded_[4 * i],
+                         staged(lane() % 8, i % 2 * 4 + lane() / 8));
     }
     __syncwarp();
-    Pack<T> packs[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      packs[i] = Pack<T>::load(reinterpret_cast<T*>(&staged(lane() / 4 + 8 * i, lane() % 4)));
-    }
-    __syncwarp();
-    activate_and_store<8>(params_, size_.n, place_, packs);
-    place_.offset += kDrainColumns;
-    place_.columns_left -= kDrainColumns;
+    const auto load = [&](int row) {
+      return Pack<T>::load(reinterpret_cast<T*>(&staged(row, lane() % 8)));
+    };
+    return {load(lane() / 8), load(lane() / 8 + 4)};
+  }
+
+  __device__ __forceinline__ void finish(Piece piece) {
+    const OutputPlace place =
+        place_.moved(size_.n, drained_ % 2 * kPieceRows, drained_ / 2 * kPieceColumns);
+    activate_and_store<4>(params_, size_.n, place, piece.packs);
     ++drained_;
   }
 
-  __device__ __forceinline__ void drain_all() {
-#pragma unroll 1
-    while (is_pending()) drain();
-  }
-
-  // For a part of a split sum, in place of `capture`. `tile` is row-major.
+  // For a part of a split sum, in place of `capture`.
   __device__ __forceinline__ void store_partial(const Sum& sum, const Work& work, float* tile) {
+    if (work.row + first_row_ + lane() / 4 >= size_.m) return;
+    auto* quads = reinterpret_cast<float4*>(tile + first_row_ * kTileN) + lane();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row_ + lane() / 4 + 8 * half;
-      if (work.row + row >= size_.m) break;
-      auto* pairs = reinterpret_cast<float2*>(tile + row * kTileN) + lane() % 4;
-#pragma unroll
-      for (int group = 0; group < kTileN / 8; ++group) {
-        const float* values = &sum.values[4 * group + 2 * half];
-        pairs[4 * group] = {values[0], values[1]};
-      }
+    for (int group = 0; group < kTileN / 8; ++group) {
+      const float* values = &sum.values[4 * group];
+      quads[group * kWarpSize] = {values[0], values[1], values[2], values[3]};
     }
   }
 
@@ -140,24 +135,30 @@ class WarpEpilogue {
         : "memory");
   }
 
-  // Swizzled, so that neither eight rows of a group nor two whole rows meet in a bank.
+  // Swizzled, so that the eight rows of a group do not meet in a bank.
   __device__ __forceinline__ cute::uint128_t& staged(int row, int group) {
-    return scratch_.staged[4 * row + (group ^ (row / 2 % 4))];
+    return scratch_.staged[8 * row + (group ^ row)];
   }
 
-  template <bool kBiased>
-  __device__ __forceinline__ void round(const Sum& sum, float scale) {
+  // `total` takes a sum and, if it wants it, the column's bias.
+  template <class Total>
+  __device__ __forceinline__ void round(Total total, const Sum& sum) {
+    constexpr bool kBiased = std::is_invocable_v<Total, float, float>;
+    uint32_t biases[4];
 #pragma unroll
-    for (int group = 0; group < kTileN / 8; group += 4) {
-      uint32_t biases[4] = {};
+    for (int group = 0; group < kTileN / 8; ++group) {
       // All eight rows of a fragment come from one address.
-      if constexpr (kBiased) load_fragments(scratch_.bias[group + lane() / 8], biases);
+      if (kBiased && group % 4 == 0) load_fragments(scratch_.bias[group + lane() / 8], biases);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float2 bias = kBiased ? unpack_pair<T>(biases[i / 2]) : float2{};
-        const float* values = &sum.values[4 * group + 2 * i];
-        rounded_[2 * group + i] =
-            pack_pair<T>(fmaf(scale, values[0], bias.x), fmaf(scale, values[1], bias.y));
+      for (int half = 0; half < 2; ++half) {
+        const float* values = &sum.values[4 * group + 2 * half];
+        uint32_t& pair = rounded_[8 * (group / 8 * 2 + half) + group % 8];
+        if constexpr (kBiased) {
+          const float2 bias = unpack_pair<T>(biases[group % 4]);
+          pair = pack_pair<T>(total(values[0], bias.x), total(values[1], bias.y));
+        } else {
+          pair = pack_pair<T>(total(values[0]), total(values[1]));
+        }
       }
     }
   }
@@ -166,9 +167,9 @@ class WarpEpilogue {
   const ProductSize& size_;
   WarpScratch<kTileN>& scratch_;
   const int first_row_;
-  uint32_t rounded_[Sum::kValues / 2];
+  uint32_t rounded_[Sum::kValues / 2];  // Piece by piece.
   OutputPlace place_;
-  int drained_ = kDrains;
+  int drained_ = kPieces;
 };
 
 }  // namespace hpc::sm90

@@ -14,6 +14,15 @@ namespace hpc::sm90 {
 constexpr int kSquareSide = 64;
 constexpr int kSquareBytes = kSquareSide * kBoxBytes;
 
+template <class Body>
+__device__ __forceinline__ void with_flags(bool first, bool second, Body body) {
+  if (first) {
+    second ? body.template operator()<true, true>() : body.template operator()<true, false>();
+  } else {
+    second ? body.template operator()<false, true>() : body.template operator()<false, false>();
+  }
+}
+
 // A block's part in loading a shared tile.
 struct Share {
   int slice;
@@ -36,41 +45,30 @@ class TileSource {
 
   __device__ __forceinline__ void prefetch_map() const { cute::prefetch_tma_descriptor(&map_); }
 
-  template <int kRows>
-  __device__ __forceinline__ void load(char* tile, uint64_t* barrier, int batch, int row, int k,
-                                       const Share& share) const {
+  // Calls `loop(load)`, where `load(tile, barrier, k)` fetches kRows rows from depth k. The branches
+  // stay outside the loop, because a lone thread pays about 20 cycles for each.
+  template <int kRows, class Loop>
+  __device__ __forceinline__ void stream(int batch, int row, const Share& share, Loop loop) const {
     constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    const int z = batched_ ? batch : 0;
-    for_each_box<kRows>(row, k, share, [&](int offset, int x, int y) {
-      if (multicast_) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map_, barrier, share.receivers, kHint,
-                                               tile + offset, x, y, z);
-      } else {
-        cute::SM90_TMA_LOAD_3D::copy(&map_, barrier, kHint, tile + offset, x, y, z);
-      }
-    });
-  }
-
-  // Safe before earlier kernels have finished: L2 is where their writes go too.
-  template <int kRows>
-  __device__ __forceinline__ void prefetch(int batch, int row, int k, const Share& share) const {
-    for_each_box<kRows>(row, k, share, [&](int, int x, int y) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map_, x, y, batched_ ? batch : 0);
+    const int z = batched_ ? batch : 0, line = share.slice * slice_lines_;
+    with_flags(k_major_, multicast_, [&]<bool kKMajor, bool kMulticast>() {
+      loop([&](char* tile, uint64_t* barrier, int k) {
+#pragma unroll
+        for (int box = 0; box < (kKMajor ? 1 : kRows / kSquareSide); ++box) {
+          char* target = tile + box * kSquareBytes + line * kBoxBytes;
+          const int x = kKMajor ? k : row + box * kSquareSide, y = (kKMajor ? row : k) + line;
+          if constexpr (kMulticast) {
+            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map_, barrier, share.receivers, kHint, target, x,
+                                                   y, z);
+          } else {
+            cute::SM90_TMA_LOAD_3D::copy(&map_, barrier, kHint, target, x, y, z);
+          }
+        }
+      });
     });
   }
 
  private:
-  template <int kRows, class Visit>
-  __device__ __forceinline__ void for_each_box(int row, int k, const Share& share,
-                                               Visit visit) const {
-    const int line = share.slice * slice_lines_;
-    if (k_major_) return visit(line * kBoxBytes, k, row + line);
-#pragma unroll
-    for (int square = 0; square < kRows / kSquareSide; ++square) {
-      visit(square * kSquareBytes + line * kBoxBytes, row + square * kSquareSide, k + line);
-    }
-  }
-
   CUtensorMap map_;
   int slice_lines_;
   bool k_major_, batched_, multicast_;

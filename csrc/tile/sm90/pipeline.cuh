@@ -10,7 +10,7 @@
 
 namespace hpc::sm90 {
 
-constexpr int kMaxStages = 16;
+constexpr int kMaxStages = 12;
 
 struct PipelineBarriers {
   uint64_t full[kMaxStages];
@@ -27,10 +27,13 @@ class Pipeline {
       : barriers_(barriers), stages_(stages), cluster_size_(cluster_size) {}
 
   // For every thread of the cluster, before any other use.
-  __device__ __forceinline__ void initialize(int consumer_warps) {
-    if (threadIdx.x < stages_) {
-      Barrier::init(&barriers_.full[threadIdx.x], 1);
-      Barrier::init(&barriers_.empty[threadIdx.x], consumer_warps * cluster_size_);
+  __device__ __forceinline__ void initialize(int warp, int producers, int consumer_warps) {
+    // Barriers are set up one at a time, even by a whole warp, so two warps share the work.
+    if (warp < 2 && cute::elect_one_sync()) {
+      uint64_t* barriers = warp ? barriers_.empty : barriers_.full;
+      const int arrivals = warp ? consumer_warps * cluster_size_ : producers;
+#pragma unroll
+      for (int i = 0; i < kMaxStages; ++i) Barrier::init(&barriers[i], arrivals);
       cutlass::arch::fence_barrier_init();
     }
     __syncthreads();
@@ -43,6 +46,7 @@ class Pipeline {
   __device__ __forceinline__ int stage() const { return stage_; }
 
   __device__ __forceinline__ void advance() {
+    previous_ = stage_;
     if (++stage_ == stages_) {
       stage_ = 0;
       phase_ ^= 1;
@@ -59,6 +63,7 @@ class Pipeline {
   // Producer: keeps the block alive until its neighbours have stopped signalling it.
   __device__ __forceinline__ void retire() {
     if (cluster_size_ == 1) return;
+#pragma unroll 1
     for (int i = 0; i < stages_; ++i, advance()) {
       Barrier::wait(&barriers_.empty[stage_], phase_ ^ 1);
     }
@@ -67,16 +72,22 @@ class Pipeline {
   __device__ __forceinline__ void await_full() { Barrier::wait(&barriers_.full[stage_], phase_); }
 
   // Consumer, as a whole warp: frees the stage before the current one.
-  __device__ __forceinline__ void release_previous() {
+  __device__ __forceinline__ void release_previous(bool exists = true) {
     const int lane = threadIdx.x % kWarpSize;
-    const int previous = (stage_ == 0 ? stages_ : stage_) - 1;
-    Barrier::arrive(&barriers_.empty[previous], lane, lane < cluster_size_);
+    // Predicated by hand: a branch would cost a small tile a tenth of its step.
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 remote; setp.ne.b32 p, %2, 0;\n"
+        "mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(
+            cute::cast_smem_ptr_to_uint(&barriers_.empty[previous_])),
+        "r"(lane & (cluster_size_ - 1)), "r"(int{exists && lane < cluster_size_})
+        : "memory");
   }
 
  private:
   PipelineBarriers& barriers_;
   const int stages_, cluster_size_;
-  int stage_ = 0;
+  int stage_ = 0, previous_ = 0;
   uint32_t phase_ = 0;
 };
 
