@@ -8,13 +8,14 @@ namespace hpc {
 namespace {
 
 // A block walks a chunk of rows, kLanes packs wide. hpc_ops/gemm/epilogue_gradient.py knows these.
-constexpr int kLanes = 16, kBlockRows = 16, kRowsInFlight = 4;
+constexpr int kLanes = 16, kBlockRows = 16, kResidentBlocks = 4;
 
 template <class T, int kSize, Activation kKind>
 __device__ __forceinline__ void walk_rows(const EpilogueGradientParams& params, int64_t row,
                                           int64_t end, int64_t column, float (&sums)[kSize]) {
   using Values = Pack<T, kSize>;
   constexpr bool kActivated = kKind != Activation::kNone;
+  constexpr int kRowsInFlight = kActivated ? 4 : 8;
   for (; row < end; row += kBlockRows * kRowsInFlight) {
     Values grads[kRowsInFlight], saved[kRowsInFlight];
 #pragma unroll
@@ -40,7 +41,7 @@ __device__ __forceinline__ void walk_rows(const EpilogueGradientParams& params, 
 }
 
 template <class T, int kSize>
-__global__ void __launch_bounds__(kLanes* kBlockRows)
+__global__ void __launch_bounds__(kLanes* kBlockRows, kResidentBlocks)
     epilogue_gradient_kernel(const __grid_constant__ EpilogueGradientParams params, int strips) {
   constexpr int kColumns = kLanes * kSize;
   __shared__ Pack<float, kSize> row_sums[kBlockRows][kLanes];

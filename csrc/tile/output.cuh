@@ -5,64 +5,78 @@
 #include "device/pack.cuh"
 #include "tile/params.h"
 
+#ifndef MODE
+#define MODE 0
+#endif
+
 namespace hpc {
 
-// Where a thread's first pack goes, and how far the matrix reaches from there (maybe not at all).
+// Where a thread's pack goes, and how far the matrix reaches from there (maybe not at all).
 struct OutputPlace {
   int64_t offset;
-  int rows_left, columns_left;
+  int width, rows_left, columns_left;
 
   static __device__ __forceinline__ OutputPlace at(const ProductSize& size, int batch, int row,
                                                    int column) {
-    return {(int64_t{batch} * size.m + row) * size.n + column, size.m - row, size.n - column};
+    return {(int64_t{batch} * size.m + row) * size.n + column, size.n, size.m - row,
+            size.n - column};
   }
 
-  __device__ __forceinline__ OutputPlace moved(int width, int rows, int columns) const {
-    return {offset + int64_t{width} * rows + columns, rows_left - rows, columns_left - columns};
+  __device__ __forceinline__ OutputPlace moved(int rows, int columns = 0) const {
+    return {offset + int64_t{width} * rows + columns, width, rows_left - rows,
+            columns_left - columns};
+  }
+
+  __device__ __forceinline__ bool is_inside() const { return rows_left > 0 && columns_left > 0; }
+
+  // For rows of whole packs. Given a plain assignment, the compiler splits the store in four.
+  template <class T>
+  __device__ __forceinline__ void store_whole(void* matrix, const Pack<T>& pack,
+                                              bool wanted = true) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
+#if MODE & 4
+        "@p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(static_cast<T*>(matrix) + offset),
+#else
+        "@p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(static_cast<T*>(matrix) + offset),
+#endif
+        "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]),
+        "r"(int{wanted && is_inside()}));
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store(void* matrix, const Pack<T>& pack) const {
+    if (width % kPackSize<T> == 0) return store_whole(matrix, pack);
+#pragma unroll
+    for (int j = 0; j < kPackSize<T>; ++j) {
+      const uint16_t bits = pack.words[j / 2] >> (j % 2 * 16);
+      if (rows_left > 0 && j < columns_left) static_cast<T*>(matrix)[offset + j] = bits_as<T>(bits);
+    }
   }
 };
 
-// The packs lie one below another, kRowStep rows apart.
-template <int kRowStep, class T, int kPacks>
-__device__ __forceinline__ void store_packs(void* matrix, int width, const OutputPlace& place,
-                                            const Pack<T> (&packs)[kPacks]) {
-  T* first = static_cast<T*>(matrix) + place.offset;
-  if (width % kPackSize<T> == 0) {
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      if (i * kRowStep < place.rows_left && place.columns_left > 0) {
-        packs[i].store(first + int64_t{width} * (i * kRowStep));
-      }
-    }
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kPacks; ++i) {
-#pragma unroll
-    for (int j = 0; j < kPackSize<T>; ++j) {
-      const uint16_t bits = packs[i].words[j / 2] >> (j % 2 * 16);
-      if (i * kRowStep < place.rows_left && j < place.columns_left) {
-        first[int64_t{width} * (i * kRowStep) + j] = bits_as<T>(bits);
-      }
-    }
-  }
+// The activation sees rounded sums, as it does after torch's own product.
+template <Activation kKind, class T>
+__device__ __forceinline__ Pack<T> activated(const Pack<T>& pack) {
+  if constexpr (kKind == Activation::kNone) return pack;
+  return Pack<T>::from([&](int j) { return activate<kKind, T>(pack[j]); });
 }
 
-// The activation sees rounded sums, as it does after torch's own product.
-template <int kRowStep, class T, int kPacks>
-__device__ __forceinline__ void activate_and_store(const Epilogue& epilogue, int width,
-                                                   const OutputPlace& place,
-                                                   Pack<T> (&packs)[kPacks]) {
-  if (epilogue.kept) store_packs<kRowStep>(epilogue.kept, width, place, packs);
+// For any epilogue and width. The second pack lies `row_step` rows below the first.
+template <class T>
+__device__ __forceinline__ void activate_and_store(const Epilogue& epilogue,
+                                                   const OutputPlace& place, int row_step,
+                                                   Pack<T> first, Pack<T> second) {
+  const auto store = [&](void* matrix) {
+    place.store(matrix, first);
+    place.moved(row_step).store(matrix, second);
+  };
+  if (epilogue.kept) store(epilogue.kept);
   with_activation(epilogue.activation, [&]<Activation kKind>() {
-    if constexpr (kKind != Activation::kNone) {
-#pragma unroll
-      for (Pack<T>& pack : packs) {
-        pack = Pack<T>::from([&](int j) { return activate<kKind, T>(pack[j]); });
-      }
-    }
+    first = activated<kKind>(first);
+    second = activated<kKind>(second);
   });
-  store_packs<kRowStep>(epilogue.out, width, place, packs);
+  store(epilogue.out);
 }
 
 }  // namespace hpc

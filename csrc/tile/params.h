@@ -24,7 +24,7 @@ struct Tiling {
 // out = activation(alpha * sum + bias + beta * residual). All but `out` may be absent.
 struct Epilogue {
   void* out;          // Dense, and aligned to 16 bytes.
-  void* kept;         // Likewise; receives the activation's input.
+  void* kept;         // Likewise; receives the input of the activation, if there is one.
   const void* bias;   // Aligned to 16 bytes.
   Matrices residual;  // Row-major.
   float alpha, beta;

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kSplitSumThreads)
   const int column = work.column + fragment % groups * 8;
   const auto place = OutputPlace::at(size, work.batch, row, column);
   await_prior_kernels();
-  if (place.rows_left <= 0 || place.columns_left <= 0) return;
+  if (!place.is_inside()) return;
 
   const auto* bias = static_cast<const T*>(epilogue.bias);
   const auto* residual = static_cast<const T*>(epilogue.residual.data);
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kSplitSumThreads)
       return fmaf(epilogue.alpha, sums[j / 2 * 4 + 2 * half + j % 2], addends[half][j]);
     });
   }
-  activate_and_store<8>(epilogue, size.n, place, packs);
+  activate_and_store(epilogue, place, 8, packs[0], packs[1]);
 }
 
 template <class T>
@@ -71,6 +71,7 @@ void sum_splits(const Context& context, const float* partials, const Scheduler& 
   const Tiling& tiling = scheduler.tiling();
   const int tile_blocks = tiling.tile_m * tiling.tile_n / (kSplitSumThreads * kThreadSums);
   const int blocks = tiling.split_patches * scheduler.cluster_size() * tile_blocks;
+  if (MODE & 8) { static auto once = cudaFuncSetAttribute(split_sum_kernel<T>, cudaFuncAttributePreferredSharedMemoryCarveout, 100); }
   launch<split_sum_kernel<T>>(context, {blocks, kSplitSumThreads}, partials, scheduler, size,
                               epilogue);
 }

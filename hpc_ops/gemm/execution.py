@@ -95,5 +95,5 @@ def _run_cublas(
             )
         else:
             multiply(shaped, x, weight.mT, beta=0, alpha=alpha, out=shaped)
-        if activation is not None or kept is not None:
+        if activation is not None:
             ACTIVATIONS[activation].stock_into(total, out=out)

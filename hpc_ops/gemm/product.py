@@ -53,6 +53,8 @@ def _outputs(
         check_shape("linear", "residual", residual, tuple(shape))
     if activation is not None:
         activation_named("linear", activation)
+    elif keep:
+        raise bad_argument("linear", "keep", "be False where there is no activation", keep)
     # torch parses separate sizes in half the time of a sequence.
     return x.new_empty(*shape), x.new_empty(*shape) if keep else None
 

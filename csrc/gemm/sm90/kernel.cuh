@@ -23,9 +23,6 @@ struct GemmArguments {
   float* partials;
 };
 
-#ifndef MODE
-#define MODE 0
-#endif
 constexpr int kProducers = 2;
 
 template <class T, int kTileM, int kTileN>
@@ -40,8 +37,6 @@ struct GemmBlock {
   // The residual follows a tile's factors through the pipeline, in strips of 64 columns.
   static constexpr int kStrips = kTileN / kSquareSide;
   static constexpr int kStageStrips = kStageBytes / kABytes;
-  static constexpr bool kTakesTurns = kTileM == 128 && (MODE & 1);
-  static constexpr bool kAwaitsOwnStep = kTileM == 128 && (MODE & 2);
 
   // The stages follow it. hpc_ops/gemm/tilings.py knows the sizes.
   struct alignas(1024) Shared {
@@ -123,55 +118,59 @@ struct GemmBlock {
     Sum sum;
     WarpEpilogue<T, kTileN> epilogue(arguments.epilogue, arguments.size, shared.scratch[warp],
                                      warp);
-    const int warpgroup = warp / 4;
+    const TileAddress a = TileAddress::of(&shared + 1).offset(kSquareBytes, warp / 4);
     const TileAddress b = TileAddress::of(&shared + 1).offset(kABytes);
-    const TileAddress a = TileAddress::of(&shared + 1).offset(kSquareBytes, warpgroup);
     const bool a_k_major = arguments.a.k_major(), b_k_major = arguments.b.k_major();
     Work work = arguments.scheduler.work(unit, seat);
     int step = 0;
-    const auto start_step = [&]<bool kAKMajor, bool kBKMajor>() {
-      const int stage = pipeline.stage();
+    const auto take_step = [&]<bool kAKMajor, bool kBKMajor>(auto meanwhile) {
       pipeline.await_full();
-      if constexpr (kTakesTurns) cutlass::arch::NamedBarrier::sync(256, warpgroup);
-      sum.template multiply<kAKMajor, kBKMajor>(a.offset(kStageBytes, stage),
-                                                b.offset(kStageBytes, stage), step > 0);
-      if constexpr (kTakesTurns) cutlass::arch::NamedBarrier::arrive(256, warpgroup ^ 1);
-      if constexpr (!kAwaitsOwnStep) {
-        sum.await_all_but_last();
-        pipeline.release_previous(step > 0);
-      }
+      if constexpr ((MODE & 1) && kTileM == 128) cutlass::arch::NamedBarrier::sync(256, warp / 4);
+      sum.template multiply<kAKMajor, kBKMajor>(a.offset(kStageBytes, pipeline.stage()),
+                                                b.offset(kStageBytes, pipeline.stage()), step > 0,
+                                                [&](int phase) { if (!(MODE & 2)) meanwhile(phase); });
+      if constexpr ((MODE & 1) && kTileM == 128) cutlass::arch::NamedBarrier::arrive(256, warp / 4 ^ 1);
+      sum.await_all_but_last();
+      pipeline.release_previous(step > 0);
+      if (MODE & 2) for (int phase = 0; phase < 4; ++phase) meanwhile(phase);
       pipeline.advance();
       ++step;
     };
-    const auto end_step = [&] {
-      if constexpr (kAwaitsOwnStep) {
-        sum.await_all();
-        pipeline.release_previous();
+    const auto step_and_drain = [&]<Activation kKind, bool kAKMajor, bool kBKMajor>() {
+#pragma unroll 1
+      while (epilogue.is_pending() && step < work.steps) {
+        take_step.template operator()<kAKMajor, kBKMajor>(
+            [&](int phase) { epilogue.template drain<kKind>(phase); });
       }
     };
-    if (kTakesTurns && warpgroup == 1) cutlass::arch::NamedBarrier::arrive(256, 0);
+    if ((MODE & 1) && kTileM == 128 && warp >= 4) cutlass::arch::NamedBarrier::arrive(256, 0);
     await_prior_kernels();
-    do {
-#pragma unroll 1
-      while (epilogue.is_pending()) {
-        const auto piece = epilogue.fetch();
-        const bool steps = step < work.steps;
-        if (steps) with_flags(a_k_major, b_k_major, start_step);
-        if ((MODE & 4) && steps) end_step();
-        epilogue.finish(piece);
-        if (!(MODE & 4) && steps) end_step();
+    long long* trace = reinterpret_cast<long long*>(arguments.partials) + blockIdx.x * 256;
+    const auto mark = [&] { if ((MODE & 16) && threadIdx.x == 0) { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); *trace++ = clock64(); *trace++ = t; } };
+    mark();
+    for (;; step = 0) {
+      if (epilogue.is_pending() && epilogue.has_whole_packs()) {
+        with_flags(a_k_major, b_k_major, [&]<bool kAKMajor, bool kBKMajor>() {
+          // To spare code, an activation is hidden only for a linear layer's usual layout.
+          with_activation(arguments.epilogue.activation, [&]<Activation kKind>() {
+            if constexpr (kKind == Activation::kNone || (kAKMajor && kBKMajor)) {
+              step_and_drain.template operator()<kKind, kAKMajor, kBKMajor>();
+            }
+          });
+        });
       }
+      epilogue.flush();
+      mark();
+      if (work.steps == 0) break;
       epilogue.prepare(work);
       const Work next = next_work();
       with_flags(a_k_major, b_k_major, [&]<bool kAKMajor, bool kBKMajor>() {
 #pragma unroll 1
-        while (step < work.steps) {
-          start_step.template operator()<kAKMajor, kBKMajor>();
-          end_step();
-        }
+        while (step < work.steps) take_step.template operator()<kAKMajor, kBKMajor>([](int) {});
       });
       sum.await_all();
-      if constexpr (!kAwaitsOwnStep) pipeline.release_previous();
+      mark();
+      pipeline.release_previous();
       if (has_residual(work)) consume_residual(sum, epilogue);
       if (work.partial < 0) {
         epilogue.capture(sum);
@@ -179,10 +178,9 @@ struct GemmBlock {
         epilogue.store_partial(sum, work, arguments.partials + work.partial * (kTileM * kTileN));
       }
       work = next;
-      step = 0;
-    } while (work.steps);
-#pragma unroll 1
-    while (epilogue.is_pending()) epilogue.finish(epilogue.fetch());
+      mark();
+    }
+    sum.await_all();
   }
 
   __device__ __forceinline__ void consume_residual(Sum& sum, WarpEpilogue<T, kTileN>& epilogue) {

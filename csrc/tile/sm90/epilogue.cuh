@@ -1,6 +1,6 @@
 // An epilogue that hides behind the next tile's products. `capture` only rounds a finished sum
-// into half as many registers. Each later step drains a piece of 8 rows by 64 columns: `fetch`
-// before its products, and `finish` while they run. A warp handles its own 16 rows, alone.
+// into half as many registers. Each later step drains a piece of 8 rows by 64 columns, between its
+// own instructions, and `flush` does the rest. A warp handles its own 16 rows, alone.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -13,6 +13,7 @@ namespace hpc::sm90 {
 
 constexpr int kWarpRows = 16;
 constexpr int kPieceRows = 8, kPieceColumns = 64;
+constexpr int kPackRowStep = 4;  // Between a thread's two packs of a piece.
 
 template <int kTileN>
 struct WarpScratch {
@@ -26,10 +27,6 @@ class WarpEpilogue {
   static constexpr int kPieces = kWarpRows / kPieceRows * kTileN / kPieceColumns;
 
  public:
-  struct Piece {
-    Pack<T> packs[2];
-  };
-
   __device__ WarpEpilogue(const Epilogue& params, const ProductSize& size,
                           WarpScratch<kTileN>& scratch, int warp)
       : params_(params), size_(size), scratch_(scratch), first_row_(warp * kWarpRows) {}
@@ -82,27 +79,35 @@ class WarpEpilogue {
 
   __device__ __forceinline__ bool is_pending() const { return drained_ < kPieces; }
 
-  // Shared memory turns pairs of columns into packs of eight, and picks the registers, so that the
-  // code of `finish` serves every piece.
-  __device__ __forceinline__ Piece fetch() {
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 2 * kPieces; ++i) {
-      store_fragments_if(i / 2 == drained_, &rounded_[4 * i],
-                         staged(lane() % 8, i % 2 * 4 + lane() / 8));
-    }
-    __syncwarp();
-    const auto load = [&](int row) {
-      return Pack<T>::load(reinterpret_cast<T*>(&staged(row, lane() % 8)));
-    };
-    return {load(lane() / 8), load(lane() / 8 + 4)};
+  __device__ __forceinline__ bool has_whole_packs() const { return size_.n % kPackSize<T> == 0; }
+
+  // One of the four phases of draining a piece, with no branch. Rows must be whole packs.
+  template <Activation kKind>
+  __device__ __forceinline__ void drain(int phase) {
+    if (phase == 0) fetch(drained_);
+    if (phase == 1 || phase == 2) store_whole<kKind>(drained_, phase - 1);
+    if (phase == 3) ++drained_;
   }
 
-  __device__ __forceinline__ void finish(Piece piece) {
-    const OutputPlace place =
-        place_.moved(size_.n, drained_ % 2 * kPieceRows, drained_ / 2 * kPieceColumns);
-    activate_and_store<4>(params_, size_.n, place, piece.packs);
-    ++drained_;
+  __device__ __forceinline__ void flush() {
+    if (!is_pending()) return;
+    if (params_.activation == Activation::kNone && has_whole_packs()) {
+      // Unrolled, since a small product spends much of its time here.
+#pragma unroll
+      for (int piece = 0; piece < kPieces; ++piece) {
+        if (piece < drained_) continue;
+        fetch(piece);
+        store_whole<Activation::kNone>(piece, 0);
+        store_whole<Activation::kNone>(piece, 1);
+      }
+    } else {
+#pragma unroll 1
+      for (int piece = drained_; piece < kPieces; ++piece) {
+        fetch(piece);
+        activate_and_store(params_, place_of(piece), kPackRowStep, packs_[0], packs_[1]);
+      }
+    }
+    drained_ = kPieces;
   }
 
   // For a part of a split sum, in place of `capture`.
@@ -122,6 +127,33 @@ class WarpEpilogue {
   static __device__ __forceinline__ void load_fragments(const cute::uint128_t& line,
                                                         uint32_t (&pairs)[4]) {
     cute::SM75_U32x4_LDSM_N::copy(line, pairs[0], pairs[1], pairs[2], pairs[3]);
+  }
+
+  // Shared memory turns pairs of columns into packs of eight, and picks the piece's registers.
+  __device__ __forceinline__ void fetch(int piece) {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2 * kPieces; ++i) {
+      store_fragments_if(i / 2 == piece, &rounded_[4 * i],
+                         staged(lane() % 8, i % 2 * 4 + lane() / 8));
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      packs_[i] = bits_as<Pack<T>>(
+          reinterpret_cast<uint4&>(staged(lane() / 8 + i * kPackRowStep, lane() % 8)));
+    }
+  }
+
+  __device__ __forceinline__ OutputPlace place_of(unsigned piece) const {
+    return place_.moved(piece % 2 * kPieceRows, piece / 2 * kPieceColumns);
+  }
+
+  template <Activation kKind>
+  __device__ __forceinline__ void store_whole(int piece, int pack) {
+    const OutputPlace place = place_of(piece).moved(pack * kPackRowStep);
+    if (kKind != Activation::kNone) place.store_whole(params_.kept, packs_[pack], params_.kept);
+    place.store_whole(params_.out, activated<kKind>(packs_[pack]));
   }
 
   // Given a branch, the compiler would index the registers at run time, in local memory.
@@ -168,6 +200,7 @@ class WarpEpilogue {
   WarpScratch<kTileN>& scratch_;
   const int first_row_;
   uint32_t rounded_[Sum::kValues / 2];  // Piece by piece.
+  Pack<T> packs_[2];
   OutputPlace place_;
   int drained_ = kPieces;
 };

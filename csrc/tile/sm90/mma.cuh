@@ -36,9 +36,11 @@ struct Accumulator {
   static constexpr int kValues = kTileN / 2;
   float values[kValues];
 
-  // Starts adding the product of two tiles to the sum, or replacing the sum by it.
-  template <bool kAKMajor, bool kBKMajor>
-  __device__ __forceinline__ void multiply(TileAddress a, TileAddress b, bool add) {
+  // Starts adding the product of two tiles to the sum, or replacing the sum by it. A warp stalls
+  // on each of the four instructions until the one before has run, so `meanwhile(i)` follows each.
+  template <bool kAKMajor, bool kBKMajor, class Meanwhile>
+  __device__ __forceinline__ void multiply(TileAddress a, TileAddress b, bool add,
+                                           Meanwhile meanwhile) {
     using Element = std::conditional_t<std::is_same_v<T, bf16>, cute::bfloat16_t, cute::half_t>;
     using Shape = cute::tuple<cute::Int<64>, cute::Int<kTileN>, cute::Int<kInstructionDepth>>;
     using cute::SM90::GMMA::Major;
@@ -52,8 +54,9 @@ struct Accumulator {
       issue<Instruction>(a.offset(k * (kAKMajor ? sizeof(T) : kBoxBytes)).descriptor(),
                          b.offset(k * (kBKMajor ? sizeof(T) : kBoxBytes)).descriptor(),
                          add || k > 0, std::make_index_sequence<kValues>());
+      if (k + kInstructionDepth == kSquareSide) cute::warpgroup_commit_batch();
+      meanwhile(k / kInstructionDepth);
     }
-    cute::warpgroup_commit_batch();
   }
 
   __device__ __forceinline__ void await_all_but_last() { cute::warpgroup_wait<1>(); }
