@@ -8,7 +8,7 @@ namespace hpc {
 namespace {
 
 // A block walks a chunk of rows, kLanes packs wide. hpc_ops/gemm/epilogue_gradient.py knows these.
-constexpr int kLanes = 16, kBlockRows = 16, kResidentBlocks = 4;
+constexpr int kLanes = 16, kBlockRows = 16, kResidentBlocks = 3;
 
 template <class T, int kSize, Activation kKind>
 __device__ __forceinline__ void walk_rows(const EpilogueGradientParams& params, int64_t row,

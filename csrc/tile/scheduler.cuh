@@ -17,7 +17,7 @@ struct Seat {
 };
 
 struct Work {
-  int batch, row, column;  // Of the tile's first element, which may lie outside the matrix.
+  int batch, row, column;  // Of the tile's first element.
   int first_step, steps;   // Along K.
   int partial;             // The tile of the workspace that takes a partial sum, or -1.
 };
@@ -27,7 +27,9 @@ class Scheduler {
   Scheduler(const ProductSize& size, const Tiling& tiling, int step_depth)
       : tiling_(tiling),
         cluster_size_(tiling.cluster_m * tiling.cluster_n),
-        cluster_rows_(tiling.cluster_m) {
+        cluster_rows_(tiling.cluster_m),
+ last_row_(last_start(size.m, tiling.tile_m)),
+ last_column_(last_start(size.n, tiling.tile_n)) {
     const int rows = ceil_div(size.m, tiling.tile_m * tiling.cluster_m);
     columns_ = ceil_div(size.n, tiling.tile_n * tiling.cluster_n);
     const int band = std::min(tiling.band, rows);
@@ -73,16 +75,20 @@ class Scheduler {
     // Odd bands run backward, to start on the columns that L2 still holds.
     if (band % 2) column = columns_ - 1 - column;
     row += band * band_rows_.divisor;
-    work.row = (row * tiling_.cluster_m + seat.row) * tiling_.tile_m;
-    work.column = (column * tiling_.cluster_n + seat.column) * tiling_.tile_n;
+    work.row = min((row * tiling_.cluster_m + seat.row) * tiling_.tile_m, last_row_);
+    work.column = min((column * tiling_.cluster_n + seat.column) * tiling_.tile_n, last_column_);
     return work;
   }
 
  private:
+  // Loads past an edge are slow, so a tile that would cross one moves back, to a 16-byte boundary.
+  // Where tiles then overlap they store the same bits, or the split one is stored later.
+  static int last_start(int size, int tile) { return 8 * ceil_div(std::max(size - tile, 0), 8); }
+
   Tiling tiling_;
   cutlass::FastDivmod cluster_size_, cluster_rows_;
   cutlass::FastDivmod per_matrix_, per_band_, band_rows_, last_band_rows_, split_patches_;
-  int columns_, last_band_, whole_patches_, units_, steps_, split_steps_;
+  int last_row_, last_column_, columns_, last_band_, whole_patches_, units_, steps_, split_steps_;
 };
 
 }  // namespace hpc

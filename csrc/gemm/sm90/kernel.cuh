@@ -89,7 +89,7 @@ struct GemmBlock {
       source.stream<kRows>(work.batch, kIsA ? work.row : work.column, share, [&](auto load) {
 #pragma unroll 1
         for (int step = 0; step < work.steps; ++step, pipeline.advance()) {
-          load(stage() + (kIsA ? 0 : kABytes), pipeline.acquire(kRows * kBoxBytes),
+          load(stage() + (kIsA ? 0 : kABytes), pipeline.acquire(source.tile_bytes()),
                (work.first_step + step) * kSquareSide);
         }
       });
@@ -105,7 +105,7 @@ struct GemmBlock {
 #pragma unroll 1
       for (int first = 0; first < kStrips; first += kStageStrips, pipeline.advance()) {
         const int strips = loads ? min(kStageStrips, kStrips - first) : 0;
-        uint64_t* full = pipeline.acquire(strips * kABytes);
+        uint64_t* full = pipeline.acquire(strips * arguments.residual.tile_bytes());
 #pragma unroll 1
         for (int i = 0; i < strips; ++i) {
           load(stage() + i * kABytes, full, work.column + (first + i) * kSquareSide);
@@ -145,8 +145,8 @@ struct GemmBlock {
     };
     if ((MODE & 1) && kTileM == 128 && warp >= 4) cutlass::arch::NamedBarrier::arrive(256, 0);
     await_prior_kernels();
-    long long* trace = reinterpret_cast<long long*>(arguments.partials) + blockIdx.x * 256;
-    const auto mark = [&] { if ((MODE & 16) && threadIdx.x == 0) { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); *trace++ = clock64(); *trace++ = t; } };
+    long long* trace = reinterpret_cast<long long*>(arguments.partials) + (blockIdx.x * 8 + warp) * 256;
+    const auto mark = [&] { if ((MODE & 16)) { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); *trace++ = clock64(); *trace++ = t; } };
     mark();
     for (;; step = 0) {
       if (epilogue.is_pending() && epilogue.has_whole_packs()) {
@@ -254,6 +254,9 @@ void gemm_in(const Context& context, const GemmParams& params) {
       size,
       epilogue,
       partials};
+#if MODE
+ if (tiling.tile_m == 64) launch_gemm<T, 64, 64>(context, arguments); else launch_gemm<T, 128, 256>(context, arguments);
+#else
   if (tiling.tile_m == 64) {
     dispatch_value<64, 128>(tiling.tile_n,
                             [&]<int kTileN>() { launch_gemm<T, 64, kTileN>(context, arguments); });
@@ -261,6 +264,7 @@ void gemm_in(const Context& context, const GemmParams& params) {
     dispatch_value<64, 128, 192, 256>(
         tiling.tile_n, [&]<int kTileN>() { launch_gemm<T, 128, kTileN>(context, arguments); });
   }
+#endif
   sum_splits<T>(context, partials, arguments.scheduler, size, epilogue);
 }
 

@@ -5,9 +5,11 @@
 // fetch a slice of it, and multicast that to the others.
 #pragma once
 
+#include <algorithm>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "core/matrices.h"
+#include "core/rows.h"
 
 namespace hpc::sm90 {
 
@@ -34,7 +36,9 @@ class TileSource {
  public:
   TileSource() = default;
   TileSource(const Matrices& matrices, int batch, int rows, int depth, int tile_rows, int sharers)
-      : slice_lines_((matrices.layout.row_major ? tile_rows : kSquareSide) / sharers),
+      : slice_lines_(matrices.layout.row_major ? slice_rows(rows, tile_rows, sharers)
+ : kSquareSide / sharers),
+ tile_bytes_((matrices.layout.row_major ? slice_lines_ * sharers : tile_rows) * kBoxBytes),
         k_major_(matrices.layout.row_major),
         batched_(matrices.layout.batch_stride != 0),
         multicast_(sharers > 1) {
@@ -42,6 +46,9 @@ class TileSource {
   }
 
   __device__ __forceinline__ bool k_major() const { return k_major_; }
+
+  // What one tile's loads, from all its sharers, bring.
+  __device__ __forceinline__ int tile_bytes() const { return tile_bytes_; }
 
   __device__ __forceinline__ void prefetch_map() const { cute::prefetch_tma_descriptor(&map_); }
 
@@ -69,8 +76,15 @@ class TileSource {
   }
 
  private:
+  // Filling a row with zeros takes the copy engine longer than loading it, so the rows that a small
+  // matrix lacks are left as they are. They only reach sums that are not stored.
+  static int slice_rows(int rows, int tile_rows, int sharers) {
+    const int needed = sharers == 1 ? rows : 8 * static_cast<int>(ceil_div(rows, 8 * sharers));
+    return std::min(needed, tile_rows / sharers);
+  }
+
   CUtensorMap map_;
-  int slice_lines_;
+  int slice_lines_, tile_bytes_;
   bool k_major_, batched_, multicast_;
 };
 
