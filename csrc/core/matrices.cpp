@@ -24,7 +24,7 @@ CUtensorMap tensor_map(const Matrices& matrices, int element_bytes, int batch, i
   const CUresult status =
       encode(&map, type, 3, const_cast<void*>(matrices.data), sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "a layout that the copy engine accepts");
   return map;
 }

@@ -35,11 +35,7 @@ struct OutputPlace {
                                               bool wanted = true) const {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
-#if MODE & 4
-        "@p st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(static_cast<T*>(matrix) + offset),
-#else
         "@p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(static_cast<T*>(matrix) + offset),
-#endif
         "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]),
         "r"(int{wanted && is_inside()}));
   }

@@ -47,7 +47,6 @@ class Scheduler {
 
   __host__ __device__ const Tiling& tiling() const { return tiling_; }
   __host__ __device__ int cluster_size() const { return cluster_size_.divisor; }
-  __device__ int units() const { return units_; }
   __device__ int first_split_unit() const { return whole_patches_; }
   __device__ int cluster_of(int block) const { return cluster_size_.divide(block); }
 
@@ -78,6 +77,12 @@ class Scheduler {
     work.row = min((row * tiling_.cluster_m + seat.row) * tiling_.tile_m, last_row_);
     work.column = min((column * tiling_.cluster_n + seat.column) * tiling_.tile_n, last_column_);
     return work;
+  }
+
+  // Moves on to the cluster's next unit. Past its last one, the work has no steps.
+  __device__ __forceinline__ Work next(int& unit, const Seat& seat) const {
+    unit += tiling_.clusters;
+    return unit < units_ ? work(unit, seat) : Work{};
   }
 
  private:

@@ -71,9 +71,10 @@ void sum_splits(const Context& context, const float* partials, const Scheduler& 
   const Tiling& tiling = scheduler.tiling();
   const int tile_blocks = tiling.tile_m * tiling.tile_n / (kSplitSumThreads * kThreadSums);
   const int blocks = tiling.split_patches * scheduler.cluster_size() * tile_blocks;
-  if (MODE & 8) { static auto once = cudaFuncSetAttribute(split_sum_kernel<T>, cudaFuncAttributePreferredSharedMemoryCarveout, 100); }
-  launch<split_sum_kernel<T>>(context, {blocks, kSplitSumThreads}, partials, scheduler, size,
-                              epilogue);
+  const int x = getenv("SPLIT") ? atoi(getenv("SPLIT")) : 0;
+  const int shared_bytes = x == 1 && blocks ? 226 * 1024 / (ceil_div(blocks, 132)) - 1024 : 0;
+  if (x == 2 && blocks) { split_sum_kernel<T><<<blocks, kSplitSumThreads, 0, context.stream>>>(partials, scheduler, size, epilogue); return; }
+  launch<split_sum_kernel<T>>(context, {blocks, kSplitSumThreads, std::max(shared_bytes, 0)}, partials, scheduler, size, epilogue);
 }
 
 }  // namespace hpc

@@ -6,7 +6,7 @@ from torch import Tensor
 from hpc_ops.runtime import cards
 from hpc_ops.runtime.activations import ACTIVATIONS, activation_named
 from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
-from hpc_ops.runtime.layout import DTYPE_CODES, as_rows, ceil_div, rows_are_packed
+from hpc_ops.runtime.layout import DTYPE_CODES, as_rows, ceil_div, round_up, rows_are_packed
 from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.op import Op
 from hpc_ops.runtime.routing import HALF_DTYPES
@@ -14,9 +14,9 @@ from hpc_ops.runtime.routing import HALF_DTYPES
 Outputs = tuple[Tensor | None, Tensor | None]
 
 _NAME = "linear_epilogue_backward"
-# A block of csrc/gemm/epilogue_gradient.cu: threads along a row, and rows in one step.
-_BLOCK_LANES, _STEP_ROWS = 16, 64
-_BLOCKS_PER_MULTIPROCESSOR = 16
+# A block of csrc/gemm/epilogue_gradient.cu: threads along a row, and the rows that it loads at once.
+_BLOCK_LANES, _STEP_ROWS = 16, 128
+_BLOCKS_PER_MULTIPROCESSOR = 6
 # Up to here, one block down each column beats a second launch.
 _SINGLE_PASS_ROWS = 256
 
@@ -47,7 +47,7 @@ def _kernel(
     rows = grad.numel() // width
     operands = as_rows(grad, 1, width), as_rows(saved, 1, width)
     packed = rows_are_packed(width, grad.itemsize, *operands)
-    chunk_rows = _chunk_rows(device, rows, width // 8 if packed else width)
+    chunk_rows = _chunk_rows(device, rows, width // 8 if packed else width, 1 if saved is None else 2)
     partials = None
     if sums is not None and chunk_rows < rows:
         partials = grad.new_empty(ceil_div(rows, chunk_rows) * width, dtype=torch.float32)
@@ -57,12 +57,12 @@ def _kernel(
     )
 
 
-def _chunk_rows(device: int, rows: int, packs_per_row: int) -> int:
+def _chunk_rows(device: int, rows: int, packs_per_row: int, operands: int) -> int:
     if rows <= _SINGLE_PASS_ROWS:
         return rows
     blocks = cards.card(device).multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
     chunks = ceil_div(blocks, ceil_div(packs_per_row, _BLOCK_LANES))
-    return ceil_div(rows, chunks * _STEP_ROWS) * _STEP_ROWS
+    return round_up(ceil_div(rows, chunks), _STEP_ROWS // operands)
 
 
 def _reference(grad: Tensor, saved: Tensor | None, activation: str | None, sums: bool) -> Outputs:

@@ -47,17 +47,11 @@ struct GemmBlock {
   const GemmArguments& arguments;
   Shared& shared;
   Pipeline pipeline;
-  const Seat seat;
-  int unit;
+  const Scheduler& scheduler = arguments.scheduler;
+  const Seat seat = scheduler.seat_of(blockIdx.x);
 
   __device__ __forceinline__ char* stage() const {
     return reinterpret_cast<char*>(&shared + 1) + pipeline.stage() * kStageBytes;
-  }
-
-  // Past the block's last work, it has no steps.
-  __device__ __forceinline__ Work next_work() {
-    unit += arguments.scheduler.tiling().clusters;
-    return unit < arguments.scheduler.units() ? arguments.scheduler.work(unit, seat) : Work{};
   }
 
   __device__ __forceinline__ bool has_residual(const Work& work) const {
@@ -66,7 +60,7 @@ struct GemmBlock {
 
   // Blocks in one row of the cluster share A, and those in one column share B.
   __device__ __forceinline__ Share a_share() const {
-    const Tiling& tiling = arguments.scheduler.tiling();
+    const Tiling& tiling = scheduler.tiling();
     uint16_t receivers = 0;
 #pragma unroll 1
     for (int i = 0; i < tiling.cluster_n; ++i) receivers |= 1 << (i * tiling.cluster_m + seat.row);
@@ -74,7 +68,7 @@ struct GemmBlock {
   }
 
   __device__ __forceinline__ Share b_share() const {
-    const int rows = arguments.scheduler.tiling().cluster_m;
+    const int rows = scheduler.tiling().cluster_m;
     return {seat.row, static_cast<uint16_t>(((1 << rows) - 1) << (seat.column * rows))};
   }
 
@@ -83,9 +77,11 @@ struct GemmBlock {
     constexpr int kRows = kIsA ? kTileM : kTileN;
     const TileSource& source = kIsA ? arguments.a : arguments.b;
     const Share share = kIsA ? a_share() : b_share();
-    Work work = arguments.scheduler.work(unit, seat);
+    int unit = scheduler.cluster_of(blockIdx.x);
+    Work work = scheduler.work(unit, seat);
     await_prior_kernels();
     do {
+      if (kIsA && has_residual(work) && !(MODE & 4)) prefetch_residual(work);
       source.stream<kRows>(work.batch, kIsA ? work.row : work.column, share, [&](auto load) {
 #pragma unroll 1
         for (int step = 0; step < work.steps; ++step, pipeline.advance()) {
@@ -94,9 +90,17 @@ struct GemmBlock {
         }
       });
       if (has_residual(work)) produce_residual(work, kIsA);
-      work = next_work();
+      work = scheduler.next(unit, seat);
     } while (work.steps);
     pipeline.retire();
+  }
+
+  // Every block wants its residual at the same moment, which memory could not serve in time.
+  __device__ __forceinline__ void prefetch_residual(const Work& work) const {
+#pragma unroll 1
+    for (int strip = 0; strip < kStrips; ++strip) {
+      arguments.residual.prefetch(work.batch, work.row, work.column + strip * kSquareSide);
+    }
   }
 
   // Both producers must arrive at every stage, though one of them loads it all.
@@ -121,18 +125,19 @@ struct GemmBlock {
     const TileAddress a = TileAddress::of(&shared + 1).offset(kSquareBytes, warp / 4);
     const TileAddress b = TileAddress::of(&shared + 1).offset(kABytes);
     const bool a_k_major = arguments.a.k_major(), b_k_major = arguments.b.k_major();
-    Work work = arguments.scheduler.work(unit, seat);
+    int unit = scheduler.cluster_of(blockIdx.x);
+    Work work = scheduler.work(unit, seat);
     int step = 0;
     const auto take_step = [&]<bool kAKMajor, bool kBKMajor>(auto meanwhile) {
       pipeline.await_full();
       if constexpr ((MODE & 1) && kTileM == 128) cutlass::arch::NamedBarrier::sync(256, warp / 4);
       sum.template multiply<kAKMajor, kBKMajor>(a.offset(kStageBytes, pipeline.stage()),
                                                 b.offset(kStageBytes, pipeline.stage()), step > 0,
-                                                [&](int phase) { if (!(MODE & 2)) meanwhile(phase); });
+ [&](int phase) { if (!(MODE & 2) || phase == 0) meanwhile(phase); });
       if constexpr ((MODE & 1) && kTileM == 128) cutlass::arch::NamedBarrier::arrive(256, warp / 4 ^ 1);
       sum.await_all_but_last();
       pipeline.release_previous(step > 0);
-      if (MODE & 2) for (int phase = 0; phase < 4; ++phase) meanwhile(phase);
+      if (MODE & 2) for (int phase = 1; phase < 4; ++phase) meanwhile(phase);
       pipeline.advance();
       ++step;
     };
@@ -161,9 +166,8 @@ struct GemmBlock {
       }
       epilogue.flush();
       mark();
-      if (work.steps == 0) break;
       epilogue.prepare(work);
-      const Work next = next_work();
+      const Work next = scheduler.next(unit, seat);
       with_flags(a_k_major, b_k_major, [&]<bool kAKMajor, bool kBKMajor>() {
 #pragma unroll 1
         while (step < work.steps) take_step.template operator()<kAKMajor, kBKMajor>([](int) {});
@@ -177,10 +181,12 @@ struct GemmBlock {
       } else {
         epilogue.store_partial(sum, work, arguments.partials + work.partial * (kTileM * kTileN));
       }
-      work = next;
       mark();
+      if (next.steps == 0) break;
+      work = next;
     }
-    sum.await_all();
+    epilogue.flush();
+    mark();
   }
 
   __device__ __forceinline__ void consume_residual(Sum& sum, WarpEpilogue<T, kTileN>& epilogue) {
@@ -215,9 +221,7 @@ __global__ void __launch_bounds__((GemmBlock<T, kTileM, kTileN>::kThreads), 1)
   const Scheduler& scheduler = arguments.scheduler;
   Block block{arguments,
               shared,
-              {shared.barriers, scheduler.tiling().stages, scheduler.cluster_size()},
-              scheduler.seat_of(blockIdx.x),
-              scheduler.cluster_of(blockIdx.x)};
+              {shared.barriers, scheduler.tiling().stages, scheduler.cluster_size()}};
   block.pipeline.initialize(warp, kProducers, Block::kConsumerWarps);
 
   if (producer >= 0) {
