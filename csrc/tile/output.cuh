@@ -5,10 +5,6 @@
 #include "device/pack.cuh"
 #include "tile/params.h"
 
-#ifndef MODE
-#define MODE 0
-#endif
-
 namespace hpc {
 
 // Where a thread's pack goes, and how far the matrix reaches from there (maybe not at all).

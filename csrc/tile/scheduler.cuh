@@ -28,8 +28,8 @@ class Scheduler {
       : tiling_(tiling),
         cluster_size_(tiling.cluster_m * tiling.cluster_n),
         cluster_rows_(tiling.cluster_m),
- last_row_(last_start(size.m, tiling.tile_m)),
- last_column_(last_start(size.n, tiling.tile_n)) {
+        last_row_(last_start(size.m, tiling.tile_m)),
+        last_column_(last_start(size.n, tiling.tile_n)) {
     const int rows = ceil_div(size.m, tiling.tile_m * tiling.cluster_m);
     columns_ = ceil_div(size.n, tiling.tile_n * tiling.cluster_n);
     const int band = std::min(tiling.band, rows);

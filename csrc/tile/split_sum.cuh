@@ -11,8 +11,8 @@ constexpr int kSplitSumThreads = 64;
 // A thread's sums: eight columns of two rows that lie eight apart.
 constexpr int kThreadSums = 16;
 
-// `partials` holds fp32 tiles, indexed by Work::partial. A tile is laid out as the tensor cores hold
-// it, which stores fastest: [16 rows][8 columns][lane][4 values].
+// `partials` holds fp32 tiles, indexed by Work::partial. A tile is laid out as the tensor cores
+// hold it, which stores fastest: [16 rows][8 columns][lane][4 values].
 template <class T>
 __global__ void __launch_bounds__(kSplitSumThreads)
     split_sum_kernel(const float* partials, const __grid_constant__ Scheduler scheduler,
@@ -71,10 +71,8 @@ void sum_splits(const Context& context, const float* partials, const Scheduler& 
   const Tiling& tiling = scheduler.tiling();
   const int tile_blocks = tiling.tile_m * tiling.tile_n / (kSplitSumThreads * kThreadSums);
   const int blocks = tiling.split_patches * scheduler.cluster_size() * tile_blocks;
-  const int x = getenv("SPLIT") ? atoi(getenv("SPLIT")) : 0;
-  const int shared_bytes = x == 1 && blocks ? 226 * 1024 / (ceil_div(blocks, 132)) - 1024 : 0;
-  if (x == 2 && blocks) { split_sum_kernel<T><<<blocks, kSplitSumThreads, 0, context.stream>>>(partials, scheduler, size, epilogue); return; }
-  launch<split_sum_kernel<T>>(context, {blocks, kSplitSumThreads, std::max(shared_bytes, 0)}, partials, scheduler, size, epilogue);
+  launch<split_sum_kernel<T>>(context, {blocks, kSplitSumThreads}, partials, scheduler, size,
+                              epilogue);
 }
 
 }  // namespace hpc

@@ -31,7 +31,8 @@ struct GemmBlock {
   static constexpr int kConsumerWarps = kTileM / kWarpRows;
   // A wide sum needs the producers' registers, which only a whole warpgroup can give up.
   static constexpr bool kTradesRegisters = kTileN > 128;
-  static constexpr int kThreads = (kConsumerWarps + (kTradesRegisters ? 4 : kProducers)) * kWarpSize;
+  static constexpr int kThreads =
+      (kConsumerWarps + (kTradesRegisters ? 4 : kProducers)) * kWarpSize;
   static constexpr int kABytes = kTileM * kBoxBytes;
   static constexpr int kStageBytes = (kTileM + kTileN) * kBoxBytes;
   // The residual follows a tile's factors through the pipeline, in strips of 64 columns.
@@ -81,7 +82,7 @@ struct GemmBlock {
     Work work = scheduler.work(unit, seat);
     await_prior_kernels();
     do {
-      if (kIsA && has_residual(work) && !(MODE & 4)) prefetch_residual(work);
+      if (kIsA && has_residual(work)) prefetch_residual(work);
       source.stream<kRows>(work.batch, kIsA ? work.row : work.column, share, [&](auto load) {
 #pragma unroll 1
         for (int step = 0; step < work.steps; ++step, pipeline.advance()) {
@@ -130,14 +131,11 @@ struct GemmBlock {
     int step = 0;
     const auto take_step = [&]<bool kAKMajor, bool kBKMajor>(auto meanwhile) {
       pipeline.await_full();
-      if constexpr ((MODE & 1) && kTileM == 128) cutlass::arch::NamedBarrier::sync(256, warp / 4);
       sum.template multiply<kAKMajor, kBKMajor>(a.offset(kStageBytes, pipeline.stage()),
                                                 b.offset(kStageBytes, pipeline.stage()), step > 0,
- [&](int phase) { if (!(MODE & 2) || phase == 0) meanwhile(phase); });
-      if constexpr ((MODE & 1) && kTileM == 128) cutlass::arch::NamedBarrier::arrive(256, warp / 4 ^ 1);
+                                                meanwhile);
       sum.await_all_but_last();
       pipeline.release_previous(step > 0);
-      if (MODE & 2) for (int phase = 1; phase < 4; ++phase) meanwhile(phase);
       pipeline.advance();
       ++step;
     };
@@ -148,11 +146,7 @@ struct GemmBlock {
             [&](int phase) { epilogue.template drain<kKind>(phase); });
       }
     };
-    if ((MODE & 1) && kTileM == 128 && warp >= 4) cutlass::arch::NamedBarrier::arrive(256, 0);
     await_prior_kernels();
-    long long* trace = reinterpret_cast<long long*>(arguments.partials) + (blockIdx.x * 8 + warp) * 256;
-    const auto mark = [&] { if ((MODE & 16)) { long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t)); *trace++ = clock64(); *trace++ = t; } };
-    mark();
     for (;; step = 0) {
       if (epilogue.is_pending() && epilogue.has_whole_packs()) {
         with_flags(a_k_major, b_k_major, [&]<bool kAKMajor, bool kBKMajor>() {
@@ -165,7 +159,6 @@ struct GemmBlock {
         });
       }
       epilogue.flush();
-      mark();
       epilogue.prepare(work);
       const Work next = scheduler.next(unit, seat);
       with_flags(a_k_major, b_k_major, [&]<bool kAKMajor, bool kBKMajor>() {
@@ -173,7 +166,6 @@ struct GemmBlock {
         while (step < work.steps) take_step.template operator()<kAKMajor, kBKMajor>([](int) {});
       });
       sum.await_all();
-      mark();
       pipeline.release_previous();
       if (has_residual(work)) consume_residual(sum, epilogue);
       if (work.partial < 0) {
@@ -181,12 +173,10 @@ struct GemmBlock {
       } else {
         epilogue.store_partial(sum, work, arguments.partials + work.partial * (kTileM * kTileN));
       }
-      mark();
       if (next.steps == 0) break;
       work = next;
     }
     epilogue.flush();
-    mark();
   }
 
   __device__ __forceinline__ void consume_residual(Sum& sum, WarpEpilogue<T, kTileN>& epilogue) {
@@ -219,9 +209,8 @@ __global__ void __launch_bounds__((GemmBlock<T, kTileM, kTileN>::kThreads), 1)
   if (producer == 0) arguments.a.prefetch_map();
   if (producer == 1) arguments.b.prefetch_map();
   const Scheduler& scheduler = arguments.scheduler;
-  Block block{arguments,
-              shared,
-              {shared.barriers, scheduler.tiling().stages, scheduler.cluster_size()}};
+  Block block{
+      arguments, shared, {shared.barriers, scheduler.tiling().stages, scheduler.cluster_size()}};
   block.pipeline.initialize(warp, kProducers, Block::kConsumerWarps);
 
   if (producer >= 0) {
@@ -258,9 +247,6 @@ void gemm_in(const Context& context, const GemmParams& params) {
       size,
       epilogue,
       partials};
-#if MODE
- if (tiling.tile_m == 64) launch_gemm<T, 64, 64>(context, arguments); else launch_gemm<T, 128, 256>(context, arguments);
-#else
   if (tiling.tile_m == 64) {
     dispatch_value<64, 128>(tiling.tile_n,
                             [&]<int kTileN>() { launch_gemm<T, 64, kTileN>(context, arguments); });
@@ -268,7 +254,6 @@ void gemm_in(const Context& context, const GemmParams& params) {
     dispatch_value<64, 128, 192, 256>(
         tiling.tile_n, [&]<int kTileN>() { launch_gemm<T, 128, kTileN>(context, arguments); });
   }
-#endif
   sum_splits<T>(context, partials, arguments.scheduler, size, epilogue);
 }
 

@@ -140,8 +140,8 @@ class WarpEpilogue {
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      packs_[i] = Pack<T>::load(
-          reinterpret_cast<T*>(&staged(lane() / 8 + i * kPackRowStep, lane() % 8)));
+      packs_[i] =
+          Pack<T>::load(reinterpret_cast<T*>(&staged(lane() / 8 + i * kPackRowStep, lane() % 8)));
     }
   }
 

@@ -37,8 +37,8 @@ class TileSource {
   TileSource() = default;
   TileSource(const Matrices& matrices, int batch, int rows, int depth, int tile_rows, int sharers)
       : slice_lines_(matrices.layout.row_major ? slice_rows(rows, tile_rows, sharers)
- : kSquareSide / sharers),
- tile_bytes_((matrices.layout.row_major ? slice_lines_ * sharers : tile_rows) * kBoxBytes),
+                                               : kSquareSide / sharers),
+        tile_bytes_((matrices.layout.row_major ? slice_lines_ * sharers : tile_rows) * kBoxBytes),
         k_major_(matrices.layout.row_major),
         batched_(matrices.layout.batch_stride != 0),
         multicast_(sharers > 1) {
@@ -52,8 +52,8 @@ class TileSource {
 
   __device__ __forceinline__ void prefetch_map() const { cute::prefetch_tma_descriptor(&map_); }
 
-  // Calls `loop(load)`, where `load(tile, barrier, k)` fetches kRows rows from depth k. The branches
-  // stay outside the loop, because a lone thread pays about 20 cycles for each.
+  // Calls `loop(load)`, where `load(tile, barrier, k)` fetches kRows rows from depth k. The
+  // branches stay outside the loop, because a lone thread pays about 20 cycles for each.
   template <int kRows, class Loop>
   __device__ __forceinline__ void stream(int batch, int row, const Share& share, Loop loop) const {
     constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
@@ -65,8 +65,8 @@ class TileSource {
           char* target = tile + box * kSquareBytes + line * kBoxBytes;
           const int x = kKMajor ? k : row + box * kSquareSide, y = (kKMajor ? row : k) + line;
           if constexpr (kMulticast) {
-            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map_, barrier, share.receivers, kHint, target, x,
-                                                   y, z);
+            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map_, barrier, share.receivers, kHint, target,
+                                                   x, y, z);
           } else {
             cute::SM90_TMA_LOAD_3D::copy(&map_, barrier, kHint, target, x, y, z);
           }
