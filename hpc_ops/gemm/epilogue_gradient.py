@@ -14,7 +14,7 @@ from hpc_ops.runtime.routing import HALF_DTYPES
 Outputs = tuple[Tensor | None, Tensor | None]
 
 _NAME = "linear_epilogue_backward"
-# A block of csrc/gemm/epilogue_gradient.cu: threads along a row, and the rows that it loads at once.
+# A block of csrc/gemm/epilogue_gradient.cu: threads along a row, and the rows it loads at once.
 _BLOCK_LANES, _STEP_ROWS = 16, 128
 _BLOCKS_PER_MULTIPROCESSOR = 6
 # Up to here, one block down each column beats a second launch.
@@ -47,7 +47,9 @@ def _kernel(
     rows = grad.numel() // width
     operands = as_rows(grad, 1, width), as_rows(saved, 1, width)
     packed = rows_are_packed(width, grad.itemsize, *operands)
-    chunk_rows = _chunk_rows(device, rows, width // 8 if packed else width, 1 if saved is None else 2)
+    chunk_rows = _chunk_rows(
+        device, rows, width // 8 if packed else width, 1 if saved is None else 2
+    )
     partials = None
     if sums is not None and chunk_rows < rows:
         partials = grad.new_empty(ceil_div(rows, chunk_rows) * width, dtype=torch.float32)

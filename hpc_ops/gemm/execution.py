@@ -36,7 +36,8 @@ def run_product(
         return
     device = x.get_device()
     placed_residual = None if residual is None else _placement(residual)
-    plan = planner(device, algorithm, _placement(x), _placement(weight), placed_residual)
+    placements = _placement(x), _placement(weight), placed_residual
+    plan = planner(device, algorithm, *placements, activation is not None)
     if plan.vendor:
         _run_cublas(out, kept, x, weight, bias, residual, alpha, beta, activation)
         return

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
-from hpc_ops.gemm.operands import Operand, describe
-from hpc_ops.gemm.tilings import BLOCK, Tiling, ranked_tilings
+from hpc_ops.gemm import costs
+from hpc_ops.gemm.operands import ALIGNED_ELEMENTS, Operand, describe
+from hpc_ops.gemm.tilings import BLOCK, Tiling, tilings
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 from hpc_ops.runtime.planner import Planner
@@ -38,7 +40,7 @@ class HopperLaunch(NamedTuple):
 
 
 def propose(
-    card: Card, x: Placement, weight: Placement, residual: Placement | None
+    card: Card, x: Placement, weight: Placement, residual: Placement | None, activated: bool = False
 ) -> Iterator[Plan]:
     *batches, n, k = weight[0]
     batch = math.prod(batches)
@@ -56,10 +58,11 @@ def propose(
         describe(*residual, (batch, size.m, n), transposable=False) if residual else None,
     )
     copied = sum(operand.copied_elements for operand in operands if operand)
-    advantage = _cublas_advantage(size, copied)
+    ranked = _ranked_tilings(card, batch, *blocks)
+    advantage = _cublas_advantage(size, copied, ranked[0][0], bool(residual) + activated)
     if advantage:
         yield _cublas(advantage)
-    for microseconds, tiling in ranked_tilings(card, batch, *blocks):
+    for microseconds, tiling in ranked:
         reason = f"modelled at {microseconds:.1f} us" + (", after a repacking" if copied else "")
         workspace = 2 * copied + 4 * tiling.partial_sums
         launch = HopperLaunch(size, *operands, tiling)
@@ -68,10 +71,27 @@ def propose(
         yield _cublas("it was asked for")
 
 
-def _cublas_advantage(size: Size, copied_elements: int) -> str | None:
+@lru_cache(1024)
+def _ranked_tilings(
+    card: Card, batch: int, m_blocks: int, n_blocks: int, k_blocks: int
+) -> list[tuple[float, Tiling]]:
+    """Tilings with their likely microseconds, fastest first. Nearby sizes share the work."""
+    m, n = m_blocks * BLOCK, n_blocks * BLOCK
+    memory_time = costs.memory_time(batch, m, n, k_blocks * BLOCK)
+    return sorted(
+        (costs.kernel_time(tiling, patches, k_blocks, memory_time), tiling)
+        for tiling, patches in tilings(card, batch, m, n, k_blocks)
+    )
+
+
+def _cublas_advantage(size: Size, copied: int, our_time: float, fused_steps: int) -> str | None:
     """Why cuBLAS measures faster here, if it does."""
-    if copied_elements and math.prod(size) < 2**30:
-        return "repacking an operand would cost more than this small product"
+    if copied or size.n % ALIGNED_ELEMENTS:
+        # cuBLAS falls to an eighth of its speed here, which only a small product survives.
+        if copied and math.prod(size) < 2**30:
+            return "repacking an operand would cost more than this small product"
+    elif our_time > costs.cublas_time(*size, fused_steps):
+        return "our tiles fill the card badly at this shape"
     return None
 
 

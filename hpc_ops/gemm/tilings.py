@@ -1,7 +1,6 @@
-"""The ways to cut a product into tiles on Hopper, ranked by a model of their time."""
+"""The ways to cut a product into tiles on Hopper."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
 from hpc_ops.runtime.cards import Card
@@ -34,9 +33,12 @@ class Tiling(NamedTuple):
         return f"{self.tile_m}x{self.tile_n}/cluster{self.cluster_m}x{self.cluster_n}{split}"
 
     @property
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
     def partial_sums(self) -> int:
-        blocks = self.split_patches * self.splits * self.cluster_m * self.cluster_n
-        return blocks * self.tile_m * self.tile_n
+        return self.split_patches * self.splits * self.cluster_size * self.tile_m * self.tile_n
 
     @property
     def shared_bytes(self) -> int:
@@ -49,45 +51,25 @@ def _shared_bytes(tile_m: int, tile_n: int, stages: int) -> int:
     return scratch_and_barriers + stages * 2 * BLOCK * (tile_m + tile_n)
 
 
-@lru_cache(1024)
-def ranked_tilings(
-    card: Card, batch: int, m_blocks: int, n_blocks: int, k_blocks: int
-) -> list[tuple[float, Tiling]]:
-    """Tilings with their likely microseconds, fastest first. Sizes count whole BLOCKs."""
-    return sorted(_timed_tilings(card, batch, m_blocks * BLOCK, n_blocks * BLOCK, k_blocks))
-
-
-def _timed_tilings(
-    card: Card, batch: int, m: int, n: int, k_blocks: int
-) -> Iterator[tuple[float, Tiling]]:
+def tilings(card: Card, batch: int, m: int, n: int, k_blocks: int) -> Iterator[tuple[Tiling, int]]:
+    """Each tiling, with the number of patches that it cuts the output into."""
     for tile_m, tile_n in _TILES:
         fixed = _shared_bytes(tile_m, tile_n, 0)
         stages = (card.shared_bytes - fixed) // (_shared_bytes(tile_m, tile_n, 1) - fixed)
         stages = min(stages, _MAX_STAGES)
         for cluster_m, cluster_n in _CLUSTERS:
             resident = card.clusters(cluster_m * cluster_n)
-            tiles = batch * ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n)
+            patches = batch * ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n)
             band = _BAND_ROWS // (tile_m * cluster_m)
-            for split_patches, splits in _splittings(tiles, resident, k_blocks):
-                clusters = min(resident, tiles + split_patches * (splits - 1))
+            for split_patches, splits in _splittings(patches, resident, k_blocks):
+                clusters = min(resident, patches + split_patches * (splits - 1))
                 shape = tile_m, tile_n, cluster_m, cluster_n
-                tiling = Tiling(*shape, stages, clusters, band, split_patches, splits)
-                yield _microseconds(tiling, tiles, k_blocks), tiling
+                yield Tiling(*shape, stages, clusters, band, split_patches, splits), patches
 
 
-def _splittings(tiles: int, resident: int, k_blocks: int) -> Iterator[tuple[int, int]]:
+def _splittings(patches: int, resident: int, k_blocks: int) -> Iterator[tuple[int, int]]:
     """No split, and a split along K of the last wave's tiles that fills the card."""
     yield 0, 1
-    tail = tiles % resident
+    tail = patches % resident
     if tail and (splits := min(resident // tail, k_blocks // 2)) > 1:
         yield tail, ceil_div(k_blocks, ceil_div(k_blocks, splits))
-
-
-def _microseconds(tiling: Tiling, tiles: int, k_blocks: int) -> float:
-    tile_m, tile_n, cluster_m, cluster_n = tiling[:4]
-    fetched = tile_m / cluster_n + tile_n / cluster_m
-    step = max(tile_m * tile_n / 50_000, (tile_m + tile_n) / 900) + fetched / 10_000
-    time = 2.5 + ceil_div(tiles - tiling.split_patches, tiling.clusters) * (k_blocks * step + 0.2)
-    if tiling.split_patches:
-        time += ceil_div(k_blocks, tiling.splits) * step + 2 + tiling.partial_sums / 500_000
-    return time
