@@ -57,7 +57,7 @@ class Problem(NamedTuple):
 
 
 # A time in microseconds, and the plan that it is for. Each time is a latency plus a cost for each
-# slice of a multiprocessor's `load`. The constants are least-squares fits to timings on an H200.
+# slice of a multiprocessor's `load`. The constants are fits to timings on an H200.
 Estimate = tuple[float, Plan]
 
 
@@ -118,6 +118,8 @@ def _block_time(problem: Problem, load: float, config: BlockConfig, steps: list[
     selection = 1.3e-4 * sum(steps) + 8e-4 * steps[-1] * (not dense)
     sort = 4e-5 * itemsize * k * k.bit_length()
     time = 1.7 + waves * latency + max(load, 1) * selection + load * sort
+    # Small blocks finish faster than the card can start them.
+    time = max(time, 3.5 + 0.16 * load)
     if shape.levels:
         time += shape.levels * (0.5 + 4 * min(load, 1) * (not dense))
         time += load * (3.8e-5 * width * itemsize + 5.7e-4 * shape.stride)

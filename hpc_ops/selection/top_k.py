@@ -168,7 +168,7 @@ def topk(
 
 
 def _as_integer(argument: str, value: Any) -> Any:
-    if isinstance(value, torch.SymInt):
+    if type(value) is int or isinstance(value, torch.SymInt):
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise bad_argument("topk", argument, "be an integer", type(value).__name__, TypeError)

@@ -64,6 +64,17 @@ def test_integer_like_arguments(device):
     torch.testing.assert_close(hpc_ops.topk(x, np.int64(2), np.int32(0)), torch.topk(x, 2, 0))
 
 
+@pytest.mark.parametrize("on_ops", [True, False])
+def test_one_graph_serves_every_k(request, on_ops):
+    x = torch.randn(6, 50, device=request.getfixturevalue("device") if on_ops else "cpu")
+    compiled = torch.compile(
+        lambda x, k: hpc_ops.topk(x, k), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    torch.testing.assert_close(compiled(x, 5), torch.topk(x, 5))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(compiled(x, 7), torch.topk(x, 7))
+
+
 def test_double_backward(device):
     x = torch.randn(4, 50, device=device, requires_grad=True)
 
