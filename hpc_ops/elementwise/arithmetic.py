@@ -62,7 +62,7 @@ def _kernel(total: Tensor, x: Tensor, y: Tensor, a: float, b: float, algorithm: 
     if x.dtype != total.dtype:
         x, y, a, b = y, x, b, a
         if x.dtype != total.dtype:
-            x = cast_op._run(x, total.dtype, None)
+            x = cast_op._run((x, total.dtype, None))
     _axpby_map(total, (x, y), algorithm, a, b)
 
 

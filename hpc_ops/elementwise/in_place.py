@@ -91,7 +91,7 @@ class MutatingOp(Op):
         if routing.is_traced():
             self.registered(x, *args)
         else:
-            self._run(x, *args)
+            self._run((x, *args))
         torch.autograd.graph.increment_version(x)
 
 

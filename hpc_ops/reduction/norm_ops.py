@@ -180,8 +180,8 @@ norm_backward = Op(
 )
 
 
-def _save(ctx: Any, normalized: Tensor, parameters: tuple[Any, ...]) -> None:
-    weight, bias, dims, eps, algorithm = parameters
+def _save(ctx: Any, inputs: tuple[Any, ...], _: Any = None) -> None:
+    normalized, weight, bias, dims, eps, algorithm = inputs
     ctx.save_for_backward(normalized, weight)
     ctx.constants = dims, eps, None if bias is None else bias.dtype, algorithm
 
@@ -216,7 +216,7 @@ def _define_norm(name: str, centered: bool) -> Op:
         outputs=outputs,
         kernel=partial(_launch_forward, Planner(name, propose_forward), centered),
         reference=reference,
-        gradient=Gradient(lambda ctx, inputs, _: _save(ctx, inputs[0], inputs[1:]), backward),
+        gradient=Gradient(_save, backward),
     )
 
 
@@ -253,7 +253,9 @@ def _define_add_norm(name: str, centered: bool) -> Op:
         outputs=outputs,
         kernel=kernel,
         reference=reference,
-        gradient=Gradient(lambda ctx, inputs, output: _save(ctx, output[1], inputs[2:]), backward),
+        gradient=Gradient(
+            lambda ctx, inputs, output: _save(ctx, (output[1], *inputs[2:])), backward
+        ),
     )
 
 

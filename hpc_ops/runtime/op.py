@@ -59,7 +59,9 @@ class Op:
             for position, argument in enumerate(self.registered._schema.arguments)
             if position and str(argument.type) in ("Tensor", "Optional[Tensor]")
         ]
-        _library.impl(self.name, self._run_dispatched, "CompositeExplicitAutograd")
+        _library.impl(
+            self.name, lambda *args: self._run_dispatched(args), "CompositeExplicitAutograd"
+        )
         torch.library.register_fake(self.registered, outputs, lib=_library)
         if gradient is not None:
             self._register_gradient(gradient)
@@ -72,21 +74,21 @@ class Op:
             return self.registered(*args)
         if self.gradient and is_grad_enabled() and _any_requires_grad(*args):
             return self._apply(*args)
-        return self._run(*args)
+        return self._run(args)
 
     def in_backward(self, *args: Any) -> Any:
         """Runs the op on whatever autograd delivers, and keeps double backward right."""
         reason = routing.obstacle(args)
         if reason is None:
             if not (is_grad_enabled() and _any_requires_grad(*args)):
-                return self.registered(*args) if routing.is_traced() else self._run(*args)
+                return self.registered(*args) if routing.is_traced() else self._run(args)
             if self.gradient:
                 return self(*args)
             reason = "it is being differentiated again"
         routing.announce_reference(self.name, reason, args)
         return self.reference(*args)
 
-    def _run(self, *args: Any) -> Any:
+    def _run(self, args: tuple[Any, ...]) -> Any:
         outputs = self.outputs(*args)
         if not args[0].is_cuda:
             self._stand_in(outputs, *args)
@@ -97,7 +99,7 @@ class Op:
             self.kernel(outputs, *args)
         return outputs
 
-    def _run_dispatched(self, *args: Any) -> Any:
+    def _run_dispatched(self, args: tuple[Any, ...]) -> Any:
         # Anyone can call a registered op, and a pointer into another device would crash the kernel.
         device = args[0].device
         for position in self._other_tensors:
@@ -105,7 +107,7 @@ class Op:
             if value is not None and value.device != device:
                 argument = self.registered._schema.arguments[position].name
                 raise bad_argument(self.name, argument, f"be on {device}", value.device)
-        return self._run(*args)
+        return self._run(args)
 
     def _stand_in(self, outputs: Any, *args: Any) -> None:
         """Serves other devices, where an exported program may be moved."""
@@ -123,8 +125,9 @@ class Op:
             gradient.save(ctx, inputs, output)
 
         def forward(ctx: Any, *args: Any) -> Any:
-            output = self._run(*args)
-            save(ctx, args, output)
+            output = self._run(args)
+            ctx.set_materialize_grads(False)
+            gradient.save(ctx, args, output)
             return output
 
         def backward(ctx: Any, *grads: Tensor | None) -> Any:
@@ -151,6 +154,6 @@ class Op:
         def shortcut(keys: DispatchKeySet, *args: Any) -> Any:
             if keys.raw_repr() != plain_bits or (is_grad_enabled() and _any_requires_grad(*args)):
                 return general.call_boxed(keys, *args)
-            return self._run_dispatched(*args)
+            return self._run_dispatched(args)
 
         _library.impl(self.name, shortcut, key, with_keyset=True)

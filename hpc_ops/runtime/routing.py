@@ -143,17 +143,14 @@ def public(
                     reason = f"there is no kernel for {dtype}"
                 else:
                     if cast_to:
-                        args = tuple(_cast(value, cast_to) for value in args)
-                        kwargs = {
-                            k: v if k in _NEVER_CAST else _cast(v, cast_to)
-                            for k, v in kwargs.items()
-                        }
+                        args, kwargs = _cast_arguments(args, kwargs, cast_to)
                     result = body(*args, **kwargs)
                     if type(result) is not Unsupported:
                         return result
                     reason = result.reason
             announce_reference(name, reason, values)
-            return stock(*args, **{k: v for k, v in kwargs.items() if k != "algorithm"})
+            kwargs.pop("algorithm", None)
+            return stock(*args, **kwargs)
 
         # Dynamo counts recompilations by code object, so the functions must not share one.
         routed.__code__ = routed.__code__.replace(co_name=name)
@@ -187,6 +184,11 @@ def _autocast_dtype(policy: str, device_type: str) -> torch.dtype | None:
 
 def _is_castable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+
+
+def _cast_arguments(args: Any, kwargs: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    named = {k: v if k in _NEVER_CAST else _cast(v, dtype) for k, v in kwargs.items()}
+    return tuple(_cast(value, dtype) for value in args), named
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
