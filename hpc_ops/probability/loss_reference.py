@@ -57,7 +57,7 @@ def spread(grad: Tensor, problem: Problem) -> Tensor:
 
 
 def along_classes(weight: Tensor, problem: Problem) -> Tensor:
-    return weight.view(-1, *[1] * (problem.x.dim() - 1 - problem.dim))
+    return weight.view(weight.shape[0], *[1] * (problem.x.dim() - 1 - problem.dim))
 
 
 def smoothed(probabilities: Tensor, problem: Problem) -> Tensor:

@@ -4,16 +4,20 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hpc_ops.reduction import tiling
-from hpc_ops.reduction.tiling import WARP, Exchange, Tiling, plan_of, split_tiling
+from hpc_ops.reduction.tiling import WARP, Tiling, plan_of, split_tiling
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, next_power_of_two
+from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, next_power_of_two, round_up
 from hpc_ops.runtime.plans import Plan
 
 ALGORITHMS = ("columns", *tiling.ALGORITHMS)
-# These three are kColumnVector, kColumnBatch and kPartialBytes of csrc/probability/layout.h.
+# kColumnVector and kColumnBatch of csrc/probability/layout.h.
 _VECTOR = 4
 _BATCH = 8
+# The room for any operation's statistic.
 _PARTIAL_BYTES = 16
+# kMaxTotalBlocks of csrc/probability/cross_entropy.h, and a `Term`.
+_SUBTOTALS = 256
+_TERM_BYTES = 8
 _LINE_BYTES = 128
 # Below this, a row has too few whole packs for the row kernels.
 _NARROW_BYTES = 64
@@ -35,6 +39,15 @@ class Columns(NamedTuple):
         return f"{self.parts}x{self.down}x{self.across}"
 
 
+_NO_ROWS = (0,) * len(Tiling._fields)
+_NO_COLUMNS = (0,) * len(Columns._fields)
+
+
+def layout_of(plan: Plan) -> tuple[Any, Any]:
+    """`Layout` of csrc/probability/layout.h."""
+    return (_NO_ROWS, plan.config) if plan.algorithm == "columns" else (plan.config, _NO_COLUMNS)
+
+
 def propose_forward(card: Card, outer: int, length: int, inner: int, itemsize: int) -> list[Plan]:
     rows = tiling.register_tilings(card, outer, length, itemsize) if inner == 1 else []
     return _with_columns(rows, card, outer, length, inner, itemsize)
@@ -48,8 +61,21 @@ def propose_backward(card: Card, outer: int, length: int, inner: int, itemsize: 
 
 
 def propose_loss(card: Card, outer: int, length: int, inner: int, itemsize: int) -> list[Plan]:
+    terms = (_SUBTOTALS + round_up(outer * inner, 2)) * _TERM_BYTES
+    plans = _loss_plans(card, outer, length, inner, itemsize)
+    return [plan._replace(workspace_bytes=terms + plan.workspace_bytes) for plan in plans]
+
+
+def propose_loss_backward(
+    card: Card, outer: int, length: int, inner: int, itemsize: int
+) -> list[Plan]:
+    plans = _loss_plans(card, outer, length, inner, itemsize)
+    return [plan._replace(workspace_bytes=0) for plan in plans]
+
+
+def _loss_plans(card: Card, outer: int, length: int, inner: int, itemsize: int) -> list[Plan]:
     """Neither pass needs a whole row at once, so a long one is split and still read once."""
-    rows = []
+    rows: list[Tiling] = []
     if inner == 1:
         rows += tiling.on_chip_tilings(card.portable(), outer, length, itemsize, 4, 256, 512)
         rows += [split_tiling(outer, length, itemsize, 4, threads) for threads in (256, 512, 128)]

@@ -1,0 +1,217 @@
+// Reads the logits once. A sample's loss is recorded where its statistic becomes whole: in the row
+// or column kernel, or else in one that merges the parts. A last kernel totals the losses.
+
+// A label out of range fails as in torch, by an assertion on the device.
+#undef NDEBUG
+#include <algorithm>
+#include <cassert>
+
+#include "probability/loss.cuh"
+
+namespace hpc::probability {
+namespace {
+
+constexpr int kMergeThreads = 128;
+constexpr int kTotalThreads = 1024;
+constexpr int kTermsInFlight = 8;
+
+// The dense part of a loss is mass * log(sum) + gap. With coefficients of one sign, nothing cancels.
+struct alignas(16) DenseSums {
+  ExpSum exps;
+  float mass;  // The sum of the coefficients,
+  float gap;   // and of coefficient * (max - x).
+
+  static __device__ DenseSums identity() { return {ExpSum::identity(), 0, 0}; }
+
+  static __device__ DenseSums merge(DenseSums first, DenseSums second) {
+    const ExpSum exps = ExpSum::merge(first.exps, second.exps);
+    return {exps, first.mass + second.mass, first.gap_to(exps.max) + second.gap_to(exps.max)};
+  }
+
+  __device__ void announce(float x) { exps.announce(x); }
+
+  // The rise is kept finite, since the identity multiplies it by zero.
+  __device__ float gap_to(float max) const {
+    return fmaf(mass, fminf(max - exps.max, FLT_MAX), gap);
+  }
+};
+
+// One or more samples' share of a mean.
+struct alignas(8) Term {
+  float loss;
+  float weight;
+};
+
+__device__ void write(const AnyFloats& tensor, int64_t index, float value) {
+  if (tensor.dtype == DType::kFp32) {
+    static_cast<float*>(tensor.data)[index] = value;
+  } else if (tensor.dtype == DType::kBf16) {
+    static_cast<bf16*>(tensor.data)[index] = static_cast<bf16>(value);
+  } else {
+    static_cast<fp16*>(tensor.data)[index] = static_cast<fp16>(value);
+  }
+}
+
+template <class T, class Probability>
+struct Loss : Operands<T, Probability, Absent> {
+  static constexpr bool kDense = Loss::kHasSecond;
+  using Statistic = std::conditional_t<kDense, DenseSums, ExpSum>;
+  struct Label {
+    float logit;
+    float weight;
+    bool ignored;
+    bool in_range;
+  };
+
+  LossProblem problem;
+  AnyFloats loss;
+  Term* terms;
+  float* divisor;
+
+  __device__ bool variant() const { return kDense && problem.weight.data; }
+
+  template <bool kWeighted>
+  __device__ void add(Statistic& statistic, float x, float probability, int index) const {
+    if constexpr (kDense) {
+      const float coefficient = dense_coefficient<kWeighted>(problem, probability, index);
+      statistic.exps.add(x);
+      statistic.mass += coefficient;
+      statistic.gap -= coefficient * (x - statistic.exps.max);
+    } else {
+      statistic.add(x);
+    }
+  }
+
+  __device__ Label label(int64_t sample, const T* logits, int64_t stride) const {
+    if (problem.labels == nullptr) return {0, 1, false, true};
+    const int64_t label = problem.labels[sample];
+    if (label == problem.ignore_index) return {0, 0, true, true};
+    if (!is_class(problem, label)) return {0, 0, true, false};
+    return {static_cast<float>(logits[label * stride]), weight_of(problem, label), false, true};
+  }
+
+  __device__ void record(Label label, Statistic statistic, int64_t sample) const {
+    assert(label.in_range && "hpc_ops.cross_entropy: a target is not a class, nor ignore_index");
+    DenseSums sums{};
+    if constexpr (kDense) {
+      sums = statistic;
+    } else {
+      sums.exps = statistic;
+    }
+    const float log_sum = logf(sums.exps.sum);
+    float value = kDense ? fmaf(sums.mass, log_sum, sums.gap) : 0;
+    if (problem.labels) {
+      const float coefficient = problem.kept * label.weight;
+      value += coefficient * ((sums.exps.max - label.logit) + log_sum);
+      sums.mass += coefficient;
+    }
+    if (label.ignored) value = 0;
+    problem.summaries[sample] = {sums.exps.max, sums.exps.sum, sums.mass};
+    if (problem.reduction == Reduction::kNone) {
+      write(loss, sample, value);
+      if (sample == 0) *divisor = 1;
+    } else {
+      terms[sample] = {value, label.weight};
+    }
+  }
+};
+
+// A warp takes a sample.
+template <class Operation>
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_kernel(const __grid_constant__ Operation operation,
+                 const typename Operation::Statistic* partials, int64_t samples, int parts,
+                 int64_t inner) {
+  using Statistic = typename Operation::Statistic;
+  const int64_t sample = (int64_t{blockIdx.x} * kMergeThreads + threadIdx.x) / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize;
+  await_prior_kernels();
+  if (sample >= samples) return;
+  const auto* logits = operation.first.template row<typename Operation::First>(sample / inner);
+  const auto label = operation.label(sample, logits + sample % inner, inner);
+  Statistic statistic = Statistic::identity();
+#pragma unroll 4
+  for (int part = lane; part < parts; part += kWarpSize) {
+    statistic = Statistic::merge(statistic, partials[sample * parts + part]);
+  }
+  statistic = merge_lanes(statistic);
+  if (lane == 0) operation.record(label, statistic, sample);
+}
+
+struct Total {
+  double loss;
+  double weight;
+
+  static __device__ Total identity() { return {}; }
+  static __device__ Total merge(Total first, Total second) {
+    return {first.loss + second.loss, first.weight + second.weight};
+  }
+};
+
+// A lone block writes the loss and its divisor. Of several, each writes a subtotal.
+__global__ void __launch_bounds__(kTotalThreads)
+    total_kernel(const Term* terms, int64_t count, Term* subtotals, bool mean, AnyFloats loss,
+                 float* divisor) {
+  __shared__ StatisticSlot warps[kTotalThreads / kWarpSize];
+  const int64_t step = int64_t{gridDim.x} * blockDim.x;
+  await_prior_kernels();
+  Total total{};
+  for (int64_t start = blockIdx.x * blockDim.x + threadIdx.x; start < count;
+       start += kTermsInFlight * step) {
+    Term batch[kTermsInFlight];
+#pragma unroll
+    for (int i = 0; i < kTermsInFlight; ++i) {
+      batch[i] = start + i * step < count ? terms[start + i * step] : Term{};
+    }
+    for (const Term& term : batch) total = Total::merge(total, {term.loss, term.weight});
+  }
+  total = merge_lanes(total);
+  if (threadIdx.x % kWarpSize == 0) warps[threadIdx.x / kWarpSize] = StatisticSlot::of(total);
+  __syncthreads();
+  if (threadIdx.x >= kWarpSize) return;
+  total = merge_slots<Total>(warps, blockDim.x / kWarpSize);
+  if (threadIdx.x != 0) return;
+  if (gridDim.x > 1) {
+    subtotals[blockIdx.x] = {static_cast<float>(total.loss), static_cast<float>(total.weight)};
+  } else {
+    *divisor = mean ? static_cast<float>(total.weight) : 1.0f;
+    write(loss, 0, static_cast<float>(mean ? total.loss / total.weight : total.loss));
+  }
+}
+
+void total(const Context& context, const CrossEntropyParams& params, const Term* terms,
+           int64_t count) {
+  const int64_t batches = ceil_div(count, kTermsInFlight);
+  const int64_t blocks = std::min<int64_t>(ceil_div(batches, 2 * kTotalThreads), kMaxTotalBlocks);
+  const int64_t threads = std::min<int64_t>(ceil_div(batches, kWarpSize) * kWarpSize, kTotalThreads);
+  Term* subtotals = static_cast<Term*>(params.workspace);
+  const LossProblem& problem = params.problem;
+  launch<total_kernel>(context, {blocks, static_cast<int>(threads)}, terms, count, subtotals,
+                       problem.reduction == Reduction::kMean, params.loss,
+                       divisor_of(problem, params.layout.samples()));
+  if (blocks > 1) total(context, params, subtotals, blocks);
+}
+
+}  // namespace
+
+void cross_entropy_forward(const Context& context, const CrossEntropyParams& params) {
+  const LossProblem& problem = params.problem;
+  const Layout& layout = params.layout;
+  const int64_t samples = layout.samples();
+  Term* terms = static_cast<Term*>(params.workspace) + kMaxTotalBlocks;
+  void* partials = terms + samples + samples % 2;
+  dispatch_loss(problem, [&]<class T, class Probability>() {
+    using Operation = Loss<T, Probability>;
+    const Operation operation{
+        {problem.x, problem.probabilities, nullptr}, problem, params.loss, terms, divisor_of(problem, samples)};
+    run<kLossPacks>(context, operation, layout, partials);
+    if (layout.parts() == 1) return;
+    launch<merge_kernel<Operation>>(
+        context, {ceil_div(samples, kMergeThreads / kWarpSize), kMergeThreads}, operation,
+        static_cast<const typename Operation::Statistic*>(partials), samples, layout.parts(),
+        layout.by_rows() ? int64_t{1} : layout.columns.inner);
+  });
+  if (problem.reduction != Reduction::kNone) total(context, params, terms, samples);
+}
+
+}  // namespace hpc::probability

@@ -1,0 +1,50 @@
+// What the two passes of the cross-entropy share. A sample's loss is the sum over its classes of
+// -coefficient * log(softmax(x)). A label gives one class a coefficient; smoothing and probability
+// targets give every class one, which makes the problem dense.
+#pragma once
+
+#include "probability/cross_entropy.h"
+#include "probability/exp_sum.cuh"
+#include "probability/run.cuh"
+
+namespace hpc::probability {
+
+constexpr int kLossPacks = 4;
+
+__device__ __forceinline__ float read(const AnyFloats& tensor, int64_t index) {
+  if (tensor.dtype == DType::kFp32) return static_cast<const float*>(tensor.data)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(tensor.data)[index];
+  return (tensor.dtype == DType::kBf16 ? unpack_pair<bf16>(bits) : unpack_pair<fp16>(bits)).x;
+}
+
+__device__ __forceinline__ float weight_of(const LossProblem& problem, int64_t label) {
+  return problem.weight.data ? read(problem.weight, label) : 1.0f;
+}
+
+__device__ __forceinline__ bool is_class(const LossProblem& problem, int64_t label) {
+  return label >= 0 && label < problem.classes;
+}
+
+// Without the label's share.
+template <bool kWeighted>
+__device__ __forceinline__ float dense_coefficient(const LossProblem& problem, float probability,
+                                                   int index) {
+  const float smoothed = fmaf(probability, problem.kept, problem.floor);
+  if constexpr (!kWeighted) return smoothed;
+  return smoothed * __ldg(static_cast<const float*>(problem.weight.data) + index);
+}
+
+inline float* divisor_of(const LossProblem& problem, int64_t samples) {
+  return reinterpret_cast<float*>(problem.summaries + samples);
+}
+
+// Calls `body<T, Probability>()`, where Probability is Absent unless the problem is dense.
+template <class Body>
+void dispatch_loss(const LossProblem& problem, Body&& body) {
+  if (problem.labels == nullptr || problem.floor > 0) {
+    return dispatch_widened(problem.dtype, problem.widened, body);
+  }
+  dispatch_float(problem.dtype, [&]<class T>() { body.template operator()<T, Absent>(); });
+}
+
+}  // namespace hpc::probability

@@ -1,0 +1,81 @@
+// What the row and column kernels compute. An operation measures each sample, then finishes each
+// element from its sample's statistic, or does just one of the two. It derives from `Operands`,
+// and has:
+//
+//   bool variant() const;  // A switch that is too costly to test for each element.
+//   // If it measures, a `Statistic` as in device/row_reducer.cuh, and
+//   void add<kVariant>(Statistic&, float first, float second, int index) const;
+//   // If it finishes,
+//   Finisher finisher(Statistic, int64_t sample) const;
+//   float finish<kVariant>(Finisher, float first, float second, int index) const;
+//   // and if not, for samples that are in one part (the others' go to the workspace),
+//   Label label(int64_t sample, const First* values, int64_t stride) const;
+//   void record(Label, Statistic, int64_t sample) const;
+#pragma once
+
+#include "core/rows.h"
+#include "device/row_reducer.cuh"
+
+namespace hpc::probability {
+
+// Stands for an input that an operation does not have.
+struct Absent {};
+
+template <class FirstType, class SecondType, class OutType>
+struct Operands {
+  using First = FirstType;
+  using Second = SecondType;
+  using Out = OutType;
+  static constexpr bool kHasSecond = !std::is_same_v<Second, Absent>;
+  static constexpr bool kFinishes = !std::is_same_v<Out, Absent>;
+  using Widest = std::conditional_t<sizeof(Second) == 4 || sizeof(Out) == 4, float, First>;
+
+  Rows first;
+  Rows second;  // Reads as zeros if null.
+  void* out;
+};
+
+template <class Operation>
+constexpr bool kMeasures = !std::is_same_v<typename Operation::Statistic, Absent>;
+
+// The same elements of both inputs.
+template <class Operation, int kSize>
+struct Inputs {
+  using Second = std::conditional_t<Operation::kHasSecond, typename Operation::Second, float>;
+  Pack<typename Operation::First, kSize> first;
+  Pack<Second, kSize> second;
+};
+
+// Calls a template lambda, under one branch.
+template <class Body>
+__device__ __forceinline__ void branch_on(bool variant, Body body) {
+  if (variant) {
+    body.template operator()<true>();
+  } else {
+    body.template operator()<false>();
+  }
+}
+
+// The statistic of a batch. `for_each(visit)` calls `visit(first, second, index)` on each element.
+template <bool kVariant, class Operation, class ForEach>
+__device__ __forceinline__ auto measure_batch(const Operation& operation, ForEach for_each) {
+  auto statistic = Operation::Statistic::identity();
+  if constexpr (requires { statistic.announce(0.0f); }) {
+    for_each([&](float first, float, int) { statistic.announce(first); });
+  }
+  for_each([&](float first, float second, int index) {
+    operation.template add<kVariant>(statistic, first, second, index);
+  });
+  return statistic;
+}
+
+// Calls `body<T, Wide>()`, where Wide is float if `widened` and otherwise T.
+template <class Body>
+void dispatch_widened(DType dtype, bool widened, Body&& body) {
+  dispatch_float(dtype, [&]<class T>() {
+    if (widened) return body.template operator()<T, float>();
+    body.template operator()<T, T>();
+  });
+}
+
+}  // namespace hpc::probability

@@ -1,0 +1,160 @@
+// Runs an operation over the last dimension, with the rows in registers.
+#pragma once
+
+#include "device/row_share.cuh"
+#include "probability/operation.cuh"
+
+namespace hpc::probability {
+
+// The widest operand is cut into 16-byte packs, and a narrower one into as many elements.
+template <class T, class Share, int kSize>
+__device__ __forceinline__ void load_slot(const Share& share, const Rows& tensor, int slot,
+                                          Pack<T, kSize>& pack) {
+  const T* address = tensor.row<T>(share.row) + share.start + share.offset(slot);
+  if constexpr (kSize == kPackSize<T>) {
+    pack = load_streaming(address);
+  } else {
+    pack = Pack<T, kSize>::load(address);
+  }
+}
+
+template <class T, class Share, class Value>
+__device__ __forceinline__ void store_slot(const Share& share, T* part, int slot, Value value) {
+  constexpr int kSize = Share::kSize;
+  const auto pack = Pack<T, kSize>::from(value);
+  if constexpr (kSize == kPackSize<T>) {
+    share.store(part, slot, pack);
+  } else if (share.inside(slot, 0) && share.inside(slot, kSize - 1)) {
+    pack.store(part + share.offset(slot));
+  } else {
+    share.for_each_in(slot, [&](int i) { part[share.offset(slot) + i] = static_cast<T>(pack[i]); });
+  }
+}
+
+// Makes the compiler unpack again, where it would keep a register for each element.
+template <class T, int kSize>
+__device__ __forceinline__ void forget_unpacked(Pack<T, kSize>& pack) {
+  if constexpr (Pack<T, kSize>::kPaired) {
+#pragma unroll
+    for (uint32_t& word : pack.words) asm volatile("" : "+r"(word));
+  }
+}
+
+template <class Operation, int kPacks, bool kRagged>
+struct RowKernel {
+  using Share = RowShare<typename Operation::Widest, kPacks, kRagged>;
+  using Statistic = typename Operation::Statistic;
+
+  const Operation& operation;
+  const RowTiling& tiling;
+  Share share{tiling};
+  Inputs<Operation, Share::kSize> inputs[kPacks] = {};
+
+  __device__ __forceinline__ void load() {
+    share.for_each_pack([&](int slot) {
+      load_slot(share, operation.first, slot, inputs[slot].first);
+      if constexpr (Operation::kHasSecond) {
+        if (operation.second.data) load_slot(share, operation.second, slot, inputs[slot].second);
+      }
+    });
+  }
+
+  __device__ __forceinline__ int index_of(int slot, int i) const {
+    return static_cast<int>(share.column(slot)) + i;
+  }
+
+  __device__ __forceinline__ Statistic measure(RowReducer& reducer) {
+    Statistic own;
+    branch_on(operation.variant(), [&]<bool kVariant>() {
+      own = measure_batch<kVariant>(operation, [&](auto visit) {
+        share.for_each_pack([&](int slot) {
+          auto& [first, second] = inputs[slot];
+          forget_unpacked(first);
+          share.for_each_in(slot, [&](int i) { visit(first[i], second[i], index_of(slot, i)); });
+        });
+      });
+    });
+    return reducer.within_part(own);
+  }
+
+  __device__ __forceinline__ void finish(const Statistic& statistic) {
+    if (share.row >= tiling.rows) return;
+    const auto finisher = operation.finisher(statistic, share.row);
+    auto* part =
+        static_cast<typename Operation::Out*>(operation.out) + share.row * tiling.width + share.start;
+    branch_on(operation.variant(), [&]<bool kVariant>() {
+      share.for_each_pack([&](int slot) {
+        auto& [first, second] = inputs[slot];
+        forget_unpacked(first);
+        if constexpr (Operation::kHasSecond) forget_unpacked(second);
+        store_slot(share, part, slot, [&](int i) {
+          // A neighbouring row's element is computed and dropped, but needs an index in range.
+          const int index = share.inside(slot, i) ? index_of(slot, i) : 0;
+          return operation.template finish<kVariant>(finisher, first[i], second[i], index);
+        });
+      });
+    });
+  }
+
+  __device__ __forceinline__ void record(RowReducer& reducer, const RowMeeting& meeting) {
+    const bool reports = share.member == 0 && share.row < tiling.rows;
+    // Fetched first, so that its latency passes while the row is measured.
+    typename Operation::Label label{};
+    if (reports && tiling.parts == 1) {
+      const auto* values = operation.first.template row<typename Operation::First>(share.row);
+      label = operation.label(share.row, values, 1);
+    }
+    const Statistic statistic = measure(reducer);
+    if (!reports) return;
+    if (tiling.parts == 1) return operation.record(label, statistic, share.row);
+    reinterpret_cast<Statistic*>(meeting.slots)[share.row * tiling.parts + share.part] = statistic;
+  }
+};
+
+template <class Operation>
+struct RowParams {
+  Operation operation;
+  RowTiling tiling;
+};
+
+template <class Operation, int kPacks, bool kRagged>
+__global__ void __launch_bounds__(1024)
+    row_kernel(const __grid_constant__ RowParams<Operation> params,
+               const __grid_constant__ RowMeeting meeting) {
+  RowKernel<Operation, kPacks, kRagged> kernel{params.operation, params.tiling};
+  if constexpr (!kMeasures<Operation>) {
+    await_prior_kernels();
+    kernel.load();
+    kernel.finish({});
+  } else {
+    RowReducer reducer(params.tiling, meeting);
+    await_prior_kernels();
+    kernel.load();
+    if constexpr (Operation::kFinishes) {
+      const auto row = reducer.whole_row(kernel.share, [&] { return kernel.measure(reducer); });
+      if (!reducer.only_measures()) kernel.finish(row);
+    } else {
+      kernel.record(reducer, meeting);
+    }
+  }
+}
+
+template <int... kPackChoices, class Operation>
+void run_on_rows(const Context& context, const Operation& operation, const RowTiling& tiling,
+                 void* workspace) {
+  const RowParams<Operation> params{operation, tiling};
+  dispatch_value<kPackChoices...>(tiling.packs, [&]<int kPacks>() {
+    dispatch_value<false, true>(tiling.ragged, [&]<bool kRagged>() {
+      constexpr auto kKernel = row_kernel<Operation, kPacks, kRagged>;
+      if constexpr (kMeasures<Operation> && Operation::kFinishes) {
+        launch_rows<kKernel, typename Operation::Statistic>(context, tiling, tiling.teams(),
+                                                            workspace, params);
+      } else {
+        launch<kKernel>(context, {tiling.teams() * tiling.parts, tiling.block_threads}, params,
+                        RowMeeting{static_cast<StatisticSlot*>(workspace), 0});
+      }
+    });
+  });
+}
+
+}  // namespace hpc::probability
