@@ -38,7 +38,12 @@ class ColumnKernel {
       branch_on(operation_.variant(), [&]<bool kVariant>() {
 #pragma unroll
         for (int v = 0; v < kVector; ++v) {
-          const Statistic own = measure_batch<kVariant>(operation_, [&](auto visit) {
+          const auto largest = [&] {
+            float most = -INFINITY;
+            for_each_in(batch, [&](int slot, int64_t) { most = fmaxf(most, inputs_[slot].first[v]); });
+            return most;
+          };
+          const Statistic own = measure_batch<kVariant>(operation_, largest, [&](auto visit) {
             for_each_in(batch, [&](int slot, int64_t index) {
               visit(inputs_[slot].first[v], inputs_[slot].second[v], static_cast<int>(index));
             });

@@ -56,13 +56,13 @@ __device__ __forceinline__ void branch_on(bool variant, Body body) {
   }
 }
 
-// The statistic of a batch. `for_each(visit)` calls `visit(first, second, index)` on each element.
-template <bool kVariant, class Operation, class ForEach>
-__device__ __forceinline__ auto measure_batch(const Operation& operation, ForEach for_each) {
+// The statistic of a batch. `for_each(visit)` calls `visit(first, second, index)` on each element,
+// and `largest()` gives the largest first.
+template <bool kVariant, class Operation, class Largest, class ForEach>
+__device__ __forceinline__ auto measure_batch(const Operation& operation, Largest largest,
+                                              ForEach for_each) {
   auto statistic = Operation::Statistic::identity();
-  if constexpr (requires { statistic.announce(0.0f); }) {
-    for_each([&](float first, float, int) { statistic.announce(first); });
-  }
+  if constexpr (requires { statistic.announce(0.0f); }) statistic.announce(largest());
   for_each([&](float first, float second, int index) {
     operation.template add<kVariant>(statistic, first, second, index);
   });

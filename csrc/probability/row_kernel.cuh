@@ -8,13 +8,12 @@ namespace hpc::probability {
 
 // The widest operand is cut into 16-byte packs, and a narrower one into as many elements.
 template <class T, class Share, int kSize>
-__device__ __forceinline__ void load_slot(const Share& share, const Rows& tensor, int slot,
+__device__ __forceinline__ void load_slot(const Share& share, const T* part, int slot,
                                           Pack<T, kSize>& pack) {
-  const T* address = tensor.row<T>(share.row) + share.start + share.offset(slot);
   if constexpr (kSize == kPackSize<T>) {
-    pack = load_streaming(address);
+    pack = load_streaming(part + share.offset(slot));
   } else {
-    pack = Pack<T, kSize>::load(address);
+    pack = Pack<T, kSize>::load(part + share.offset(slot));
   }
 }
 
@@ -50,26 +49,49 @@ struct RowKernel {
   Share share{tiling};
   Inputs<Operation, Share::kSize> inputs[kPacks] = {};
 
+  template <class T>
+  __device__ __forceinline__ const T* part_of(const Rows& tensor) const {
+    return computed_once(tensor.row<T>(share.row) + share.start);
+  }
+
   __device__ __forceinline__ void load() {
-    share.for_each_pack([&](int slot) {
-      load_slot(share, operation.first, slot, inputs[slot].first);
-      if constexpr (Operation::kHasSecond) {
-        if (operation.second.data) load_slot(share, operation.second, slot, inputs[slot].second);
-      }
-    });
+    const auto* first = part_of<typename Operation::First>(operation.first);
+    share.for_each_pack([&](int slot) { load_slot(share, first, slot, inputs[slot].first); });
+    if constexpr (Operation::kHasSecond) {
+      if (operation.second.data == nullptr) return;
+      const auto* second = part_of<typename Operation::Second>(operation.second);
+      share.for_each_pack([&](int slot) { load_slot(share, second, slot, inputs[slot].second); });
+    }
   }
 
   __device__ __forceinline__ int index_of(int slot, int i) const {
     return static_cast<int>(share.column(slot)) + i;
   }
 
+  // Of the first operand. Whole packs of 16-bit values are compared two at a time.
+  __device__ __forceinline__ float largest() const {
+    using First = typename Operation::First;
+    using Pair = std::conditional_t<std::is_same_v<First, bf16>, __nv_bfloat162, __half2>;
+    float most = -INFINITY;
+    Pair pair = bits_as<Pair>(pack_pair<First>(most, most));
+    share.for_each_pack([&](int slot) {
+      const auto& pack = inputs[slot].first;
+      if (sizeof(First) == 4 || (kRagged && slot == 0)) {
+        share.for_each_in(slot, [&](int i) { most = fmaxf(most, pack[i]); });
+      } else {
+#pragma unroll
+        for (const auto word : pack.words) pair = __hmax2(pair, bits_as<Pair>(word));
+      }
+    });
+    return sizeof(First) == 4 ? most : fmaxf(most, fmaxf(__low2float(pair), __high2float(pair)));
+  }
+
   __device__ __forceinline__ Statistic measure(RowReducer& reducer) {
     Statistic own;
     branch_on(operation.variant(), [&]<bool kVariant>() {
-      own = measure_batch<kVariant>(operation, [&](auto visit) {
+      own = measure_batch<kVariant>(operation, [&] { return largest(); }, [&](auto visit) {
         share.for_each_pack([&](int slot) {
           auto& [first, second] = inputs[slot];
-          forget_unpacked(first);
           share.for_each_in(slot, [&](int i) { visit(first[i], second[i], index_of(slot, i)); });
         });
       });
@@ -81,7 +103,7 @@ struct RowKernel {
     if (share.row >= tiling.rows) return;
     const auto finisher = operation.finisher(statistic, share.row);
     auto* part =
-        static_cast<typename Operation::Out*>(operation.out) + share.row * tiling.width + share.start;
+computed_once(static_cast<typename Operation::Out*>(operation.out) + share.row * tiling.width + share.start);
     branch_on(operation.variant(), [&]<bool kVariant>() {
       share.for_each_pack([&](int slot) {
         auto& [first, second] = inputs[slot];

@@ -29,9 +29,9 @@ struct Softmax : Operands<T, Absent, Wide> {
   template <bool kLog>
   __device__ float finish(Finisher row, float x, float, int) const {
     if constexpr (kLog) return (x - row.max) - row.normalizer;
-    // exp2f keeps subnormal results, which fp16 could not hold anyway.
-    const float exponent = (x - row.max) * kLog2E;
-    return (std::is_same_v<Wide, fp16> ? fast_exp2(exponent) : exp2f(exponent)) * row.normalizer;
+    if constexpr (sizeof(Wide) == 4) return exp2f((x - row.max) * kLog2E) * row.normalizer;
+    // As exp2f, this keeps subnormal results. It is free, but costs bits that only fp32 would show.
+    return fast_exp2(fmaf(x - row.max, kLog2E, 8)) * (row.normalizer * 0x1p-8f);
   }
 };
 
