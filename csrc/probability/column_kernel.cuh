@@ -40,7 +40,8 @@ class ColumnKernel {
         for (int v = 0; v < kVector; ++v) {
           const auto largest = [&] {
             float most = -INFINITY;
-            for_each_in(batch, [&](int slot, int64_t) { most = fmaxf(most, inputs_[slot].first[v]); });
+            for_each_in(batch,
+                        [&](int slot, int64_t) { most = fmaxf(most, inputs_[slot].first[v]); });
             return most;
           };
           const Statistic own = measure_batch<kVariant>(operation_, largest, [&](auto visit) {
@@ -94,8 +95,10 @@ class ColumnKernel {
     if (!holds_last_batch) load(batch);
     typename Operation::Finisher finishers[kVector];
 #pragma unroll
-    for (int v = 0; v < kVector; ++v) finishers[v] = operation_.finisher(statistics_[v], sample_ + v);
-    Out* out = static_cast<Out*>(operation_.out) + outer_ * tiling_.length * tiling_.inner + column_;
+    for (int v = 0; v < kVector; ++v)
+      finishers[v] = operation_.finisher(statistics_[v], sample_ + v);
+    Out* out =
+        static_cast<Out*>(operation_.out) + outer_ * tiling_.length * tiling_.inner + column_;
     while (true) {
       branch_on(operation_.variant(), [&]<bool kVariant>() {
         for_each_in(batch, [&](int slot, int64_t index) {
@@ -167,7 +170,8 @@ class ColumnKernel {
       __syncthreads();
     }
 #pragma unroll
-    for (int v = 0; v < kVector; ++v) statistics_[v] = shared[v][threadIdx.x & (tiling_.across - 1)];
+    for (int v = 0; v < kVector; ++v)
+      statistics_[v] = shared[v][threadIdx.x & (tiling_.across - 1)];
   }
 
   const Operation& operation_;

@@ -3,7 +3,8 @@
 namespace hpc::probability {
 namespace {
 
-// scale * (mass * softmax(x) - coefficient), rounded once, so that a scaled loss keeps small values.
+// scale * (mass * softmax(x) - coefficient), rounded once, so that a scaled loss keeps small
+// values.
 template <class T, class Probability>
 struct LossGradient : Operands<T, Probability, T> {
   static constexpr bool kDense = LossGradient::kHasSecond;

@@ -15,7 +15,8 @@ constexpr int kMergeThreads = 128;
 constexpr int kTotalThreads = 1024;
 constexpr int kTermsInFlight = 8;
 
-// The dense part of a loss is mass * log(sum) + gap. With coefficients of one sign, nothing cancels.
+// The dense part of a loss is mass * log(sum) + gap. With coefficients of one sign, nothing
+// cancels.
 struct alignas(16) DenseSums {
   ExpSum exps;
   float mass;  // The sum of the coefficients,
@@ -183,7 +184,8 @@ void total(const Context& context, const CrossEntropyParams& params, const Term*
            int64_t count) {
   const int64_t batches = ceil_div(count, kTermsInFlight);
   const int64_t blocks = std::min<int64_t>(ceil_div(batches, 2 * kTotalThreads), kMaxTotalBlocks);
-  const int64_t threads = std::min<int64_t>(ceil_div(batches, kWarpSize) * kWarpSize, kTotalThreads);
+  const int64_t threads =
+      std::min<int64_t>(ceil_div(batches, kWarpSize) * kWarpSize, kTotalThreads);
   Term* subtotals = static_cast<Term*>(params.workspace);
   const LossProblem& problem = params.problem;
   launch<total_kernel>(context, {blocks, static_cast<int>(threads)}, terms, count, subtotals,
@@ -202,8 +204,11 @@ void cross_entropy_forward(const Context& context, const CrossEntropyParams& par
   void* partials = terms + samples + samples % 2;
   dispatch_loss(problem, [&]<class T, class Probability>() {
     using Operation = Loss<T, Probability>;
-    const Operation operation{
-        {problem.x, problem.probabilities, nullptr}, problem, params.loss, terms, divisor_of(problem, samples)};
+    const Operation operation{{problem.x, problem.probabilities, nullptr},
+                              problem,
+                              params.loss,
+                              terms,
+                              divisor_of(problem, samples)};
     run<kLossPacks>(context, operation, layout, partials);
     if (layout.parts() == 1) return;
     launch<merge_kernel<Operation>>(

@@ -89,12 +89,15 @@ struct RowKernel {
   __device__ __forceinline__ Statistic measure(RowReducer& reducer) {
     Statistic own;
     branch_on(operation.variant(), [&]<bool kVariant>() {
-      own = measure_batch<kVariant>(operation, [&] { return largest(); }, [&](auto visit) {
-        share.for_each_pack([&](int slot) {
-          auto& [first, second] = inputs[slot];
-          share.for_each_in(slot, [&](int i) { visit(first[i], second[i], index_of(slot, i)); });
-        });
-      });
+      own = measure_batch<kVariant>(
+          operation, [&] { return largest(); },
+          [&](auto visit) {
+            share.for_each_pack([&](int slot) {
+              auto& [first, second] = inputs[slot];
+              share.for_each_in(slot,
+                                [&](int i) { visit(first[i], second[i], index_of(slot, i)); });
+            });
+          });
     });
     return reducer.within_part(own);
   }
@@ -102,8 +105,8 @@ struct RowKernel {
   __device__ __forceinline__ void finish(const Statistic& statistic) {
     if (share.row >= tiling.rows) return;
     const auto finisher = operation.finisher(statistic, share.row);
-    auto* part =
-computed_once(static_cast<typename Operation::Out*>(operation.out) + share.row * tiling.width + share.start);
+    auto* part = computed_once(static_cast<typename Operation::Out*>(operation.out) +
+                               share.row * tiling.width + share.start);
     branch_on(operation.variant(), [&]<bool kVariant>() {
       share.for_each_pack([&](int slot) {
         auto& [first, second] = inputs[slot];

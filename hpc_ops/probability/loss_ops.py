@@ -154,13 +154,15 @@ def _launch(outputs: tuple[Tensor, Tensor], *args: Any) -> None:
     problem, (loss, summaries) = Problem(*args[:-2]), outputs
     x = problem.x
     if x.numel() == 0:
-        for output, result in zip(outputs, loss_reference.forward(problem, loss.dtype), strict=True):
+        for output, result in zip(
+            outputs, loss_reference.forward(problem, loss.dtype), strict=True
+        ):
             output.copy_(result)
         return
     plan, fields = _plan(_plan_forward, problem, summaries, args[-1])
-    result = loss, DTYPE_CODES[loss.dtype]
+    out = loss, DTYPE_CODES[loss.dtype]
     launch(
-        "cross_entropy_forward", x.get_device(), fields, result, workspace(plan, x), layout_of(plan)
+        "cross_entropy_forward", x.get_device(), fields, out, workspace(plan, x), layout_of(plan)
     )
 
 

@@ -42,7 +42,9 @@ def test_prefix_of_negative_infinity(device):
 
 def test_each_row_has_its_own_upstream_gradient(device):
     x = torch.zeros(3, 2, device=device, requires_grad=True)
-    loss = hpc_ops.cross_entropy(x, torch.zeros(3, dtype=torch.int64, device=device), reduction="none")
+    loss = hpc_ops.cross_entropy(
+        x, torch.zeros(3, dtype=torch.int64, device=device), reduction="none"
+    )
     loss.backward(torch.arange(3.0, device=device))
     assert x.grad.tolist() == [[0, 0], [-0.5, 0.5], [-1, 1]]
 

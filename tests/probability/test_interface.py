@@ -78,7 +78,9 @@ def test_messages_and_exception_types(device):
             getattr(hpc_ops, name)(*args, **kwargs)
         assert issubclass(stock.type, ours.type), f"{ours.value}: torch raises {stock.type}"
         messages.append(str(ours.value))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 hpc_ops.softmax: expected `dim` to be from -2 to 1, got 2
 hpc_ops.log_softmax: expected `dim` to be from -2 to 1, got -3
 hpc_ops.softmax: expected `dim` to be an int, got float
@@ -96,7 +98,8 @@ hpc_ops.cross_entropy: expected `weight` to have dtype torch.bfloat16 or torch.f
 hpc_ops.cross_entropy: expected `weight` to need no gradient with class targets, got requires_grad
 hpc_ops.cross_entropy: expected `reduction` to be one of 'none', 'sum', 'mean', got 'max'
 hpc_ops.cross_entropy: expected `label_smoothing` to be from 0 to 1, got 1.5
-hpc_ops.cross_entropy: expected `input` to have classes in dimension 0, got []""")
+hpc_ops.cross_entropy: expected `input` to have classes in dimension 0, got []""",
+    )
 
 
 def test_schemas():
@@ -107,12 +110,15 @@ def test_schemas():
         loss_ops.cross_entropy,
         loss_ops.cross_entropy_backward,
     )
-    assert_expected_inline("\n".join(str(op.registered._schema) for op in ops), """\
+    assert_expected_inline(
+        "\n".join(str(op.registered._schema) for op in ops),
+        """\
 hpc_ops::softmax(Tensor x, int dim, bool widen, str? algorithm) -> Tensor
 hpc_ops::log_softmax(Tensor x, int dim, bool widen, str? algorithm) -> Tensor
 hpc_ops::softmax_backward(Tensor grad, Tensor out, int dim, bool log, ScalarType dtype, str? algorithm) -> Tensor
 hpc_ops::cross_entropy(Tensor x, Tensor target, Tensor? weight, int dim, SymInt ignore_index, float smoothing, str reduction, ScalarType dtype, str? algorithm) -> (Tensor, Tensor)
-hpc_ops::cross_entropy_backward(Tensor grad, Tensor summaries, Tensor x, Tensor target, Tensor? weight, int dim, SymInt ignore_index, float smoothing, str reduction, str? algorithm) -> Tensor""")
+hpc_ops::cross_entropy_backward(Tensor grad, Tensor summaries, Tensor x, Tensor target, Tensor? weight, int dim, SymInt ignore_index, float smoothing, str reduction, str? algorithm) -> Tensor""",
+    )
 
 
 @pytest.mark.parametrize("propose", PROPOSERS)
@@ -146,7 +152,9 @@ def test_default_plans():
         f"{problem}: " + " ".join(propose(H100, *problem, 2)[0].name for propose in PROPOSERS[:3])
         for problem in problems
     ]
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 (100000, 10, 1): columns:1x2x128 columns:1x2x128 columns:1x2x128
 (524288, 128, 1): on_chip:1x8x2/128 on_chip:1x8x2/128 on_chip:1x4x4/256
 (16384, 4096, 1): on_chip:1x128x4/128 on_chip:1x128x4/128 on_chip:1x128x4/256
@@ -155,4 +163,5 @@ def test_default_plans():
 (8, 131072, 1): on_chip:8x512x4/512 on_chip:8x512x4/512 split:16x256x4/256
 (1, 1048576, 1): split:256x256x2/256 split:256x256x2/256 split:128x256x4/256
 (16, 21, 262144): columns:1x4x64 columns:1x4x64 columns:1x4x64
-(1, 8192, 8192): columns:4x16x16 columns:4x16x16 columns:4x16x16""")
+(1, 8192, 8192): columns:4x16x16 columns:4x16x16 columns:4x16x16""",
+    )

@@ -29,7 +29,9 @@ def test_every_row_tail(device, dtype):
     rows = [hpc_ops.softmax(zeros[: 3 * width].view(3, width), 1).flatten() for width in widths]
     sizes = torch.tensor(widths, device=device)
     expected = sizes.double().reciprocal().repeat_interleave(3 * sizes)
-    torch.testing.assert_close(torch.cat(rows).double(), expected, rtol=torch.finfo(dtype).eps, atol=0)
+    torch.testing.assert_close(
+        torch.cat(rows).double(), expected, rtol=torch.finfo(dtype).eps, atol=0
+    )
 
 
 def test_large_offset(device):
