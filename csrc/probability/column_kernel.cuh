@@ -12,45 +12,35 @@ template <class Operation, int kVector>
 class ColumnKernel {
   using First = typename Operation::First;
   using Statistic = typename Operation::Statistic;
-  // Two wide inputs would not fit in the registers.
-  static constexpr int kBatch =
-      Operation::kHasSecond && kVector > 1 ? kColumnBatch / 2 : kColumnBatch;
+  using Slot = Inputs<Operation, kVector>;
+  static constexpr int kBatch = (kVector == 1 ? 16 : 8) / (Operation::kHasSecond ? 2 : 1);
 
  public:
   __device__ __forceinline__ ColumnKernel(const Operation& operation, const ColumnTiling& tiling,
                                           Statistic* partials)
       : operation_(operation), tiling_(tiling), partials_(partials) {
     const unsigned parts = tiling.parts, across = tiling.across;
-    part_ = blockIdx.x % parts;
-    depth_ = threadIdx.x / across;
-    sample_ = (int64_t{blockIdx.x / parts} * across + threadIdx.x % across) * kVector;
+    const unsigned team = parts == 1 ? blockIdx.x : blockIdx.x / parts;
+    part_ = blockIdx.x - team * parts;
+    depth_ = threadIdx.x >> (__ffs(across) - 1);
+    sample_ = (int64_t{team} * across + (threadIdx.x & (across - 1))) * kVector;
     outer_ = sample_ / tiling.inner;
-    column_ = sample_ - outer_ * tiling.inner;
-    start_ = part_ * tiling.span + depth_;
+    const int64_t start = part_ * tiling.span + depth_;
     const int64_t end = min((part_ + 1) * tiling.span, tiling.length);
-    count_ = is_live() ? (end - start_ + tiling.down - 1) >> (__ffs(tiling.down) - 1) : 0;
+    index_ = static_cast<unsigned>(start);
+    offset_ = start * tiling.inner + sample_ - outer_ * tiling.inner;
+    step_ = tiling.down * tiling.inner;
+    count_ = is_live() ? (end - start + tiling.down - 1) >> (__ffs(tiling.down) - 1) : 0;
   }
 
   __device__ __forceinline__ void measure() {
     start_statistics();
-    for (int64_t batch = 0; batch < count_; batch += kBatch) {
-      load(batch);
-      branch_on(operation_.variant(), [&]<bool kVariant>() {
-#pragma unroll
-        for (int v = 0; v < kVector; ++v) {
-          const auto largest = [&] {
-            float most = -INFINITY;
-            for_each_in(batch,
-                        [&](int slot, int64_t) { most = fmaxf(most, inputs_[slot].first[v]); });
-            return most;
-          };
-          const Statistic own = measure_batch<kVariant>(operation_, largest, [&](auto visit) {
-            for_each_in(batch, [&](int slot, int64_t index) {
-              visit(inputs_[slot].first[v], inputs_[slot].second[v], static_cast<int>(index));
-            });
-          });
-          statistics_[v] = Statistic::merge(statistics_[v], own);
-        }
+#pragma unroll 1
+    for (int batch = 0; batch < count_; batch += kBatch) {
+      with_slots(batch, [&](auto for_each_slot) {
+        load(batch, for_each_slot);
+        branch_on(Operation::kAddsByVariant && operation_.variant(),
+                  [&]<bool kVariant>() { add_batch<kVariant>(batch, for_each_slot); });
       });
     }
     merge_down();
@@ -77,7 +67,7 @@ class ColumnKernel {
 #pragma unroll
       for (int v = 0; v < kVector; ++v) partial(v, part_) = statistics_[v];
     } else if constexpr (!Operation::kFinishes) {
-      const First* values = operation_.first.template row<First>(outer_) + column_;
+      const First* values = operation_.first.template row<First>(outer_) + offset_;
       typename Operation::Label labels[kVector];
 #pragma unroll
       for (int v = 0; v < kVector; ++v) {
@@ -88,30 +78,30 @@ class ColumnKernel {
     }
   }
 
-  __device__ __forceinline__ void finish(bool holds_last_batch) {
+  __device__ __forceinline__ void finish(bool holds_batch) {
     using Out = typename Operation::Out;
     if (count_ == 0) return;
-    int64_t batch = (count_ - 1) & -kBatch;
-    if (!holds_last_batch) load(batch);
     typename Operation::Finisher finishers[kVector];
 #pragma unroll
-    for (int v = 0; v < kVector; ++v)
-      finishers[v] = operation_.finisher(statistics_[v], sample_ + v);
-    Out* out =
-        static_cast<Out*>(operation_.out) + outer_ * tiling_.length * tiling_.inner + column_;
-    while (true) {
-      branch_on(operation_.variant(), [&]<bool kVariant>() {
-        for_each_in(batch, [&](int slot, int64_t index) {
-          Pack<Out, kVector>::from([&](int v) {
-            return operation_.template finish<kVariant>(finishers[v], inputs_[slot].first[v],
-                                                        inputs_[slot].second[v],
-                                                        static_cast<int>(index));
-          }).store(out + index * tiling_.inner);
+    for (int v = 0; v < kVector; ++v) finishers[v] = operation_.finisher(statistics_[v], sample_ + v);
+    Out* out = static_cast<Out*>(operation_.out) + outer_ * tiling_.length * tiling_.inner + offset_;
+#pragma unroll 1
+    for (int batch = (count_ - 1) & -kBatch; batch >= 0; batch -= kBatch) {
+      with_slots(batch, [&](auto for_each_slot) {
+        if (!holds_batch) load(batch, for_each_slot);
+        branch_on(operation_.variant(), [&]<bool kVariant>() {
+          Out* address = out + batch * step_;
+          for_each_slot([&](int slot) {
+            const auto& inputs = inputs_[slot];
+            Pack<Out, kVector>::from([&](int v) {
+              return operation_.template finish<kVariant>(finishers[v], inputs.first[v],
+                                                          inputs.second[v], index_of(batch, slot));
+            }).store(address);
+            address += step_;
+          });
         });
       });
-      if (batch == 0) return;
-      batch -= kBatch;
-      load(batch);
+      holds_batch = false;
     }
   }
 
@@ -127,29 +117,54 @@ class ColumnKernel {
     for (Statistic& statistic : statistics_) statistic = Statistic::identity();
   }
 
-  // Calls `visit(slot, index)` for this thread's elements from number `batch` on.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_in(int64_t batch, Visit visit) const {
-    const int held = static_cast<int>(min(count_ - batch, int64_t{kBatch}));
-    const int64_t index = start_ + batch * tiling_.down;
+  // Calls `body(for_each_slot)` for this thread's elements from number `batch` on. A whole batch
+  // has code of its own, free of tests.
+  template <class Body>
+  __device__ __forceinline__ void with_slots(int batch, Body body) const {
+    const int left = count_ - batch;
+    branch_on(left >= kBatch, [&]<bool kWhole>() {
+      body([&](auto visit) {
 #pragma unroll
-    for (int slot = 0; slot < kBatch; ++slot) {
-      if (slot < held) visit(slot, index + slot * tiling_.down);
-    }
-  }
-
-  template <class T>
-  __device__ __forceinline__ void load(const Rows& tensor, int64_t index, Pack<T, kVector>& pack) {
-    pack = Pack<T, kVector>::load(tensor.row<T>(outer_) + column_ + index * tiling_.inner);
-  }
-
-  __device__ __forceinline__ void load(int64_t batch) {
-    for_each_in(batch, [&](int slot, int64_t index) {
-      load(operation_.first, index, inputs_[slot].first);
-      if constexpr (Operation::kHasSecond) {
-        if (operation_.second.data) load(operation_.second, index, inputs_[slot].second);
-      }
+        for (int slot = 0; slot < kBatch - !kWhole; ++slot) {
+          if (kWhole || slot == 0 || slot < left) visit(slot);
+        }
+      });
     });
+  }
+
+  __device__ __forceinline__ int index_of(int batch, int slot) const {
+    return static_cast<int>(index_ + unsigned(batch + slot) * tiling_.down);
+  }
+
+  template <class ForEachSlot>
+  __device__ __forceinline__ void load(int batch, ForEachSlot for_each_slot) {
+    const auto load_from = [&]<class T>(const Rows& tensor, Pack<T, kVector> Slot::* member) {
+      const T* address = tensor.row<T>(outer_) + offset_ + batch * step_;
+      for_each_slot([&](int slot) {
+        inputs_[slot].*member = Pack<T, kVector>::load(address);
+        address += step_;
+      });
+    };
+    load_from(operation_.first, &Slot::first);
+    if constexpr (Operation::kHasSecond) load_from(operation_.second, &Slot::second);
+  }
+
+  template <bool kVariant, class ForEachSlot>
+  __device__ __forceinline__ void add_batch(int batch, ForEachSlot for_each_slot) {
+#pragma unroll
+    for (int v = 0; v < kVector; ++v) {
+      const auto largest = [&] {
+        float most = -INFINITY;
+        for_each_slot([&](int slot) { most = fmaxf(most, inputs_[slot].first[v]); });
+        return most;
+      };
+      const Statistic own = measure_batch<kVariant>(operation_, largest, [&](auto visit) {
+        for_each_slot([&](int slot) {
+          visit(inputs_[slot].first[v], inputs_[slot].second[v], index_of(batch, slot));
+        });
+      });
+      statistics_[v] = Statistic::merge(statistics_[v], own);
+    }
   }
 
   // Gives each thread the merge over all those in its columns.
@@ -178,9 +193,13 @@ class ColumnKernel {
   const ColumnTiling& tiling_;
   Statistic* partials_;  // [samples, parts]
   int part_, depth_;
-  int64_t sample_, outer_, column_;
-  int64_t start_, count_;  // This thread's elements of a column lie `down` apart.
-  Inputs<Operation, kVector> inputs_[kBatch] = {};
+  int64_t sample_, outer_;
+  // This thread's elements of a column: their number, the first one's index and its place in the
+  // outer row, and the distance between them.
+  int count_;
+  unsigned index_;
+  int64_t offset_, step_;
+  Slot inputs_[kBatch] = {};
   Statistic statistics_[kVector];
 };
 

@@ -18,10 +18,10 @@ struct AnyFloats {
 };
 
 // What forward leaves for backward about each sample. The loss's divisor follows the last.
-struct Summary {
+struct alignas(8) Summary {
   float max;
-  float sum;   // Of exp(x - max).
-  float mass;  // The sum of the coefficients of the log-probabilities in the loss.
+  // The sum of the coefficients of the log-probabilities in the loss, over that of exp(x - max).
+  float mass_per_sum;
 };
 
 struct LossProblem {

@@ -5,9 +5,8 @@ namespace {
 
 // scale * (mass * softmax(x) - coefficient), rounded once, so that a scaled loss keeps small
 // values.
-template <class T, class Probability>
+template <class T, class Probability, bool kDense>
 struct LossGradient : Operands<T, Probability, T> {
-  static constexpr bool kDense = LossGradient::kHasSecond;
   using Statistic = Absent;
   struct Finisher {
     float max;
@@ -27,7 +26,7 @@ struct LossGradient : Operands<T, Probability, T> {
     const Summary summary = problem.summaries[sample];
     const int64_t label = problem.labels ? problem.labels[sample] : -1;
     const float scale = read(grad, problem.reduction == Reduction::kNone ? sample : 0) / *divisor;
-    Finisher finisher{summary.max, summary.mass * fast_reciprocal(summary.sum), scale, -1, 0};
+    Finisher finisher{summary.max, summary.mass_per_sum, scale, -1, 0};
     if (problem.labels && label == problem.ignore_index) {
       finisher.scale = 0;
     } else if (is_class(problem, label)) {
@@ -49,12 +48,12 @@ struct LossGradient : Operands<T, Probability, T> {
 
 void cross_entropy_backward(const Context& context, const CrossEntropyBackwardParams& params) {
   const LossProblem& problem = params.problem;
-  dispatch_loss(problem, [&]<class T, class Probability>() {
-    const LossGradient<T, Probability> operation{{problem.x, problem.probabilities, params.grad_x},
+  dispatch_loss(problem, [&]<class T, class Probability, bool kDense>() {
+    const LossGradient<T, Probability, kDense> operation{{problem.x, problem.probabilities, params.grad_x},
                                                  problem,
                                                  params.grad,
                                                  divisor_of(problem, params.layout.samples())};
-    run<kLossPacks>(context, operation, params.layout, nullptr);
+    run<4>(context, operation, params.layout, nullptr);
   });
 }
 

@@ -18,14 +18,15 @@ constexpr int kTermsInFlight = 8;
 // The dense part of a loss is mass * log(sum) + gap. With coefficients of one sign, nothing
 // cancels.
 struct alignas(16) DenseSums {
-  ExpSum exps;
+  using Exps = ExpSum<bf16>;  // The rounding in `gap` outweighs what compensation would win.
+  Exps exps;
   float mass;  // The sum of the coefficients,
   float gap;   // and of coefficient * (max - x).
 
-  static __device__ DenseSums identity() { return {ExpSum::identity(), 0, 0}; }
+  static __device__ DenseSums identity() { return {Exps::identity(), 0, 0}; }
 
   static __device__ DenseSums merge(DenseSums first, DenseSums second) {
-    const ExpSum exps = ExpSum::merge(first.exps, second.exps);
+    const Exps exps = Exps::merge(first.exps, second.exps);
     return {exps, first.mass + second.mass, first.gap_to(exps.max) + second.gap_to(exps.max)};
   }
 
@@ -53,10 +54,9 @@ __device__ void write(const AnyFloats& tensor, int64_t index, float value) {
   }
 }
 
-template <class T, class Probability>
+template <class T, class Probability, bool kDense>
 struct Loss : Operands<T, Probability, Absent> {
-  static constexpr bool kDense = Loss::kHasSecond;
-  using Statistic = std::conditional_t<kDense, DenseSums, ExpSum>;
+  using Statistic = std::conditional_t<kDense, DenseSums, ExpSum<T>>;
   struct Label {
     float logit;
     float weight;
@@ -93,21 +93,23 @@ struct Loss : Operands<T, Probability, Absent> {
 
   __device__ void record(Label label, Statistic statistic, int64_t sample) const {
     assert(label.in_range && "hpc_ops.cross_entropy: a target is not a class, nor ignore_index");
-    DenseSums sums{};
+    const auto exps = [&] {
+      if constexpr (kDense) return statistic.exps;
+      else return statistic;
+    }();
+    const float log_sum = exps.sum.log();
+    float value = 0, mass = 0;
     if constexpr (kDense) {
-      sums = statistic;
-    } else {
-      sums.exps = statistic;
+      value = fmaf(statistic.mass, log_sum, statistic.gap);
+      mass = statistic.mass;
     }
-    const float log_sum = logf(sums.exps.sum);
-    float value = kDense ? fmaf(sums.mass, log_sum, sums.gap) : 0;
     if (problem.labels) {
       const float coefficient = problem.kept * label.weight;
-      value += coefficient * ((sums.exps.max - label.logit) + log_sum);
-      sums.mass += coefficient;
+      value += coefficient * ((exps.max - label.logit) + log_sum);
+      mass += coefficient;
     }
     if (label.ignored) value = 0;
-    problem.summaries[sample] = {sums.exps.max, sums.exps.sum, sums.mass};
+    problem.summaries[sample] = {exps.max, mass * exps.sum.reciprocal()};
     if (problem.reduction == Reduction::kNone) {
       write(loss, sample, value);
       if (sample == 0) *divisor = 1;
@@ -202,19 +204,23 @@ void cross_entropy_forward(const Context& context, const CrossEntropyParams& par
   const int64_t samples = layout.samples();
   Term* terms = static_cast<Term*>(params.workspace) + kMaxTotalBlocks;
   void* partials = terms + samples + samples % 2;
-  dispatch_loss(problem, [&]<class T, class Probability>() {
-    using Operation = Loss<T, Probability>;
+  dispatch_loss(problem, [&]<class T, class Probability, bool kDense>() {
+    using Operation = Loss<T, Probability, kDense>;
     const Operation operation{{problem.x, problem.probabilities, nullptr},
                               problem,
                               params.loss,
                               terms,
                               divisor_of(problem, samples)};
-    run<kLossPacks>(context, operation, layout, partials);
+    if constexpr (Operation::kHasSecond) {
+      run<4>(context, operation, layout, partials);
+    } else {
+      run<4, 9>(context, operation, layout, partials);
+    }
     if (layout.parts() == 1) return;
     launch<merge_kernel<Operation>>(
         context, {ceil_div(samples, kMergeThreads / kWarpSize), kMergeThreads}, operation,
         static_cast<const typename Operation::Statistic*>(partials), samples, layout.parts(),
-        layout.by_rows() ? int64_t{1} : layout.columns.inner);
+        std::max<int64_t>(layout.columns.inner, 1));
   });
   if (problem.reduction != Reduction::kNone) total(context, params, terms, samples);
 }

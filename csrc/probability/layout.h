@@ -8,8 +8,8 @@
 namespace hpc::probability {
 
 constexpr int kColumnVector = 4;
-constexpr int kColumnBatch = 8;
 constexpr int kMaxColumnThreads = 512;
+constexpr int kMaxStagedThreads = 512;
 
 // hpc_ops/probability/plans.py chooses it.
 struct ColumnTiling {
@@ -23,14 +23,23 @@ struct ColumnTiling {
   int64_t span;  // and the elements of each but the last.
 };
 
-// One of the two tilings is all zeros.
+struct StagedTiling {
+  int64_t rows;
+  int width;
+  int across;      // A block's threads that take different rows: whole warps, a power of two.
+  int down;        // Threads that share a row: a power of two.
+  int block_rows;  // A multiple of `across`, and equal to it unless `down` is 1.
+};
+
+// All tilings but one are zeros.
 struct Layout {
   RowTiling rows;
+  StagedTiling staged;
   ColumnTiling columns;
+  int ahead;  // If not zero, a row's threads ask L2 for the row that is this much later.
 
-  bool by_rows() const { return rows.rows > 0; }
-  int parts() const { return by_rows() ? rows.parts : columns.parts; }
-  int64_t samples() const { return by_rows() ? rows.rows : columns.outer * columns.inner; }
+  int parts() const { return rows.parts + (staged.rows > 0) + columns.parts; }
+  int64_t samples() const { return rows.rows + staged.rows + columns.outer * columns.inner; }
 };
 
 }  // namespace hpc::probability

@@ -9,8 +9,6 @@
 
 namespace hpc::probability {
 
-constexpr int kLossPacks = 4;
-
 __device__ __forceinline__ float read(const AnyFloats& tensor, int64_t index) {
   if (tensor.dtype == DType::kFp32) return static_cast<const float*>(tensor.data)[index];
   const uint16_t bits = static_cast<const uint16_t*>(tensor.data)[index];
@@ -38,13 +36,14 @@ inline float* divisor_of(const LossProblem& problem, int64_t samples) {
   return reinterpret_cast<float*>(problem.summaries + samples);
 }
 
-// Calls `body<T, Probability>()`, where Probability is Absent unless the problem is dense.
+// Calls `body<T, Probability, kDense>()`, where Probability is Absent if there are labels.
 template <class Body>
 void dispatch_loss(const LossProblem& problem, Body&& body) {
-  if (problem.labels == nullptr || problem.floor > 0) {
-    return dispatch_widened(problem.dtype, problem.widened, body);
-  }
-  dispatch_float(problem.dtype, [&]<class T>() { body.template operator()<T, Absent>(); });
+  dispatch_widened(problem.dtype, problem.widened, [&]<class T, class Wide>() {
+    if (problem.labels == nullptr) return body.template operator()<T, Wide, true>();
+    if (problem.floor > 0) return body.template operator()<T, Absent, true>();
+    body.template operator()<T, Absent, false>();
+  });
 }
 
 }  // namespace hpc::probability

@@ -1,4 +1,4 @@
-// What the row and column kernels compute. An operation measures each sample, then finishes each
+// What the row, staged and column kernels compute. An operation measures each sample, then finishes each
 // element from its sample's statistic, or does just one of the two. It derives from `Operands`,
 // and has:
 //
@@ -28,22 +28,53 @@ struct Operands {
   using Out = OutType;
   static constexpr bool kHasSecond = !std::is_same_v<Second, Absent>;
   static constexpr bool kFinishes = !std::is_same_v<Out, Absent>;
+  static constexpr bool kAddsByVariant = true;
   using Widest = std::conditional_t<sizeof(Second) == 4 || sizeof(Out) == 4, float, First>;
 
   Rows first;
-  Rows second;  // Reads as zeros if null.
+  Rows second;
   void* out;
 };
 
 template <class Operation>
 constexpr bool kMeasures = !std::is_same_v<typename Operation::Statistic, Absent>;
 
-// The same elements of both inputs.
+// The same elements of both inputs. An absent one stays zero.
 template <class Operation, int kSize>
 struct Inputs {
   using Second = std::conditional_t<Operation::kHasSecond, typename Operation::Second, float>;
   Pack<typename Operation::First, kSize> first;
   Pack<Second, kSize> second;
+};
+
+// A running maximum that compares 16-bit values two at a time.
+template <class T>
+class Largest {
+  using Pair = std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, __half2>;
+
+ public:
+  __device__ __forceinline__ void take(float value) { single_ = fmaxf(single_, value); }
+
+  template <int kSize>
+  __device__ __forceinline__ void take(const Pack<T, kSize>& pack) {
+#pragma unroll
+    for (const auto word : pack.words) {
+      if constexpr (Pack<T, kSize>::kPaired) {
+        pair_ = __hmax2(pair_, bits_as<Pair>(word));
+      } else {
+        take(static_cast<float>(word));
+      }
+    }
+  }
+
+  __device__ __forceinline__ float value() const {
+    if constexpr (sizeof(T) == 4) return single_;
+    return fmaxf(single_, fmaxf(__low2float(pair_), __high2float(pair_)));
+  }
+
+ private:
+  float single_ = -INFINITY;
+  Pair pair_ = bits_as<Pair>(std::is_same_v<T, bf16> ? 0xff80ff80u : 0xfc00fc00u);  // Both -inf.
 };
 
 // Calls a template lambda, under one branch.

@@ -58,7 +58,6 @@ struct RowKernel {
     const auto* first = part_of<typename Operation::First>(operation.first);
     share.for_each_pack([&](int slot) { load_slot(share, first, slot, inputs[slot].first); });
     if constexpr (Operation::kHasSecond) {
-      if (operation.second.data == nullptr) return;
       const auto* second = part_of<typename Operation::Second>(operation.second);
       share.for_each_pack([&](int slot) { load_slot(share, second, slot, inputs[slot].second); });
     }
@@ -68,27 +67,32 @@ struct RowKernel {
     return static_cast<int>(share.column(slot)) + i;
   }
 
-  // Of the first operand. Whole packs of 16-bit values are compared two at a time.
-  __device__ __forceinline__ float largest() const {
+  // Keeps memory busy while the blocks on the card compute and wait for each other.
+  __device__ __forceinline__ void prefetch(int ahead) const {
+#if __CUDA_ARCH__ >= 900
     using First = typename Operation::First;
-    using Pair = std::conditional_t<std::is_same_v<First, bf16>, __nv_bfloat162, __half2>;
-    float most = -INFINITY;
-    Pair pair = bits_as<Pair>(pack_pair<First>(most, most));
+    if (ahead == 0 || share.member != 0 || share.row + ahead >= tiling.rows) return;
+    const First* part = operation.first.template row<First>(share.row + ahead) + share.start;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bits_as<uint64_t>(part) & -16),
+                 "r"(share.count * static_cast<int>(sizeof(First)) & -16));
+#endif
+  }
+
+  __device__ __forceinline__ float largest() const {
+    Largest<typename Operation::First> most;
     share.for_each_pack([&](int slot) {
-      const auto& pack = inputs[slot].first;
-      if (sizeof(First) == 4 || (kRagged && slot == 0)) {
-        share.for_each_in(slot, [&](int i) { most = fmaxf(most, pack[i]); });
+      if (kRagged && slot == 0) {
+        share.for_each_in(slot, [&](int i) { most.take(inputs[slot].first[i]); });
       } else {
-#pragma unroll
-        for (const auto word : pack.words) pair = __hmax2(pair, bits_as<Pair>(word));
+        most.take(inputs[slot].first);
       }
     });
-    return sizeof(First) == 4 ? most : fmaxf(most, fmaxf(__low2float(pair), __high2float(pair)));
+    return most.value();
   }
 
   __device__ __forceinline__ Statistic measure(RowReducer& reducer) {
     Statistic own;
-    branch_on(operation.variant(), [&]<bool kVariant>() {
+    branch_on(Operation::kAddsByVariant && operation.variant(), [&]<bool kVariant>() {
       own = measure_batch<kVariant>(
           operation, [&] { return largest(); },
           [&](auto visit) {
@@ -140,6 +144,7 @@ template <class Operation>
 struct RowParams {
   Operation operation;
   RowTiling tiling;
+  int ahead;
 };
 
 template <class Operation, int kPacks, bool kRagged>
@@ -155,6 +160,7 @@ __global__ void __launch_bounds__(1024)
     RowReducer reducer(params.tiling, meeting);
     await_prior_kernels();
     kernel.load();
+    kernel.prefetch(params.ahead);
     if constexpr (Operation::kFinishes) {
       const auto row = reducer.whole_row(kernel.share, [&] { return kernel.measure(reducer); });
       if (!reducer.only_measures()) kernel.finish(row);
@@ -166,8 +172,8 @@ __global__ void __launch_bounds__(1024)
 
 template <int... kPackChoices, class Operation>
 void run_on_rows(const Context& context, const Operation& operation, const RowTiling& tiling,
-                 void* workspace) {
-  const RowParams<Operation> params{operation, tiling};
+                 int ahead, void* workspace) {
+  const RowParams<Operation> params{operation, tiling, ahead};
   dispatch_value<kPackChoices...>(tiling.packs, [&]<int kPacks>() {
     dispatch_value<false, true>(tiling.ragged, [&]<bool kRagged>() {
       constexpr auto kKernel = row_kernel<Operation, kPacks, kRagged>;

@@ -7,7 +7,8 @@ namespace {
 
 template <class T, class Wide>
 struct Softmax : Operands<T, Absent, Wide> {
-  using Statistic = ExpSum;
+  using Statistic = ExpSum<Wide>;
+  static constexpr bool kAddsByVariant = false;
   struct Finisher {
     float max;
     float normalizer;  // The sum's logarithm or its reciprocal.
@@ -18,12 +19,12 @@ struct Softmax : Operands<T, Absent, Wide> {
   __device__ bool variant() const { return log; }
 
   template <bool>
-  __device__ void add(ExpSum& statistic, float x, float, int) const {
+  __device__ void add(Statistic& statistic, float x, float, int) const {
     statistic.add(x);
   }
 
-  __device__ Finisher finisher(ExpSum row, int64_t) const {
-    return {row.max, log ? logf(row.sum) : fast_reciprocal(row.sum)};
+  __device__ Finisher finisher(Statistic row, int64_t) const {
+    return {row.max, log ? row.sum.log() : row.sum.reciprocal()};
   }
 
   template <bool kLog>
@@ -40,7 +41,7 @@ struct Softmax : Operands<T, Absent, Wide> {
 void softmax_forward(const Context& context, const SoftmaxParams& params) {
   dispatch_widened(params.dtype, params.widened, [&]<class T, class Wide>() {
     const Softmax<T, Wide> operation{{params.x, {}, params.out}, params.log};
-    run<2, 4, 8>(context, operation, params.layout, params.workspace);
+    run<2, 4, 9>(context, operation, params.layout, params.workspace);
   });
 }
 

@@ -1,4 +1,4 @@
-"""The ops of cross_entropy. Forward saves three floats for each sample, and no probabilities."""
+"""The ops of cross_entropy. Forward saves two floats for each sample, and no probabilities."""
 
 from math import prod
 from typing import Any
@@ -9,12 +9,12 @@ from torch import Tensor
 from hpc_ops.probability import loss_reference
 from hpc_ops.probability.loss_reference import Problem
 from hpc_ops.probability.operands import Samples
-from hpc_ops.probability.plans import layout_of, propose_loss, propose_loss_backward
+from hpc_ops.probability.plans import propose_loss, propose_loss_backward
 from hpc_ops.probability.softmax_ops import log_softmax
 from hpc_ops.reduction.operands import dense_like, workspace
 from hpc_ops.reduction.tiling import inherited
 from hpc_ops.runtime.errors import bad_argument, check_choice, check_dtype, check_shape
-from hpc_ops.runtime.layout import DTYPE_CODES
+from hpc_ops.runtime.layout import DTYPE_CODES, aligned_copy
 from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.op import Gradient, Op
 from hpc_ops.runtime.planner import Planner
@@ -24,7 +24,7 @@ from hpc_ops.runtime.routing import FLOAT_DTYPES
 _NAME = "cross_entropy"
 # In the order of `Reduction` in csrc/probability/cross_entropy.h.
 REDUCTIONS = {"none": 0, "sum": 1, "mean": 2}
-_SUMMARY_FLOATS = 3
+_SUMMARY_FLOATS = 2
 _MAX_CLASSES = 2**31 - 1
 # The fields of `Problem`. `dim` is that of the classes, counted from the front.
 _PROBLEM = (
@@ -83,13 +83,13 @@ def _plan(
     widened = not has_labels and target.dtype != dtype
     itemsize = 4 if widened else dtype.itemsize
     plan = planner(
-        x.get_device(), algorithm, samples.outer, samples.length, samples.inner, itemsize
+        x.get_device(), algorithm, samples.outer, samples.length, samples.inner, itemsize, 2 - has_labels
     )
     if weight is not None:
         weight = (weight if has_labels and smoothing == 0 else weight.float()).contiguous()
     return plan, (
-        samples.rows(x),
-        (None, 0) if has_labels else samples.rows(target.float() if widened else target),
+        samples.rows(x, plan),
+        (None, 0) if has_labels else samples.rows(target.float() if widened else target, plan),
         target.long().contiguous() if has_labels else None,
         (weight, 0 if weight is None else DTYPE_CODES[weight.dtype]),
         summaries,
@@ -124,9 +124,9 @@ _plan_backward = Planner("cross_entropy_backward", propose_loss_backward)
 def _launch_backward(grad_x: Tensor, grad: Tensor, summaries: Tensor, *rest: Any) -> None:
     if grad_x.numel() == 0:
         return
-    plan, fields = _plan(_plan_backward, Problem(*rest[:-1]), summaries.contiguous(), rest[-1])
+    plan, fields = _plan(_plan_backward, Problem(*rest[:-1]), aligned_copy(summaries), rest[-1])
     upstream = grad.contiguous(), DTYPE_CODES[grad.dtype]
-    launch("cross_entropy_backward", grad.get_device(), fields, upstream, grad_x, layout_of(plan))
+    launch("cross_entropy_backward", grad.get_device(), fields, upstream, grad_x, plan.config)
 
 
 # The reference ignores the summaries, so that its derivative in `x` is whole.
@@ -162,7 +162,7 @@ def _launch(outputs: tuple[Tensor, Tensor], *args: Any) -> None:
     plan, fields = _plan(_plan_forward, problem, summaries, args[-1])
     out = loss, DTYPE_CODES[loss.dtype]
     launch(
-        "cross_entropy_forward", x.get_device(), fields, out, workspace(plan, x), layout_of(plan)
+        "cross_entropy_forward", x.get_device(), fields, out, workspace(plan, x), plan.config
     )
 
 

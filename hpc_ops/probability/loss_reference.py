@@ -35,7 +35,7 @@ def forward(problem: Problem, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     peak = logits.amax(dim, keepdim=True)
     sums = (logits - peak).exp().sum(dim, keepdim=True)
     masses = _coefficients(problem).sum(dim, keepdim=True)
-    summaries = torch.stack((peak, sums, masses), -1).flatten()
+    summaries = torch.stack((peak, masses / sums), -1).flatten()
     return loss.to(dtype), torch.cat((summaries, _divisor(problem).view(1)))
 
 

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from hpc_ops.reduction.operands import rows_in_phase
 from hpc_ops.runtime.errors import bad_argument
+from hpc_ops.runtime.layout import aligned_copy
+from hpc_ops.runtime.plans import Plan
 
 
 def check_dim(op: str, dim: int, tensor: Tensor) -> None:
@@ -26,5 +28,7 @@ class Samples:
         self.inner = 1 if dims == 1 else prod(shape[1 - dims :])
         self.outer = tensor.numel() // (self.length * self.inner)
 
-    def rows(self, tensor: Tensor) -> tuple[Tensor | None, int]:
+    def rows(self, tensor: Tensor, plan: Plan) -> tuple[Tensor | None, int]:
+        if plan.algorithm == "staged":
+            return aligned_copy(tensor), self.length
         return rows_in_phase(tensor, self._dims, self.length * self.inner)

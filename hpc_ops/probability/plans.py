@@ -4,23 +4,48 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hpc_ops.reduction import tiling
-from hpc_ops.reduction.tiling import WARP, Tiling, plan_of, split_tiling
+from hpc_ops.reduction.tiling import WARP, Exchange, Tiling, on_chip_tilings, plan_of, split_tiling
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, next_power_of_two, round_up
 from hpc_ops.runtime.plans import Plan
 
-ALGORITHMS = ("columns", *tiling.ALGORITHMS)
-# kColumnVector and kColumnBatch of csrc/probability/layout.h.
+ALGORITHMS = ("columns", "staged", *tiling.ALGORITHMS)
+# kColumnVector, kMaxColumnThreads and kMaxStagedThreads of csrc/probability/layout.h.
 _VECTOR = 4
-_BATCH = 8
+_MAX_THREADS = 512
 # The room for any operation's statistic.
 _PARTIAL_BYTES = 16
 # kMaxTotalBlocks of csrc/probability/cross_entropy.h, and a `Term`.
 _SUBTOTALS = 256
 _TERM_BYTES = 8
-_LINE_BYTES = 128
-# Below this, a row has too few whole packs for the row kernels.
-_NARROW_BYTES = 64
+# One more than a power of two, for the pack that such a width gains when it starts inside one.
+_MOST_PACKS = 9
+# From here on, a ragged row's two ends cost the row kernel little.
+_STAGED_ROW_BYTES = 768
+_STAGED_BLOCK_BYTES = 64 * 1024
+# With fewer packs for each multiprocessor, latency counts and not throughput.
+_FEW_PACKS = 2048
+
+
+class Problem(NamedTuple):
+    outer: int
+    length: int
+    inner: int
+    itemsize: int  # Of the widest operand.
+    inputs: int  # Tensors of this size that the kernel reads.
+
+
+class Staged(NamedTuple):
+    """`StagedTiling` of csrc/probability/layout.h."""
+
+    rows: int
+    width: int
+    across: int  # A block's threads that take different rows.
+    down: int  # Threads that share a row.
+    block_rows: int
+
+    def __str__(self) -> str:
+        return f"{self.down}x{self.across}/{self.block_rows}"
 
 
 class Columns(NamedTuple):
@@ -39,79 +64,122 @@ class Columns(NamedTuple):
         return f"{self.parts}x{self.down}x{self.across}"
 
 
-_NO_ROWS = (0,) * len(Tiling._fields)
-_NO_COLUMNS = (0,) * len(Columns._fields)
+class Layout(NamedTuple):
+    """`Layout` of csrc/probability/layout.h. All tilings but one are zeros."""
+
+    rows: tuple[Any, ...] = (0,) * len(Tiling._fields)
+    staged: tuple[int, ...] = (0,) * len(Staged._fields)
+    columns: tuple[int, ...] = (0,) * len(Columns._fields)
+    ahead: int = 0  # The distance in rows of a prefetch into L2.
+
+    def __str__(self) -> str:
+        (used,) = (part for part in self[:3] if part[0])
+        return f"{used}+{self.ahead}" if self.ahead else str(used)
 
 
-def layout_of(plan: Plan) -> tuple[Any, Any]:
-    """`Layout` of csrc/probability/layout.h."""
-    return (_NO_ROWS, plan.config) if plan.algorithm == "columns" else (plan.config, _NO_COLUMNS)
+def propose_softmax(card: Card, *sizes: int) -> list[Plan]:
+    problem = Problem(*sizes)
+    choices = (2, 4, _MOST_PACKS) if problem.inputs == 1 else (2, 4)
+    return _propose(card, problem, choices, most_threads=1024)
 
 
-def propose_forward(card: Card, outer: int, length: int, inner: int, itemsize: int) -> list[Plan]:
-    rows = tiling.register_tilings(card, outer, length, itemsize) if inner == 1 else []
-    return _with_columns(rows, card, outer, length, inner, itemsize)
-
-
-def propose_backward(card: Card, outer: int, length: int, inner: int, itemsize: int) -> list[Plan]:
-    """A thread holds two operands, and so at most half the packs that it does in forward."""
-    rows = tiling.register_tilings(card, outer, length, itemsize) if inner == 1 else []
-    rows = [row for row in rows if row.packs <= 4]
-    return _with_columns(rows, card, outer, length, inner, itemsize)
-
-
-def propose_loss(card: Card, outer: int, length: int, inner: int, itemsize: int) -> list[Plan]:
-    terms = (_SUBTOTALS + round_up(outer * inner, 2)) * _TERM_BYTES
-    plans = _loss_plans(card, outer, length, inner, itemsize)
+def propose_loss(card: Card, *sizes: int) -> list[Plan]:
+    problem = Problem(*sizes)
+    terms = (_SUBTOTALS + round_up(problem.outer * problem.inner, 2)) * _TERM_BYTES
+    plans = _propose_loss(card, problem, (4, _MOST_PACKS) if problem.inputs == 1 else (4,))
     return [plan._replace(workspace_bytes=terms + plan.workspace_bytes) for plan in plans]
 
 
-def propose_loss_backward(
-    card: Card, outer: int, length: int, inner: int, itemsize: int
-) -> list[Plan]:
-    plans = _loss_plans(card, outer, length, inner, itemsize)
-    return [plan._replace(workspace_bytes=0) for plan in plans]
+def propose_loss_backward(card: Card, *sizes: int) -> list[Plan]:
+    return [plan._replace(workspace_bytes=0) for plan in _propose_loss(card, Problem(*sizes), (4,))]
 
 
-def _loss_plans(card: Card, outer: int, length: int, inner: int, itemsize: int) -> list[Plan]:
+def _propose_loss(card: Card, problem: Problem, choices: tuple[int, ...]) -> list[Plan]:
     """Neither pass needs a whole row at once, so a long one is split and still read once."""
-    rows: list[Tiling] = []
-    if inner == 1:
-        rows += tiling.on_chip_tilings(card.portable(), outer, length, itemsize, 4, 256, 512)
-        rows += [split_tiling(outer, length, itemsize, 4, threads) for threads in (256, 512, 128)]
-    return _with_columns(list(dict.fromkeys(rows)), card, outer, length, inner, itemsize)
+    return _propose(card.portable(), problem, choices, most_threads=256)
 
 
-def _with_columns(
-    rows: list[Tiling], card: Card, outer: int, length: int, inner: int, itemsize: int
+def _propose(
+    card: Card, problem: Problem, choices: tuple[int, ...], most_threads: int
 ) -> list[Plan]:
-    by_rows = [plan_of(row) for row in rows]
-    tilings = dict.fromkeys(_column_tilings(card, outer, length, inner, itemsize))
-    by_columns = [_column_plan(columns) for columns in tilings]
-    row_bytes = length * itemsize
-    if row_bytes < _NARROW_BYTES and row_bytes % PACK_BYTES:
-        return by_columns + by_rows
-    return by_rows + by_columns
+    """`choices` are the packs for each thread that the row kernel was compiled for."""
+    if problem.inner > 1:
+        return [_column_plan(columns) for columns in dict.fromkeys(_columns(card, problem))]
+    rows = [plan_of(row, Layout(row)) for row in _rows(card, problem, choices, most_threads)]
+    staged = list(dict.fromkeys(_staged_plans(problem)))
+    plans = rows + staged if _is_small(card, problem) else staged + rows
+    return [*plans, _column_plan(next(_columns(card, problem)))]
 
 
-def _column_tilings(
-    card: Card, outer: int, length: int, inner: int, itemsize: int
-) -> Iterator[Columns]:
+def _is_small(card: Card, problem: Problem) -> bool:
+    packs = problem.outer * ceil_div(problem.length * problem.itemsize, PACK_BYTES)
+    return packs <= card.multiprocessors * _FEW_PACKS
+
+
+def _rows(
+    card: Card, problem: Problem, choices: tuple[int, ...], most_threads: int
+) -> list[Tiling]:
+    sizes = problem.outer, problem.length, problem.itemsize
+    tilings = [
+        row
+        for packs in choices
+        for row in (
+            *on_chip_tilings(card, *sizes, packs, 128, most_threads),
+            split_tiling(*sizes, packs, 128),
+            split_tiling(*sizes, packs, 256),
+        )
+    ]
+    # Many packs spread a thread's fixed costs, but a row needs enough threads to fill cache lines.
+    row_packs = problem.length * problem.itemsize // PACK_BYTES
+    small = _is_small(card, problem)
+    wanted = 2 if small or row_packs <= 16 else 4 if row_packs <= 32 else _MOST_PACKS
+
+    def rank(row: Tiling) -> tuple[int, ...]:
+        is_split = row.exchange == Exchange.WORKSPACE
+        packs = max(wanted, 4) if is_split else wanted
+        return is_split, row.threads > 512, abs(row.packs - packs), row.threads > 256, row.parts
+
+    return sorted(dict.fromkeys(tilings), key=rank)
+
+
+def _staged_plans(problem: Problem) -> Iterator[Plan]:
+    rows, width, _, itemsize, inputs = problem
+    if width * itemsize % PACK_BYTES == 0 or width * itemsize > 2 * _STAGED_ROW_BYTES:
+        return
+    # If the widest operand is fp32, a 16-bit one may need room beside it.
+    row_bytes = width * (inputs * itemsize + (2 if itemsize == 4 else 0))
+    for each, threads in ((80, 128), (40, 128), (160, 128), (80, 256), (80, 64), (160, 64)):
+        each = each * 2 // (inputs * itemsize)
+        down = next_power_of_two(ceil_div(width, each))
+        across = max(threads // down, WARP)
+        block_rows = across * max(each // width, 1)
+        shared = block_rows * row_bytes
+        if shared <= _STAGED_BLOCK_BYTES and across * down <= _MAX_THREADS:
+            layout = Layout(staged=Staged(rows, width, across, down, block_rows))
+            reason = f"a block takes {block_rows} short rows in shared memory"
+            yield Plan("staged", reason, layout, 0, shared + _MAX_THREADS * _PARTIAL_BYTES)
+
+
+def _columns(card: Card, problem: Problem) -> Iterator[Columns]:
+    outer, length, inner, itemsize, _ = problem
     vector = 1 if inner % _VECTOR else _VECTOR
-    batches = ceil_div(length, _BATCH)
-    for block, line in ((256, 128), (256, 64), (256, 256), (512, 128), (512, 64), (128, 128)):
-        side_by_side = min(next_power_of_two(inner // vector), line // (vector * itemsize), WARP)
-        down = min(next_power_of_two(batches), block // side_by_side)
-        across = block // down
-        blocks = ceil_div(outer * inner // vector, across)
-        # Each part merges the statistics of all of them, which should take it one batch at most.
-        most_parts = min(ceil_div(batches, down), down * _BATCH)
-        for wanted in (4 * card.multiprocessors // blocks, 1, most_parts):
-            span = ceil_div(batches, down * max(min(wanted, most_parts), 1)) * down * _BATCH
+    batch = 16 if vector == 1 else 8
+    batches, lanes = ceil_div(length, batch), outer * inner // vector
+    for depth in (4, 1, 2, 8):
+        for block, line in ((128, 128), (256, 128), (256, 64), (512, 128), (512, 64), (512, 32)):
+            side_by_side = min(next_power_of_two(inner // vector), line // (vector * itemsize), WARP)
+            # A thread takes several batches, unless the card would be short of threads.
+            each = max(min(depth, lanes * batches // (card.multiprocessors * 1024)), 1)
+            down = min(next_power_of_two(ceil_div(batches, each)), block // side_by_side)
+            across = block // down
+            # Each part merges the statistics of all of them, which should take it one batch at most.
+            most_parts = min(ceil_div(batches, down), down * batch)
+            wanted = 1024 * card.multiprocessors // (block * ceil_div(lanes, across))
+            span = ceil_div(batches, down * max(min(wanted, most_parts), 1)) * down * batch
             yield Columns(outer, length, inner, vector, across, down, ceil_div(length, span), span)
 
 
 def _column_plan(columns: Columns) -> Plan:
     reason = f"{columns.parts * columns.down} threads walk down each column"
     partials = columns.outer * columns.inner * columns.parts * (columns.parts > 1)
-    return Plan("columns", reason, columns, partials * _PARTIAL_BYTES)
+    return Plan("columns", reason, Layout(columns=columns), partials * _PARTIAL_BYTES)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hpc_ops.probability.operands import Samples, check_dim
-from hpc_ops.probability.plans import layout_of, propose_backward, propose_forward
+from hpc_ops.probability.plans import propose_softmax
 from hpc_ops.reduction.operands import dense_like, workspace
 from hpc_ops.reduction.tiling import inherited
 from hpc_ops.runtime.errors import check_dtype, check_shape
@@ -29,7 +29,7 @@ def _backward_outputs(
     return grad_x
 
 
-_plan_backward = Planner("softmax_backward", propose_backward)
+_plan_backward = Planner("softmax_backward", propose_softmax)
 
 
 def _launch_backward(
@@ -45,19 +45,19 @@ def _launch_backward(
         return
     device, samples = out.get_device(), Samples(out, dim)
     plan = _plan_backward(
-        device, algorithm, samples.outer, samples.length, samples.inner, out.itemsize
+        device, algorithm, samples.outer, samples.length, samples.inner, out.itemsize, 2
     )
     launch(
         "softmax_backward",
         device,
-        samples.rows(grad),
-        samples.rows(out),
+        samples.rows(grad, plan),
+        samples.rows(out, plan),
         grad_x,
         workspace(plan, out),
         DTYPE_CODES[dtype],
         out.dtype != dtype,
         log,
-        layout_of(plan),
+        plan.config,
     )
 
 
@@ -81,7 +81,7 @@ softmax_backward = Op(
 
 
 def _define(name: str, log: bool) -> Op:
-    planner = Planner(name, propose_forward)
+    planner = Planner(name, propose_softmax)
 
     def outputs(x: Tensor, dim: int, widen: bool, algorithm: str | None) -> Tensor:
         if x.dtype not in DTYPE_CODES:
@@ -95,18 +95,18 @@ def _define(name: str, log: bool) -> Op:
             return
         device, samples = x.get_device(), Samples(x, dim)
         plan = planner(
-            device, algorithm, samples.outer, samples.length, samples.inner, out.itemsize
+            device, algorithm, samples.outer, samples.length, samples.inner, out.itemsize, 1
         )
         launch(
             "softmax_forward",
             device,
-            samples.rows(x),
+            samples.rows(x, plan),
             out,
             workspace(plan, x),
             DTYPE_CODES[x.dtype],
             widen,
             log,
-            layout_of(plan),
+            plan.config,
         )
 
     def reference(x: Tensor, dim: int, widen: bool, algorithm: str | None) -> Tensor:

@@ -20,7 +20,7 @@ def softmax(name, shape, dim, log=False, **options):
     )
 
 
-def widened(name, shape, dim, function):
+def widened(name, shape, dim, function, large=False):
     return Case(
         f"{function}_widened_{name}",
         lambda make: Call(make(*shape) * 3, dim, dtype=torch.float32),
@@ -28,6 +28,7 @@ def widened(name, shape, dim, function):
         getattr(F, function),
         exact=lambda x, dim, dtype: getattr(F, function)(x, dim),
         dtypes=HALVES,
+        large=large,
         skip=() if name == "ragged" else KERNEL_ONLY,
     )
 
@@ -70,6 +71,10 @@ CASES = [
     softmax("rows", (3, 11, 256), -1, backend="inductor"),
     softmax("ragged", (37, 1001), 1),
     softmax("narrow", (301, 10), -1, skip=KERNEL_ONLY),
+    softmax("pairs", (3001, 2), -1, skip=KERNEL_ONLY),
+    softmax("short", (301, 197), -1, skip=KERNEL_ONLY),
+    softmax("many_short", (40003, 65), -1, large=True),
+    softmax("many_wide", (150, 70001), -1, large=True, dtypes=BF16),
     softmax("wide", (3, 50257), -1, skip=KERNEL_ONLY),
     softmax("million", (2, 1 << 20), -1, large=True, dtypes=BF16),
     softmax("columns", (3, 21, 6, 10), 1),
@@ -81,11 +86,15 @@ CASES = [
     softmax("wide", (3, 32768), -1, log=True, skip=KERNEL_ONLY),
     softmax("columns", (2, 700, 33), 1, log=True, skip=KERNEL_ONLY),
     widened("ragged", (19, 1003), -1, "softmax"),
+    widened("short", (301, 77), -1, "softmax"),
+    widened("many_short", (40003, 77), 1, "log_softmax", large=True),
     widened("wide", (3, 20004), -1, "log_softmax"),
     widened("columns", (3, 300, 8), 1, "softmax"),
     loss("mean", labels((37, 1000)), backend="inductor"),
     loss("narrow", labels((20011, 10), True, reduction="none"), skip=KERNEL_ONLY),
     loss("many", labels((40000, 3), True, ignore_index=1), skip=KERNEL_ONLY, dtypes=BF16),
+    loss("many_short", labels((40003, 101), True, label_smoothing=0.1), large=True),
+    loss("many_short_probabilities", probabilities((40003, 101), dtype=torch.float32), large=True),
     loss("wide", labels((9, 50257), reduction="sum"), skip=KERNEL_ONLY),
     loss("smoothed", labels((37, 1001), True, label_smoothing=0.2, reduction="none")),
     loss("smoothed_wide", labels((9, 20000), label_smoothing=0.1), skip=KERNEL_ONLY),

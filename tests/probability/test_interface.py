@@ -11,17 +11,17 @@ from hpc_ops.runtime.planner import Planner
 from tests.contract.planning import CARDS, H100, assert_plans_fit
 
 PROPOSERS = (
-    plans.propose_forward,
-    plans.propose_backward,
+    plans.propose_softmax,
     plans.propose_loss,
     plans.propose_loss_backward,
 )
 PROBLEMS = [
-    (outer, length, inner, itemsize)
+    (outer, length, inner, itemsize, inputs)
     for outer in (1, 70000)
-    for length in (1, 7, 64, 1001, 50257, 1 << 20)
+    for length in (1, 7, 64, 197, 1001, 50257, 1 << 20)
     for inner in (1, 3, 4096)
     for itemsize in (2, 4)
+    for inputs in (1, 2)
 ]
 
 
@@ -129,9 +129,9 @@ def test_every_card_has_plans(propose):
 def test_column_parts_cover_the_column():
     for card in CARDS:
         for problem in PROBLEMS:
-            for plan in plans.propose_forward(card, *problem):
+            for plan in plans.propose_softmax(card, *problem):
                 if plan.algorithm == "columns":
-                    tiling = plan.config
+                    tiling = plan.config.columns
                     assert 0 < tiling.length - (tiling.parts - 1) * tiling.span <= tiling.span
                     assert tiling.across * tiling.down <= 512
 
@@ -139,6 +139,7 @@ def test_column_parts_cover_the_column():
 def test_default_plans():
     problems = [
         (100000, 10, 1),
+        (100000, 197, 1),
         (524288, 128, 1),
         (16384, 4096, 1),
         (2048, 50257, 1),
@@ -149,19 +150,20 @@ def test_default_plans():
         (1, 8192, 8192),
     ]
     lines = [
-        f"{problem}: " + " ".join(propose(H100, *problem, 2)[0].name for propose in PROPOSERS[:3])
+        f"{problem}: " + " ".join(propose(H100, *problem, 2, 1)[0].name for propose in PROPOSERS[:2])
         for problem in problems
     ]
     assert_expected_inline(
         "\n".join(lines),
         """\
-(100000, 10, 1): columns:1x2x128 columns:1x2x128 columns:1x2x128
-(524288, 128, 1): on_chip:1x8x2/128 on_chip:1x8x2/128 on_chip:1x4x4/256
-(16384, 4096, 1): on_chip:1x128x4/128 on_chip:1x128x4/128 on_chip:1x128x4/256
-(2048, 50257, 1): on_chip:2x416x8/416 on_chip:4x416x4/416 split:7x256x4/256
-(1024, 131072, 1): on_chip:4x512x8/512 on_chip:8x512x4/512 split:16x256x4/256
-(8, 131072, 1): on_chip:8x512x4/512 on_chip:8x512x4/512 split:16x256x4/256
-(1, 1048576, 1): split:256x256x2/256 split:256x256x2/256 split:128x256x4/256
-(16, 21, 262144): columns:1x4x64 columns:1x4x64 columns:1x4x64
-(1, 8192, 8192): columns:4x16x16 columns:4x16x16 columns:4x16x16""",
+(100000, 10, 1): on_chip:1x2x2/128 on_chip:1x2x4/128
+(100000, 197, 1): staged:4x32/32 staged:4x32/32
+(524288, 128, 1): on_chip:1x8x2/128 on_chip:1x4x4/128
+(16384, 4096, 1): on_chip:1x64x9/128 on_chip:1x64x9/128
+(2048, 50257, 1): on_chip:4x192x9/192 split:3x256x9/256
+(1024, 131072, 1): on_chip:8x256x9/256 split:8x256x9/256
+(8, 131072, 1): on_chip:8x512x4/512 split:16x256x4/256
+(1, 1048576, 1): split:128x256x4/256 split:128x256x4/256
+(16, 21, 262144): columns:1x1x128 columns:1x1x128
+(1, 8192, 8192): columns:8x8x16 columns:8x8x16""",
     )
