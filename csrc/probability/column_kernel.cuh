@@ -39,8 +39,7 @@ class ColumnKernel {
     for (int batch = 0; batch < count_; batch += kBatch) {
       with_slots(batch, [&](auto for_each_slot) {
         load(batch, for_each_slot);
-        branch_on(Operation::kAddsByVariant && operation_.variant(),
-                  [&]<bool kVariant>() { add_batch<kVariant>(batch, for_each_slot); });
+        add_batch(batch, for_each_slot);
       });
     }
     merge_down();
@@ -149,7 +148,7 @@ class ColumnKernel {
     if constexpr (Operation::kHasSecond) load_from(operation_.second, &Slot::second);
   }
 
-  template <bool kVariant, class ForEachSlot>
+  template <class ForEachSlot>
   __device__ __forceinline__ void add_batch(int batch, ForEachSlot for_each_slot) {
 #pragma unroll
     for (int v = 0; v < kVector; ++v) {
@@ -158,7 +157,7 @@ class ColumnKernel {
         for_each_slot([&](int slot) { most = fmaxf(most, inputs_[slot].first[v]); });
         return most;
       };
-      const Statistic own = measure_batch<kVariant>(operation_, largest, [&](auto visit) {
+      const Statistic own = measure_batch(operation_, largest, [&](auto visit) {
         for_each_slot([&](int slot) {
           visit(inputs_[slot].first[v], inputs_[slot].second[v], index_of(batch, slot));
         });

@@ -5,7 +5,7 @@ namespace {
 
 // scale * (mass * softmax(x) - coefficient), rounded once, so that a scaled loss keeps small
 // values.
-template <class T, class Probability, bool kDense>
+template <class T, class Probability>
 struct LossGradient : Operands<T, Probability, T> {
   using Statistic = Absent;
   struct Finisher {
@@ -20,7 +20,7 @@ struct LossGradient : Operands<T, Probability, T> {
   AnyFloats grad;
   const float* divisor;
 
-  __device__ bool variant() const { return kDense && problem.weight.data; }
+  __device__ bool variant() const { return is_dense(problem) && problem.weight.data; }
 
   __device__ Finisher finisher(Absent, int64_t sample) const {
     const Summary summary = problem.summaries[sample];
@@ -38,8 +38,8 @@ struct LossGradient : Operands<T, Probability, T> {
 
   template <bool kWeighted>
   __device__ float finish(const Finisher& sample, float x, float probability, int index) const {
-    float coefficient = index == sample.label ? sample.label_coefficient : 0;
-    if constexpr (kDense) coefficient += dense_coefficient<kWeighted>(problem, probability, index);
+    float coefficient = dense_coefficient<kWeighted>(problem, probability, index);
+    if (index == sample.label) coefficient += sample.label_coefficient;
     return sample.scale * fmaf(exp_below(x, sample.max), sample.mass_per_sum, -coefficient);
   }
 };
@@ -48,8 +48,8 @@ struct LossGradient : Operands<T, Probability, T> {
 
 void cross_entropy_backward(const Context& context, const CrossEntropyBackwardParams& params) {
   const LossProblem& problem = params.problem;
-  dispatch_loss(problem, [&]<class T, class Probability, bool kDense>() {
-    const LossGradient<T, Probability, kDense> operation{{problem.x, problem.probabilities, params.grad_x},
+  dispatch_loss(problem, [&]<class T, class Probability, bool>() {
+    const LossGradient<T, Probability> operation{{problem.x, problem.probabilities, params.grad_x},
                                                  problem,
                                                  params.grad,
                                                  divisor_of(problem, params.layout.samples())};

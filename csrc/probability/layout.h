@@ -26,8 +26,10 @@ struct ColumnTiling {
 struct StagedTiling {
   int64_t rows;
   int width;
+  int step;        // Elements for each access: 1 if `down` is, 2, or a pack of the widest operand.
   int across;      // A block's threads that take different rows: whole warps, a power of two.
-  int down;        // Threads that share a row: a power of two.
+  int down;        // Threads that share a row,
+  int span;        // and the elements of each: whole steps.
   int block_rows;  // A multiple of `across`, and equal to it unless `down` is 1.
 };
 

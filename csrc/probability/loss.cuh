@@ -23,7 +23,11 @@ __device__ __forceinline__ bool is_class(const LossProblem& problem, int64_t lab
   return label >= 0 && label < problem.classes;
 }
 
-// Without the label's share.
+__host__ __device__ inline bool is_dense(const LossProblem& problem) {
+  return problem.labels == nullptr || problem.floor > 0;
+}
+
+// Without the label's share, and so zero unless the problem is dense.
 template <bool kWeighted>
 __device__ __forceinline__ float dense_coefficient(const LossProblem& problem, float probability,
                                                    int index) {
@@ -41,7 +45,7 @@ template <class Body>
 void dispatch_loss(const LossProblem& problem, Body&& body) {
   dispatch_widened(problem.dtype, problem.widened, [&]<class T, class Wide>() {
     if (problem.labels == nullptr) return body.template operator()<T, Wide, true>();
-    if (problem.floor > 0) return body.template operator()<T, Absent, true>();
+    if (is_dense(problem)) return body.template operator()<T, Absent, true>();
     body.template operator()<T, Absent, false>();
   });
 }

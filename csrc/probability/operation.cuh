@@ -28,7 +28,7 @@ struct Operands {
   using Out = OutType;
   static constexpr bool kHasSecond = !std::is_same_v<Second, Absent>;
   static constexpr bool kFinishes = !std::is_same_v<Out, Absent>;
-  static constexpr bool kAddsByVariant = true;
+  static constexpr bool kAddsByVariant = true;  // Hidden where only `finish` has variants.
   using Widest = std::conditional_t<sizeof(Second) == 4 || sizeof(Out) == 4, float, First>;
 
   Rows first;
@@ -89,13 +89,15 @@ __device__ __forceinline__ void branch_on(bool variant, Body body) {
 
 // The statistic of a batch. `for_each(visit)` calls `visit(first, second, index)` on each element,
 // and `largest()` gives the largest first.
-template <bool kVariant, class Operation, class Largest, class ForEach>
-__device__ __forceinline__ auto measure_batch(const Operation& operation, Largest largest,
+template <class Operation, class FindLargest, class ForEach>
+__device__ __forceinline__ auto measure_batch(const Operation& operation, FindLargest largest,
                                               ForEach for_each) {
   auto statistic = Operation::Statistic::identity();
   if constexpr (requires { statistic.announce(0.0f); }) statistic.announce(largest());
-  for_each([&](float first, float second, int index) {
-    operation.template add<kVariant>(statistic, first, second, index);
+  branch_on(Operation::kAddsByVariant && operation.variant(), [&]<bool kVariant>() {
+    for_each([&](float first, float second, int index) {
+      operation.template add<kVariant>(statistic, first, second, index);
+    });
   });
   return statistic;
 }

@@ -30,6 +30,14 @@ __device__ __forceinline__ void store_slot(const Share& share, T* part, int slot
   }
 }
 
+// Asks L2 for about these bytes, on Hopper.
+__device__ __forceinline__ void prefetch_run(const void* start, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bits_as<uint64_t>(start) & -16),
+               "r"(bytes & -16));
+#endif
+}
+
 // Makes the compiler unpack again, where it would keep a register for each element.
 template <class T, int kSize>
 __device__ __forceinline__ void forget_unpacked(Pack<T, kSize>& pack) {
@@ -69,13 +77,14 @@ struct RowKernel {
 
   // Keeps memory busy while the blocks on the card compute and wait for each other.
   __device__ __forceinline__ void prefetch(int ahead) const {
-#if __CUDA_ARCH__ >= 900
-    using First = typename Operation::First;
     if (ahead == 0 || share.member != 0 || share.row + ahead >= tiling.rows) return;
-    const First* part = operation.first.template row<First>(share.row + ahead) + share.start;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bits_as<uint64_t>(part) & -16),
-                 "r"(share.count * static_cast<int>(sizeof(First)) & -16));
-#endif
+    const auto prefetch_of = [&]<class T>(const Rows& tensor) {
+      prefetch_run(tensor.row<T>(share.row + ahead) + share.start, share.count * sizeof(T));
+    };
+    prefetch_of.template operator()<typename Operation::First>(operation.first);
+    if constexpr (Operation::kHasSecond) {
+      prefetch_of.template operator()<typename Operation::Second>(operation.second);
+    }
   }
 
   __device__ __forceinline__ float largest() const {
@@ -91,19 +100,12 @@ struct RowKernel {
   }
 
   __device__ __forceinline__ Statistic measure(RowReducer& reducer) {
-    Statistic own;
-    branch_on(Operation::kAddsByVariant && operation.variant(), [&]<bool kVariant>() {
-      own = measure_batch<kVariant>(
-          operation, [&] { return largest(); },
-          [&](auto visit) {
-            share.for_each_pack([&](int slot) {
-              auto& [first, second] = inputs[slot];
-              share.for_each_in(slot,
-                                [&](int i) { visit(first[i], second[i], index_of(slot, i)); });
-            });
-          });
-    });
-    return reducer.within_part(own);
+    const auto for_each = [&](auto visit) {
+      share.for_each([&](int slot, int i) {
+        visit(inputs[slot].first[i], inputs[slot].second[i], index_of(slot, i));
+      });
+    };
+    return reducer.within_part(measure_batch(operation, [&] { return largest(); }, for_each));
   }
 
   __device__ __forceinline__ void finish(const Statistic& statistic) {
@@ -155,6 +157,7 @@ __global__ void __launch_bounds__(1024)
   if constexpr (!kMeasures<Operation>) {
     await_prior_kernels();
     kernel.load();
+    kernel.prefetch(params.ahead);
     kernel.finish({});
   } else {
     RowReducer reducer(params.tiling, meeting);

@@ -1,6 +1,6 @@
-// Runs an operation over short rows that start anywhere in a pack. In registers, such rows would
-// waste lanes and write their ends an element at a time. Here a block copies many of them to shared
-// memory as one flat run, each lane walks along a row there, and the results leave as a flat run.
+// Runs an operation over short rows of awkward widths. In registers, such rows would waste lanes
+// and write parts of cache sectors. Here a block copies many of them to shared memory as one flat
+// run, each lane walks along a row there, and the results leave as a flat run.
 #pragma once
 
 #include <cuda_pipeline.h>
@@ -41,19 +41,13 @@ class StagedKernel {
     __pipeline_wait_prior(0);
     __syncthreads();
 
-    // The lanes of a warp take different rows, which keeps bank conflicts to two ways.
-    const int across = tiling_.across, member = threadIdx.x >> (__ffs(across) - 1);
-    const int pairs = tiling_.width / 2, each = (pairs + tiling_.down - 1) >> (__ffs(tiling_.down) - 1);
-    branch_on(operation_.variant(), [&]<bool kVariant>() {
-#pragma unroll 1
-      for (int row = threadIdx.x & (across - 1); row < tiling_.block_rows; row += across) {
-        const int start = row * tiling_.width;
-        const Walk walk{start, start % 2 + 2 * member * each,
-                        row < rows_ ? min(each, pairs - member * each) : 0,
-                        row < rows_ && member == tiling_.down - 1 && tiling_.width % 2};
-        compute<kVariant>(walk, first_row_ + row, row < rows_, member);
-      }
-    });
+    if (tiling_.step == 1) {
+      walk_rows<1>();
+    } else if (tiling_.step == 2) {
+      walk_rows<2>();
+    } else {
+      walk_rows<kPackSize<typename Operation::Widest>>();
+    }
     if constexpr (Operation::kFinishes) {
       __syncthreads();
       copy_out();
@@ -61,58 +55,83 @@ class StagedKernel {
   }
 
  private:
-  // A thread's share of a row: aligned pairs of elements, and perhaps the one that is left over.
+  // A thread's share of a row: aligned packs of kStep elements. Pairs may leave one element over.
+  template <int kStep>
   struct Walk {
     int start;  // Of the row, in the block's run.
-    int index;  // Of the first pair, in the row.
-    int pairs;
+    int begin;  // Indices in the row.
+    int end;
     bool has_single;
   };
 
-  // Calls `visit(inputs, index)` for each pair and for the single.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_pack(const Walk& walk, Visit visit) const {
-    const auto at = [&]<int kSize>(int index) {
-      Inputs<Operation, kSize> inputs{Pack<First, kSize>::load(first_ + walk.start + index)};
-      if constexpr (Operation::kHasSecond) inputs.second = Pack<Second, kSize>::load(second_ + walk.start + index);
-      return inputs;
-    };
-    constexpr int kBatch = 4;
-    int index = walk.index;
-    const int end = index + 2 * walk.pairs;
+  // The lanes of a warp take different rows, which keeps bank conflicts to two ways.
+  template <int kStep>
+  __device__ __forceinline__ void walk_rows() {
+    const int across = tiling_.across, width = tiling_.width;
+    const int member = kStep == 1 ? 0 : threadIdx.x >> (__ffs(across) - 1);
+    const int begin = member * tiling_.span, end = min(begin + tiling_.span, width & -kStep);
 #pragma unroll 1
-    for (; index + 2 * kBatch <= end; index += 2 * kBatch) {
-      // Loaded together, since the compiler moves no load ahead of an earlier store.
-      Inputs<Operation, 2> batch[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch[i] = at.template operator()<2>(index + 2 * i);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) visit(batch[i], index + 2 * i);
-    }
-#pragma unroll 1
-    for (; index < end; index += 2) visit(at.template operator()<2>(index), index);
-    if (walk.has_single) {
-      index = walk.start % 2 ? 0 : tiling_.width - 1;
-      visit(at.template operator()<1>(index), index);
+    for (int row = threadIdx.x & (across - 1); row < tiling_.block_rows; row += across) {
+      const bool live = row < rows_;
+      // A thread without a row stays only for the barrier in `merge_down`.
+      if (!live && (kStep == 1 || tiling_.down == 1)) return;
+      const int start = live ? row * width : 0, lead = kStep == 2 ? start % 2 : 0;
+      const bool has_single = kStep == 2 && width % 2 && member == tiling_.down - 1;
+      compute(Walk<kStep>{start, lead + begin, lead + end, has_single}, first_row_ + row, live, member);
     }
   }
 
-  template <bool kVariant>
-  __device__ __forceinline__ Statistic measure(const Walk& walk) const {
+  template <int kSize>
+  __device__ __forceinline__ Inputs<Operation, kSize> load(int place) const {
+    Inputs<Operation, kSize> inputs{Pack<First, kSize>::load(first_ + place)};
+    if constexpr (Operation::kHasSecond) inputs.second = Pack<Second, kSize>::load(second_ + place);
+    return inputs;
+  }
+
+  // Calls `visit(inputs, index)` for each pack and for the single.
+  template <int kStep, class Visit>
+  __device__ __forceinline__ void for_each_pack(const Walk<kStep>& walk, Visit visit) const {
+    int index = walk.begin;
+    if constexpr (kStep == 2) {
+      constexpr int kBatch = 4;
+#pragma unroll 1
+      for (; index + 2 * kBatch <= walk.end; index += 2 * kBatch) {
+        // Loaded together, since the compiler moves no load ahead of an earlier store.
+        Inputs<Operation, 2> batch[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) batch[i] = load<2>(walk.start + index + 2 * i);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) visit(batch[i], index + 2 * i);
+      }
+    }
+    if constexpr (kStep == 1) __builtin_assume(index < walk.end);
+#pragma unroll 1
+    for (; index < walk.end; index += kStep) visit(load<kStep>(walk.start + index), index);
+    if constexpr (kStep == 2) {
+      if (!walk.has_single) return;
+      index = walk.start % 2 ? 0 : tiling_.width - 1;
+      visit(load<1>(walk.start + index), index);
+    }
+  }
+
+  template <int kStep>
+  __device__ __forceinline__ Statistic measure(const Walk<kStep>& walk) const {
     const auto largest = [&] {
       Largest<First> most;
       for_each_pack(walk, [&](const auto& inputs, int) { most.take(inputs.first); });
       return most.value();
     };
-    return measure_batch<kVariant>(operation_, largest, [&](auto visit) {
+    const auto for_each = [&](auto visit) {
       for_each_pack(walk, [&]<int kSize>(const Inputs<Operation, kSize>& inputs, int index) {
 #pragma unroll
         for (int i = 0; i < kSize; ++i) visit(inputs.first[i], inputs.second[i], index + i);
       });
-    });
+    };
+    const Statistic own = measure_batch(operation_, largest, for_each);
+    return kStep == 1 ? own : merge_down(own);
   }
 
-  // If several threads share a row, a block has just one row for each of them.
+  // If several threads share a row, each of them has just that one.
   __device__ __forceinline__ Statistic merge_down(Statistic statistic) const {
     if (tiling_.down == 1) return statistic;
     __shared__ Statistic shared[kMaxStagedThreads];
@@ -127,24 +146,27 @@ class StagedKernel {
     return statistic;
   }
 
-  template <bool kVariant>
-  __device__ __forceinline__ void compute(const Walk& walk, int64_t sample, bool live, int member) {
+  template <int kStep>
+  __device__ __forceinline__ void compute(const Walk<kStep>& walk, int64_t sample, bool live,
+                                          int member) {
     if constexpr (Operation::kFinishes) {
       Statistic statistic{};
-      if constexpr (kMeasures<Operation>) statistic = merge_down(measure<kVariant>(walk));
+      if constexpr (kMeasures<Operation>) statistic = measure(walk);
       if (!live) return;
       const auto finisher = operation_.finisher(statistic, sample);
-      for_each_pack(walk, [&]<int kSize>(const Inputs<Operation, kSize>& inputs, int index) {
-        Pack<Out, kSize>::from([&](int i) {
-          return operation_.template finish<kVariant>(finisher, inputs.first[i], inputs.second[i],
-                                                      index + i);
-        }).store(out_ + walk.start + index);
+      branch_on(operation_.variant(), [&]<bool kVariant>() {
+        for_each_pack(walk, [&]<int kSize>(const Inputs<Operation, kSize>& inputs, int index) {
+          Pack<Out, kSize>::from([&](int i) {
+            return operation_.template finish<kVariant>(finisher, inputs.first[i], inputs.second[i],
+                                                        index + i);
+          }).store(out_ + walk.start + index);
+        });
       });
     } else {
       const bool reports = live && member == 0;
       typename Operation::Label label{};
       if (reports) label = operation_.label(sample, first_ + walk.start, 1);
-      const Statistic statistic = merge_down(measure<kVariant>(walk));
+      const Statistic statistic = measure(walk);
       if (reports) operation_.record(label, statistic, sample);
     }
   }

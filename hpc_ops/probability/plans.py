@@ -20,11 +20,19 @@ _SUBTOTALS = 256
 _TERM_BYTES = 8
 # One more than a power of two, for the pack that such a width gains when it starts inside one.
 _MOST_PACKS = 9
-# From here on, a ragged row's two ends cost the row kernel little.
-_STAGED_ROW_BYTES = 768
+# Rows that start on a multiple of this suit the row kernel, and would conflict in shared memory.
+_TIDY_ROW_BYTES = 64
+# Beyond this, an untidy row's two ends cost the row kernel little.
+_STAGED_ROW_BYTES = 1280
 _STAGED_BLOCK_BYTES = 64 * 1024
 # With fewer packs for each multiprocessor, latency counts and not throughput.
 _FEW_PACKS = 2048
+# What keeps a multiprocessor's memory pipeline full.
+_BUSY_THREADS = 1024
+_LINE_BYTES = 128
+# Rows of this size are prefetched into L2, this far ahead.
+_PREFETCHED_ROW_BYTES = 4096
+_PREFETCH_DISTANCE_BYTES = 5 << 20
 
 
 class Problem(NamedTuple):
@@ -34,14 +42,27 @@ class Problem(NamedTuple):
     itemsize: int  # Of the widest operand.
     inputs: int  # Tensors of this size that the kernel reads.
 
+    @property
+    def row_bytes(self) -> int:
+        return self.length * self.itemsize
+
+    @property
+    def row_packs(self) -> int:
+        return ceil_div(self.row_bytes, PACK_BYTES)
+
+    def is_small(self, card: Card) -> bool:
+        return self.outer * self.row_packs <= card.multiprocessors * _FEW_PACKS
+
 
 class Staged(NamedTuple):
     """`StagedTiling` of csrc/probability/layout.h."""
 
     rows: int
     width: int
+    step: int  # Elements for each access.
     across: int  # A block's threads that take different rows.
-    down: int  # Threads that share a row.
+    down: int  # Threads that share a row,
+    span: int  # and the elements of each.
     block_rows: int
 
     def __str__(self) -> str:
@@ -74,7 +95,7 @@ class Layout(NamedTuple):
 
     def __str__(self) -> str:
         (used,) = (part for part in self[:3] if part[0])
-        return f"{used}+{self.ahead}" if self.ahead else str(used)
+        return str(used)
 
 
 def propose_softmax(card: Card, *sizes: int) -> list[Plan]:
@@ -96,7 +117,8 @@ def propose_loss_backward(card: Card, *sizes: int) -> list[Plan]:
 
 def _propose_loss(card: Card, problem: Problem, choices: tuple[int, ...]) -> list[Plan]:
     """Neither pass needs a whole row at once, so a long one is split and still read once."""
-    return _propose(card.portable(), problem, choices, most_threads=256)
+    one_block = card._replace(resident_clusters=card.resident_clusters[:1])
+    return _propose(one_block, problem, choices, most_threads=256)
 
 
 def _propose(
@@ -105,15 +127,21 @@ def _propose(
     """`choices` are the packs for each thread that the row kernel was compiled for."""
     if problem.inner > 1:
         return [_column_plan(columns) for columns in dict.fromkeys(_columns(card, problem))]
-    rows = [plan_of(row, Layout(row)) for row in _rows(card, problem, choices, most_threads)]
-    staged = list(dict.fromkeys(_staged_plans(problem)))
-    plans = rows + staged if _is_small(card, problem) else staged + rows
+    ahead = _prefetch_distance(card, problem)
+    rows = [
+        plan_of(row, Layout(row, ahead=ahead)) for row in _rows(card, problem, choices, most_threads)
+    ]
+    staged = list(dict.fromkeys(_staged_plans(card, problem)))
+    # With few rows, the row kernel's many threads for each finish sooner.
+    prefers_rows = problem.is_small(card) and problem.row_bytes >= _TIDY_ROW_BYTES
+    plans = rows + staged if prefers_rows else staged + rows
     return [*plans, _column_plan(next(_columns(card, problem)))]
 
 
-def _is_small(card: Card, problem: Problem) -> bool:
-    packs = problem.outer * ceil_div(problem.length * problem.itemsize, PACK_BYTES)
-    return packs <= card.multiprocessors * _FEW_PACKS
+def _prefetch_distance(card: Card, problem: Problem) -> int:
+    if not card.is_hopper or problem.row_bytes < _PREFETCHED_ROW_BYTES:
+        return 0
+    return _PREFETCH_DISTANCE_BYTES // (problem.row_bytes * problem.inputs)
 
 
 def _rows(
@@ -130,9 +158,12 @@ def _rows(
         )
     ]
     # Many packs spread a thread's fixed costs, but a row needs enough threads to fill cache lines.
-    row_packs = problem.length * problem.itemsize // PACK_BYTES
-    small = _is_small(card, problem)
-    wanted = 2 if small or row_packs <= 16 else 4 if row_packs <= 32 else _MOST_PACKS
+    if problem.is_small(card) or problem.row_packs <= 8 or problem.row_packs == 16:
+        wanted = 2
+    elif problem.row_packs <= 64 or 88 < problem.row_packs < 128:
+        wanted = 4
+    else:
+        wanted = _MOST_PACKS
 
     def rank(row: Tiling) -> tuple[int, ...]:
         is_split = row.exchange == Exchange.WORKSPACE
@@ -142,41 +173,48 @@ def _rows(
     return sorted(dict.fromkeys(tilings), key=rank)
 
 
-def _staged_plans(problem: Problem) -> Iterator[Plan]:
+def _staged_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     rows, width, _, itemsize, inputs = problem
-    if width * itemsize % PACK_BYTES == 0 or width * itemsize > 2 * _STAGED_ROW_BYTES:
+    if problem.row_bytes % _TIDY_ROW_BYTES == 0 or problem.row_bytes > _STAGED_ROW_BYTES:
         return
     # If the widest operand is fp32, a 16-bit one may need room beside it.
-    row_bytes = width * (inputs * itemsize + (2 if itemsize == 4 else 0))
-    for each, threads in ((80, 128), (40, 128), (160, 128), (80, 256), (80, 64), (160, 64)):
-        each = each * 2 // (inputs * itemsize)
-        down = next_power_of_two(ceil_div(width, each))
-        across = max(threads // down, WARP)
-        block_rows = across * max(each // width, 1)
-        shared = block_rows * row_bytes
-        if shared <= _STAGED_BLOCK_BYTES and across * down <= _MAX_THREADS:
-            layout = Layout(staged=Staged(rows, width, across, down, block_rows))
-            reason = f"a block takes {block_rows} short rows in shared memory"
-            yield Plan("staged", reason, layout, 0, shared + _MAX_THREADS * _PARTIAL_BYTES)
+    room = width * (inputs * itemsize + (2 if itemsize == 4 else 0))
+    for thread_bytes in (160, 80):
+        elements = thread_bytes // (inputs * itemsize)
+        down = next_power_of_two(ceil_div(width, elements))
+        across = max(128 // down, WARP)
+        # A thread takes several very short rows, unless the card would be short of threads.
+        turns = min(elements // (2 * width), 8, rows // (card.multiprocessors * _BUSY_THREADS))
+        block_rows = across * max(turns, 1)
+        if block_rows * room > _STAGED_BLOCK_BYTES or across * down > _MAX_THREADS:
+            continue
+        if problem.row_bytes % PACK_BYTES == 0:
+            step = PACK_BYTES // itemsize
+        else:
+            step = 1 if width < 8 else 2
+        span = ceil_div(width // step, down) * step
+        layout = Layout(staged=Staged(rows, width, step, across, down, span, block_rows))
+        reason = f"a block takes {block_rows} short rows in shared memory"
+        yield Plan("staged", reason, layout, 0, block_rows * room + _MAX_THREADS * _PARTIAL_BYTES)
 
 
 def _columns(card: Card, problem: Problem) -> Iterator[Columns]:
-    outer, length, inner, itemsize, _ = problem
+    outer, length, inner, itemsize, inputs = problem
     vector = 1 if inner % _VECTOR else _VECTOR
     batch = 16 if vector == 1 else 8
     batches, lanes = ceil_div(length, batch), outer * inner // vector
-    for depth in (4, 1, 2, 8):
-        for block, line in ((128, 128), (256, 128), (256, 64), (512, 128), (512, 64), (512, 32)):
-            side_by_side = min(next_power_of_two(inner // vector), line // (vector * itemsize), WARP)
-            # A thread takes several batches, unless the card would be short of threads.
-            each = max(min(depth, lanes * batches // (card.multiprocessors * 1024)), 1)
-            down = min(next_power_of_two(ceil_div(batches, each)), block // side_by_side)
-            across = block // down
-            # Each part merges the statistics of all of them, which should take it one batch at most.
-            most_parts = min(ceil_div(batches, down), down * batch)
-            wanted = 1024 * card.multiprocessors // (block * ceil_div(lanes, across))
-            span = ceil_div(batches, down * max(min(wanted, most_parts), 1)) * down * batch
-            yield Columns(outer, length, inner, vector, across, down, ceil_div(length, span), span)
+    busy_threads = card.multiprocessors * _BUSY_THREADS
+    side_by_side = min(next_power_of_two(inner // vector), _LINE_BYTES // (vector * itemsize), WARP)
+    for depth, most_threads in ((3, _MAX_THREADS), (3, 256), (6, 256)):
+        # What a thread reads twice should still be in L1, and the card should have threads enough.
+        each = max(min(depth, lanes * batches * inputs // busy_threads), inputs)
+        down = min(next_power_of_two(ceil_div(batches * inputs, each)), most_threads // side_by_side)
+        across = max(side_by_side, 128 // down)
+        # Each part merges the statistics of all of them, which should take it one batch at most.
+        most_parts = min(ceil_div(batches, down), down * batch)
+        wanted = busy_threads // (across * down * ceil_div(lanes, across))
+        span = ceil_div(batches, down * max(min(wanted, most_parts), 1)) * down * batch
+        yield Columns(outer, length, inner, vector, across, down, ceil_div(length, span), span)
 
 
 def _column_plan(columns: Columns) -> Plan:
