@@ -39,7 +39,8 @@ class ColumnKernel {
     for (int batch = 0; batch < count_; batch += kBatch) {
       with_slots(batch, [&](auto for_each_slot) {
         load(batch, for_each_slot);
-        add_batch(batch, for_each_slot);
+        branch_to_add(operation_,
+                      [&]<bool kVariant>() { add_batch<kVariant>(batch, for_each_slot); });
       });
     }
     merge_down();
@@ -82,8 +83,10 @@ class ColumnKernel {
     if (count_ == 0) return;
     typename Operation::Finisher finishers[kVector];
 #pragma unroll
-    for (int v = 0; v < kVector; ++v) finishers[v] = operation_.finisher(statistics_[v], sample_ + v);
-    Out* out = static_cast<Out*>(operation_.out) + outer_ * tiling_.length * tiling_.inner + offset_;
+    for (int v = 0; v < kVector; ++v)
+      finishers[v] = operation_.finisher(statistics_[v], sample_ + v);
+    Out* out =
+        static_cast<Out*>(operation_.out) + outer_ * tiling_.length * tiling_.inner + offset_;
 #pragma unroll 1
     for (int batch = (count_ - 1) & -kBatch; batch >= 0; batch -= kBatch) {
       with_slots(batch, [&](auto for_each_slot) {
@@ -148,7 +151,7 @@ class ColumnKernel {
     if constexpr (Operation::kHasSecond) load_from(operation_.second, &Slot::second);
   }
 
-  template <class ForEachSlot>
+  template <bool kVariant, class ForEachSlot>
   __device__ __forceinline__ void add_batch(int batch, ForEachSlot for_each_slot) {
 #pragma unroll
     for (int v = 0; v < kVector; ++v) {
@@ -157,7 +160,7 @@ class ColumnKernel {
         for_each_slot([&](int slot) { most = fmaxf(most, inputs_[slot].first[v]); });
         return most;
       };
-      const Statistic own = measure_batch(operation_, largest, [&](auto visit) {
+      const Statistic own = measure_batch<kVariant>(operation_, largest, [&](auto visit) {
         for_each_slot([&](int slot) {
           visit(inputs_[slot].first[v], inputs_[slot].second[v], index_of(batch, slot));
         });

@@ -94,8 +94,10 @@ struct Loss : Operands<T, Probability, Absent> {
   __device__ void record(Label label, Statistic statistic, int64_t sample) const {
     assert(label.in_range && "hpc_ops.cross_entropy: a target is not a class, nor ignore_index");
     const auto exps = [&] {
-      if constexpr (kDense) return statistic.exps;
-      else return statistic;
+      if constexpr (kDense)
+        return statistic.exps;
+      else
+        return statistic;
     }();
     const float log_sum = exps.sum.log();
     float value = 0, mass = 0;

@@ -1,6 +1,6 @@
-// What the row, staged and column kernels compute. An operation measures each sample, then finishes each
-// element from its sample's statistic, or does just one of the two. It derives from `Operands`,
-// and has:
+// What the row, staged and column kernels compute. An operation measures each sample, then finishes
+// each element from its sample's statistic, or does just one of the two. It derives from
+// `Operands`, and has:
 //
 //   bool variant() const;  // A switch that is too costly to test for each element.
 //   // If it measures, a `Statistic` as in device/row_reducer.cuh, and
@@ -87,17 +87,20 @@ __device__ __forceinline__ void branch_on(bool variant, Body body) {
   }
 }
 
+template <class Operation, class Body>
+__device__ __forceinline__ void branch_to_add(const Operation& operation, Body body) {
+  branch_on(Operation::kAddsByVariant && operation.variant(), body);
+}
+
 // The statistic of a batch. `for_each(visit)` calls `visit(first, second, index)` on each element,
 // and `largest()` gives the largest first.
-template <class Operation, class FindLargest, class ForEach>
+template <bool kVariant, class Operation, class FindLargest, class ForEach>
 __device__ __forceinline__ auto measure_batch(const Operation& operation, FindLargest largest,
                                               ForEach for_each) {
   auto statistic = Operation::Statistic::identity();
   if constexpr (requires { statistic.announce(0.0f); }) statistic.announce(largest());
-  branch_on(Operation::kAddsByVariant && operation.variant(), [&]<bool kVariant>() {
-    for_each([&](float first, float second, int index) {
-      operation.template add<kVariant>(statistic, first, second, index);
-    });
+  for_each([&](float first, float second, int index) {
+    operation.template add<kVariant>(statistic, first, second, index);
   });
   return statistic;
 }

@@ -33,8 +33,9 @@ __device__ __forceinline__ void store_slot(const Share& share, T* part, int slot
 // Asks L2 for about these bytes, on Hopper.
 __device__ __forceinline__ void prefetch_run(const void* start, unsigned bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bits_as<uint64_t>(start) & -16),
-               "r"(bytes & -16));
+  asm volatile(
+      "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(bits_as<uint64_t>(start) / 16 * 16),
+      "r"(bytes / 16 * 16));
 #endif
 }
 
@@ -105,7 +106,11 @@ struct RowKernel {
         visit(inputs[slot].first[i], inputs[slot].second[i], index_of(slot, i));
       });
     };
-    return reducer.within_part(measure_batch(operation, [&] { return largest(); }, for_each));
+    Statistic own;
+    branch_to_add(operation, [&]<bool kVariant>() {
+      own = measure_batch<kVariant>(operation, [&] { return largest(); }, for_each);
+    });
+    return reducer.within_part(own);
   }
 
   __device__ __forceinline__ void finish(const Statistic& statistic) {
@@ -149,8 +154,17 @@ struct RowParams {
   int ahead;
 };
 
+// Left to choose, ptxas spills to stay at 32. Up to 64 allow a block of 1024 threads, which
+// an operation that only measures has no use for.
+template <class Operation>
+constexpr int most_registers(int packs) {
+  if (Operation::kHasSecond || !kMeasures<Operation>) return packs == 2 ? 48 : 64;
+  if (!Operation::kFinishes) return sizeof(typename Operation::Statistic) < 16 ? 64 : 80;
+  return packs == 2 ? 32 : packs == 4 ? 48 : 64;
+}
+
 template <class Operation, int kPacks, bool kRagged>
-__global__ void __launch_bounds__(1024)
+__global__ void __maxnreg__(most_registers<Operation>(kPacks))
     row_kernel(const __grid_constant__ RowParams<Operation> params,
                const __grid_constant__ RowMeeting meeting) {
   RowKernel<Operation, kPacks, kRagged> kernel{params.operation, params.tiling};

@@ -77,7 +77,8 @@ class StagedKernel {
       if (!live && (kStep == 1 || tiling_.down == 1)) return;
       const int start = live ? row * width : 0, lead = kStep == 2 ? start % 2 : 0;
       const bool has_single = kStep == 2 && width % 2 && member == tiling_.down - 1;
-      compute(Walk<kStep>{start, lead + begin, lead + end, has_single}, first_row_ + row, live, member);
+      compute(Walk<kStep>{start, lead + begin, lead + end, has_single}, first_row_ + row, live,
+              member);
     }
   }
 
@@ -127,7 +128,10 @@ class StagedKernel {
         for (int i = 0; i < kSize; ++i) visit(inputs.first[i], inputs.second[i], index + i);
       });
     };
-    const Statistic own = measure_batch(operation_, largest, for_each);
+    Statistic own;
+    branch_to_add(operation_, [&]<bool kVariant>() {
+      own = measure_batch<kVariant>(operation_, largest, for_each);
+    });
     return kStep == 1 ? own : merge_down(own);
   }
 
@@ -212,8 +216,9 @@ __global__ void __launch_bounds__(kMaxStagedThreads)
 
 template <class Operation>
 void run_staged(const Context& context, const Operation& operation, const StagedTiling& tiling) {
-  const LaunchShape shape{ceil_div(tiling.rows, tiling.block_rows), tiling.across * tiling.down,
-                          tiling.block_rows * tiling.width * StagedKernel<Operation>::kElementBytes};
+  const LaunchShape shape{
+      ceil_div(tiling.rows, tiling.block_rows), tiling.across * tiling.down,
+      tiling.block_rows * tiling.width * StagedKernel<Operation>::kElementBytes};
   launch<staged_kernel<Operation>>(context, shape, operation, tiling);
 }
 
