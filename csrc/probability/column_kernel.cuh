@@ -3,6 +3,7 @@
 // still in registers, and those just before it are the likeliest to be in a cache.
 #pragma once
 
+#include "probability/access.cuh"
 #include "probability/layout.h"
 #include "probability/operation.cuh"
 
@@ -95,10 +96,11 @@ class ColumnKernel {
           Out* address = out + batch * step_;
           for_each_slot([&](int slot) {
             const auto& inputs = inputs_[slot];
-            Pack<Out, kVector>::from([&](int v) {
+            const auto pack = Pack<Out, kVector>::from([&](int v) {
               return operation_.template finish<kVariant>(finishers[v], inputs.first[v],
                                                           inputs.second[v], index_of(batch, slot));
-            }).store(address);
+            });
+            store_whole(address, pack);
             address += step_;
           });
         });
@@ -143,7 +145,7 @@ class ColumnKernel {
     const auto load_from = [&]<class T>(const Rows& tensor, Pack<T, kVector> Slot::* member) {
       const T* address = tensor.row<T>(outer_) + offset_ + batch * step_;
       for_each_slot([&](int slot) {
-        inputs_[slot].*member = Pack<T, kVector>::load(address);
+        load_whole(address, inputs_[slot].*member);
         address += step_;
       });
     };

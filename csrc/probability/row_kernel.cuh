@@ -2,21 +2,12 @@
 #pragma once
 
 #include "device/row_share.cuh"
+#include "probability/access.cuh"
 #include "probability/operation.cuh"
 
 namespace hpc::probability {
 
 // The widest operand is cut into 16-byte packs, and a narrower one into as many elements.
-template <class T, class Share, int kSize>
-__device__ __forceinline__ void load_slot(const Share& share, const T* part, int slot,
-                                          Pack<T, kSize>& pack) {
-  if constexpr (kSize == kPackSize<T>) {
-    pack = load_streaming(part + share.offset(slot));
-  } else {
-    pack = Pack<T, kSize>::load(part + share.offset(slot));
-  }
-}
-
 template <class T, class Share, class Value>
 __device__ __forceinline__ void store_slot(const Share& share, T* part, int slot, Value value) {
   constexpr int kSize = Share::kSize;
@@ -24,7 +15,7 @@ __device__ __forceinline__ void store_slot(const Share& share, T* part, int slot
   if constexpr (kSize == kPackSize<T>) {
     share.store(part, slot, pack);
   } else if (share.inside(slot, 0) && share.inside(slot, kSize - 1)) {
-    pack.store(part + share.offset(slot));
+    store_whole(part + share.offset(slot), pack);
   } else {
     share.for_each_in(slot, [&](int i) { part[share.offset(slot) + i] = static_cast<T>(pack[i]); });
   }
@@ -65,10 +56,12 @@ struct RowKernel {
 
   __device__ __forceinline__ void load() {
     const auto* first = part_of<typename Operation::First>(operation.first);
-    share.for_each_pack([&](int slot) { load_slot(share, first, slot, inputs[slot].first); });
+    share.for_each_pack(
+        [&](int slot) { load_whole(first + share.offset(slot), inputs[slot].first); });
     if constexpr (Operation::kHasSecond) {
       const auto* second = part_of<typename Operation::Second>(operation.second);
-      share.for_each_pack([&](int slot) { load_slot(share, second, slot, inputs[slot].second); });
+      share.for_each_pack(
+          [&](int slot) { load_whole(second + share.offset(slot), inputs[slot].second); });
     }
   }
 
