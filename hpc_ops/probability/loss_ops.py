@@ -83,7 +83,13 @@ def _plan(
     widened = not has_labels and target.dtype != dtype
     itemsize = 4 if widened else dtype.itemsize
     plan = planner(
-        x.get_device(), algorithm, samples.outer, samples.length, samples.inner, itemsize, 2 - has_labels
+        x.get_device(),
+        algorithm,
+        samples.outer,
+        samples.length,
+        samples.inner,
+        itemsize,
+        2 - has_labels,
     )
     if weight is not None:
         weight = (weight if has_labels and smoothing == 0 else weight.float()).contiguous()
@@ -161,9 +167,7 @@ def _launch(outputs: tuple[Tensor, Tensor], *args: Any) -> None:
         return
     plan, fields = _plan(_plan_forward, problem, summaries, args[-1])
     out = loss, DTYPE_CODES[loss.dtype]
-    launch(
-        "cross_entropy_forward", x.get_device(), fields, out, workspace(plan, x), plan.config
-    )
+    launch("cross_entropy_forward", x.get_device(), fields, out, workspace(plan, x), plan.config)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -129,7 +129,8 @@ def _propose(
         return [_column_plan(columns) for columns in dict.fromkeys(_columns(card, problem))]
     ahead = _prefetch_distance(card, problem)
     rows = [
-        plan_of(row, Layout(row, ahead=ahead)) for row in _rows(card, problem, choices, most_threads)
+        plan_of(row, Layout(row, ahead=ahead))
+        for row in _rows(card, problem, choices, most_threads)
     ]
     staged = list(dict.fromkeys(_staged_plans(card, problem)))
     # With few rows, the row kernel's many threads for each finish sooner.
@@ -208,7 +209,9 @@ def _columns(card: Card, problem: Problem) -> Iterator[Columns]:
     for depth, most_threads in ((3, _MAX_THREADS), (3, 256), (6, 256)):
         # What a thread reads twice should still be in L1, and the card should have threads enough.
         each = max(min(depth, lanes * batches * inputs // busy_threads), inputs)
-        down = min(next_power_of_two(ceil_div(batches * inputs, each)), most_threads // side_by_side)
+        down = min(
+            next_power_of_two(ceil_div(batches * inputs, each)), most_threads // side_by_side
+        )
         across = max(side_by_side, 128 // down)
         # Each part merges the statistics of all of them, which should take it one batch at most.
         most_parts = min(ceil_div(batches, down), down * batch)

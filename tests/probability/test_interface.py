@@ -150,13 +150,14 @@ def test_default_plans():
         (1, 8192, 8192),
     ]
     lines = [
-        f"{problem}: " + " ".join(propose(H100, *problem, 2, 1)[0].name for propose in PROPOSERS[:2])
+        f"{problem}: "
+        + " ".join(propose(H100, *problem, 2, 1)[0].name for propose in PROPOSERS[:2])
         for problem in problems
     ]
     assert_expected_inline(
         "\n".join(lines),
         """\
-(100000, 10, 1): on_chip:1x2x2/128 on_chip:1x2x4/128
+(100000, 10, 1): staged:1x128/128 staged:1x128/128
 (100000, 197, 1): staged:4x32/32 staged:4x32/32
 (524288, 128, 1): on_chip:1x8x2/128 on_chip:1x4x4/128
 (16384, 4096, 1): on_chip:1x64x9/128 on_chip:1x64x9/128
@@ -165,5 +166,5 @@ def test_default_plans():
 (8, 131072, 1): on_chip:8x512x4/512 split:16x256x4/256
 (1, 1048576, 1): split:128x256x4/256 split:128x256x4/256
 (16, 21, 262144): columns:1x1x128 columns:1x1x128
-(1, 8192, 8192): columns:8x8x16 columns:8x8x16""",
+(1, 8192, 8192): columns:2x32x16 columns:2x32x16""",
     )

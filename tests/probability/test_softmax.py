@@ -12,7 +12,14 @@ from tests.contract.trial import Trial
 
 FUNCTIONS = ("softmax", "log_softmax")
 # These reach part of a warp, shared memory, a block, a cluster, the whole card, and columns.
-PLACES = [((6, 40), 1), ((40000, 99), 1), ((6, 3001), 1), ((6, 70001), 1), ((6, 600000), 1), ((5000, 6), 0)]
+PLACES = [
+    ((6, 40), 1),
+    ((40000, 99), 1),
+    ((6, 3001), 1),
+    ((6, 70001), 1),
+    ((6, 600000), 1),
+    ((5000, 6), 0),
+]
 
 
 def check(name, inputs, device, dtype):
