@@ -1,14 +1,17 @@
 """Softmax, log_softmax and cross_entropy."""
 
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import hpc_ops
 from benchmarks.runner.case import DTYPES, PASSES, Args, Case, randn
+from hpc_ops.profiling.accuracy import assert_accurate, upcast
 
 
 def _named(shape: tuple[int, ...]) -> str:
@@ -61,13 +64,31 @@ def cross_entropy(
     )
 
 
+def _check_in_slices(results: list[Tensor], args: Args) -> None:
+    """The usual rule for a plain mean loss, whose fp64 copies would not fit on the card at once."""
+    (loss, gradient), (logits, labels, (upstream,)) = results, args
+    slices = 8
+
+    def stock(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        share = F.cross_entropy(x, target) / slices
+        return share.detach(), torch.autograd.grad(share, x, upstream.to(x.dtype))[0]
+
+    exact_shares = []
+    for x, target, ours in zip(*(t.chunk(slices) for t in (logits, labels, gradient)), strict=True):
+        share, exact = stock(upcast(x), target)
+        assert_accurate(ours, stock(x, target)[1], exact, "gradient")
+        exact_shares.append(share)
+    exact_loss = torch.stack(exact_shares).sum()
+    assert_accurate(loss, F.cross_entropy(logits.detach(), labels), exact_loss, "loss")
+
+
 CASES = [
     softmax((524288, 128), 1),
     softmax((16384, 4096), 1.7),
     softmax((1024, 131072), 1.65),
     softmax((8, 131072), 2.5),
     softmax((2048, 50257), 1.4),
-    cross_entropy((8192, 128256), 1.3),
+    replace(cross_entropy((8192, 128256), 1.3), check=_check_in_slices),
 ]
 
 _WIDTHS = (64, 65, 197, 768, 1001, 2048, 8191, 32768, 100003, 262144, 1 << 20)

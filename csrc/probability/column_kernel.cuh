@@ -207,8 +207,15 @@ class ColumnKernel {
   Statistic statistics_[kVector];
 };
 
+// Unless it is told that one block will do, ptxas spills on Ampere to fit a second.
+#if __CUDA_ARCH__ < 900
+constexpr int kMinColumnBlocks = 1;
+#else
+constexpr int kMinColumnBlocks = 0;
+#endif
+
 template <class Operation, int kVector>
-__global__ void __launch_bounds__(kMaxColumnThreads)
+__global__ void __launch_bounds__(kMaxColumnThreads, kMinColumnBlocks)
     column_kernel(const __grid_constant__ Operation operation,
                   const __grid_constant__ ColumnTiling tiling,
                   typename Operation::Statistic* partials, bool measured) {

@@ -70,15 +70,13 @@ struct RowKernel {
   }
 
   // Keeps memory busy while the blocks on the card compute and wait for each other.
+  // With two inputs, or none to write, that measures slower.
   __device__ __forceinline__ void prefetch(int ahead) const {
+    if (Operation::kHasSecond || !Operation::kFinishes) return;
     if (ahead == 0 || share.member != 0 || share.row + ahead >= tiling.rows) return;
-    const auto prefetch_of = [&]<class T>(const Rows& tensor) {
-      prefetch_run(tensor.row<T>(share.row + ahead) + share.start, share.count * sizeof(T));
-    };
-    prefetch_of.template operator()<typename Operation::First>(operation.first);
-    if constexpr (Operation::kHasSecond) {
-      prefetch_of.template operator()<typename Operation::Second>(operation.second);
-    }
+    using First = typename Operation::First;
+    const First* part = operation.first.template row<First>(share.row + ahead) + share.start;
+    prefetch_run(part, share.count * sizeof(First));
   }
 
   __device__ __forceinline__ float largest() const {

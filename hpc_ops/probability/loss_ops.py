@@ -147,7 +147,7 @@ cross_entropy_backward = Op(
 def _outputs(*args: Any) -> tuple[Tensor, Tensor]:
     problem = Problem(*args[:-2])
     x, samples = problem.x, _check(problem)
-    loss = x.new_empty(samples if problem.reduction == "none" else (), dtype=args[-2])
+    loss = x.new_empty(size=samples if problem.reduction == "none" else (), dtype=args[-2])
     if loss.dtype not in DTYPE_CODES:
         check_dtype(_NAME, "dtype", loss, *FLOAT_DTYPES)
     return loss, x.new_empty(_count_summary_floats(samples), dtype=torch.float32)

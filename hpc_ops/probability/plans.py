@@ -23,7 +23,7 @@ _MOST_PACKS = 9
 # Rows that start on a multiple of this suit the row kernel, and would conflict in shared memory.
 _TIDY_ROW_BYTES = 64
 # Beyond this, an untidy row's two ends cost the row kernel little.
-_STAGED_ROW_BYTES = 1280
+_STAGED_ROW_BYTES = 1152
 _STAGED_BLOCK_BYTES = 64 * 1024
 # With fewer packs for each multiprocessor, latency counts and not throughput.
 _FEW_PACKS = 2048
@@ -133,16 +133,25 @@ def _propose(
         for row in _rows(card, problem, choices, most_threads)
     ]
     staged = list(dict.fromkeys(_staged_plans(card, problem)))
-    # With few rows, the row kernel's many threads for each finish sooner.
-    prefers_rows = problem.is_small(card) and problem.row_bytes >= _TIDY_ROW_BYTES
-    plans = rows + staged if prefers_rows else staged + rows
+    plans = rows + staged if _prefers_rows(card, problem) else staged + rows
     return [*plans, _column_plan(next(_columns(card, problem)))]
+
+
+def _prefers_rows(card: Card, problem: Problem) -> bool:
+    """Staging has the better throughput, but until it fills a few waves, the worse latency."""
+    if problem.row_bytes < _TIDY_ROW_BYTES:
+        limit = _FEW_PACKS // 16
+    elif problem.row_bytes * problem.itemsize < 512:
+        limit = _FEW_PACKS
+    else:
+        limit = _FEW_PACKS * 8
+    return problem.outer * problem.row_packs <= card.multiprocessors * limit
 
 
 def _prefetch_distance(card: Card, problem: Problem) -> int:
     if not card.is_hopper or problem.row_bytes < _PREFETCHED_ROW_BYTES:
         return 0
-    return _PREFETCH_DISTANCE_BYTES // (problem.row_bytes * problem.inputs)
+    return _PREFETCH_DISTANCE_BYTES // problem.row_bytes
 
 
 def _rows(
@@ -158,10 +167,14 @@ def _rows(
             split_tiling(*sizes, packs, 256),
         )
     ]
+    # Parts of 512 threads, in a cluster whose size need not be a power of two.
+    largest = split_tiling(*sizes, choices[-1], 512)
+    if 2 < largest.parts <= card.cluster_sizes[-1]:
+        tilings.append(largest._replace(exchange=Exchange.CLUSTER))
     # Many packs spread a thread's fixed costs, but a row needs enough threads to fill cache lines.
     if problem.is_small(card) or problem.row_packs <= 8 or problem.row_packs == 16:
         wanted = 2
-    elif problem.row_packs <= 64 or 88 < problem.row_packs < 128:
+    elif problem.row_packs <= 2 * _MOST_PACKS:
         wanted = 4
     else:
         wanted = _MOST_PACKS
@@ -169,7 +182,16 @@ def _rows(
     def rank(row: Tiling) -> tuple[int, ...]:
         is_split = row.exchange == Exchange.WORKSPACE
         packs = max(wanted, 4) if is_split else wanted
-        return is_split, row.threads > 512, abs(row.packs - packs), row.threads > 256, row.parts
+        threads = row.threads
+        idle_registers = _BUSY_THREADS % threads >= _BUSY_THREADS // 4
+        return (
+            is_split,
+            threads > 512,
+            abs(row.packs - packs),
+            threads > 256,
+            idle_registers,
+            row.parts,
+        )
 
     return sorted(dict.fromkeys(tilings), key=rank)
 
@@ -185,7 +207,9 @@ def _staged_plans(card: Card, problem: Problem) -> Iterator[Plan]:
         down = next_power_of_two(ceil_div(width, elements))
         across = max(128 // down, WARP)
         # A thread takes several very short rows, unless the card would be short of threads.
-        turns = min(elements // (2 * width), 8, rows // (card.multiprocessors * _BUSY_THREADS))
+        turns = min(
+            elements // (2 * width), 8, ceil_div(rows, 4 * card.multiprocessors * _BUSY_THREADS)
+        )
         block_rows = across * max(turns, 1)
         if block_rows * room > _STAGED_BLOCK_BYTES or across * down > _MAX_THREADS:
             continue

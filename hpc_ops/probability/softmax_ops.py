@@ -20,7 +20,7 @@ from hpc_ops.runtime.routing import FLOAT_DTYPES
 def _backward_outputs(
     grad: Tensor, out: Tensor, dim: int, log: bool, dtype: torch.dtype, algorithm: str | None
 ) -> Tensor:
-    grad_x = out.new_empty(out.shape, dtype=dtype)
+    grad_x = out.new_empty(size=out.shape, dtype=dtype)
     check_dtype("softmax_backward", "dtype", grad_x, *FLOAT_DTYPES)
     check_dtype("softmax_backward", "out", out, dtype, torch.float32)
     check_dtype("softmax_backward", "grad", grad, out.dtype)
@@ -88,7 +88,7 @@ def _define(name: str, log: bool) -> Op:
             check_dtype(name, "x", x, *FLOAT_DTYPES)
         if dim != -1:
             check_dim(name, dim, x)
-        return x.new_empty(x.shape, dtype=torch.float32) if widen else dense_like(x)
+        return x.new_empty(size=x.shape, dtype=torch.float32) if widen else dense_like(x)
 
     def kernel(out: Tensor, x: Tensor, dim: int, widen: bool, algorithm: str | None) -> None:
         if x.numel() == 0:
