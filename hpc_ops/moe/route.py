@@ -72,7 +72,7 @@ def _outputs(logits: Tensor, k: int, score: str, *_: Any) -> tuple[Tensor, Tenso
     _check(logits, k, score)
     check_dtype("moe_route", "logits", logits, *FLOAT_DTYPES)
     shape = (*logits.shape[:-1], k)
-    return logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
+    return logits.new_empty(size=shape), logits.new_empty(size=shape, dtype=torch.int64)
 
 
 def _routing(logits: Tensor, k: int, score: str, renormalize: bool) -> tuple[Any, ...]:
@@ -105,7 +105,7 @@ def _backward_outputs(logits: Tensor, ids: Tensor, grad: Tensor, score: str, _: 
     check_dtype("moe_route_backward", "grad_weights", grad, logits.dtype)
     check_shape("moe_route_backward", "expert_ids", ids, (*logits.shape[:-1], ids.shape[-1]))
     check_shape("moe_route_backward", "grad_weights", grad, ids.shape)
-    return logits.new_empty(logits.shape)
+    return logits.new_empty(size=logits.shape)
 
 
 def _backward_kernel(

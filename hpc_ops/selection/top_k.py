@@ -56,7 +56,7 @@ def _outputs(input: Tensor, k: int, dim: int, *_: Any) -> tuple[Tensor, Tensor]:
     _check(shape, k, dim)
     check_dtype("topk", "input", input, *FLOAT_DTYPES)
     shape[dim] = k
-    return input.new_empty(shape), input.new_empty(shape, dtype=torch.int64)
+    return input.new_empty(size=shape), input.new_empty(size=shape, dtype=torch.int64)
 
 
 def launch_topk(
@@ -104,7 +104,14 @@ def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     (indices,) = ctx.saved_tensors
-    return grad.new_zeros(ctx.shape).scatter_(ctx.dim, indices, grad), None, None, None, None, None
+    return (
+        grad.new_zeros(size=ctx.shape).scatter_(ctx.dim, indices, grad),
+        None,
+        None,
+        None,
+        None,
+        None,
+    )
 
 
 _topk = Op(
