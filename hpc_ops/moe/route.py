@@ -121,6 +121,9 @@ def _backward_reference(
 ) -> Tensor:
     wide = _widened(logits)
     weights = _weights(wide, ids, score, renormalize)
+    if renormalize:
+        # As in the kernel: a constant has no effect, and would only cancel inexactly.
+        grad = _widened(grad) - grad[..., :1]
     # The gradients of the chosen scores' logarithms.
     chosen = weights * grad
     total = chosen.sum(-1, keepdim=True)
