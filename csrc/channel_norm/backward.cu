@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kMaxThreads, Walk::kSlots == 1 ? 2 : 1)
                                 {norm.x, params.grad, norm.residual});
   await_prior_kernels();
 
-  stages.measures ? ring.start_out() : ring.start_back();
+  stages.measures ? ring.start_out(walk.steps) : ring.start_back();
   board.load_channels();
   for (int i = threadIdx.x; i < tile.groups; i += blockDim.x) {
     const int64_t index = tile.group_index(grid, i);

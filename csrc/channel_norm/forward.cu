@@ -63,8 +63,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   await_prior_kernels();
 
   if (stages.measures) {
-    ring.limit_residual(stages.applies ? norm.tiling.ring : 0);
-    ring.start_out();
+    ring.start_out(stages.applies ? norm.tiling.ring : 0);
   } else {
     ring.start_back();
   }

@@ -7,8 +7,6 @@
 
 namespace hpc::channel_norm {
 
-enum Direction { kOut = 1, kBack = -1 };
-
 // Operand 0 is x, and the last is the residual, which may be absent. `slots` must be at least
 // kAhead, or else the number of steps.
 template <class T, class Walk, int kOperands, int kAhead>
@@ -18,99 +16,108 @@ class Ring {
 
   __device__ __forceinline__ Ring(const Walk& walk, void* shared, int slots,
                                   const void* const (&sources)[kOperands])
-      : walk_(walk), own_(static_cast<Pack<T>*>(shared) + threadIdx.x), slots_(slots) {
+      : walk_(walk), slots_(slots) {
 #pragma unroll
     for (int i = 0; i < kOperands; ++i) sources_[i] = static_cast<const T*>(sources[i]);
+    slot_bytes_ = (kOperands - 1 + has_residual()) * blockDim.x * sizeof(Pack<T>);
+    first_slot_ = __cvta_generic_to_shared(static_cast<Pack<T>*>(shared) + threadIdx.x);
+    last_slot_ = first_slot_ + (slots - 1) * slot_bytes_;
   }
 
   __device__ __forceinline__ bool has_residual() const { return sources_[kOperands - 1]; }
 
-  // On the way out, fetches the residual for the last `steps` steps only.
-  __device__ __forceinline__ void limit_residual(int steps) { residual_from_ = walk_.steps - steps; }
-
-  // Starts the first copies of the way out.
-  __device__ __forceinline__ void start_out() {
-    missing_ = walk_.steps;
-    start<kOut>(0, 0);
+  // Starts the first copies of the way out, which has the residual for its last steps only.
+  __device__ __forceinline__ void start_out(int residual_steps) {
+    residual_until_ = has_residual() ? residual_steps : 0;
+    start<kOut>(0);
   }
 
   // Starts the first copies of the way back, for a thread that has not been out.
-  __device__ __forceinline__ void start_back() {
-    missing_ = walk_.steps;
-    start<kBack>(walk_.steps - 1, 0);
-  }
+  __device__ __forceinline__ void start_back() { start<kBack>(walk_.steps - 1); }
 
   // Follows the way out with the way back.
   __device__ __forceinline__ void turn() {
-    missing_ = walk_.steps - slots_;
-    residual_from_ = 0;
-    next_slot_ = advanced<kBack>(next_slot_);
-    fetch_slot_ = (next_slot_ + kAhead * (slots_ - 1)) % slots_;
+    advance<kBack>(next_slot_);
+    fetch_slot_ = next_slot_;
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) advance<kBack>(fetch_slot_);
+    unfetched_ = walk_.steps - kAhead;
+    fetch_cursor_ = walk_.seek(max(unfetched_ - 1, 0));
+    absent_ = max(walk_.steps - slots_, 0);
   }
 
   // Calls `body(spot, packs)` for each step.
   template <Direction kDirection, class Body>
   __device__ __forceinline__ void run(Body body) {
-    int step = kDirection == kOut ? 0 : walk_.steps - 1;
+    auto cursor = walk_.seek(kDirection == kOut ? 0 : max(walk_.steps - 1, 0));
 #pragma unroll 1
-    for (; unsigned(step) < walk_.steps; step += kDirection) {
+    for (int left = walk_.steps; left > 0; --left) {
       asm volatile("cp.async.wait_group %0;" ::"n"(kAhead - 1) : "memory");
       Packs packs;
 #pragma unroll
       for (int i = 0; i < kOperands; ++i) {
-        packs[i] = i < kOperands - 1 || has_residual() ? *slot(i, next_slot_) : Pack<T>{};
+        if (i < kOperands - 1 || has_residual()) packs[i] = load(operand(i, next_slot_));
       }
-      next_slot_ = advanced<kDirection>(next_slot_);
-      fetch<kDirection>(step + kAhead * kDirection);
-      body(walk_.at(step), packs);
+      advance<kDirection>(next_slot_);
+      fetch<kDirection>();
+      body(walk_.spot(cursor), packs);
+      walk_.template move<kDirection>(cursor);
     }
   }
 
  private:
-  __device__ __forceinline__ Pack<T>* slot(int operand, int index) const {
-    return own_ + (operand * slots_ + index) * blockDim.x;
+  static __device__ __forceinline__ unsigned operand(int index, unsigned slot) {
+    return slot + index * blockDim.x * unsigned{sizeof(Pack<T>)};
+  }
+
+  static __device__ __forceinline__ Pack<T> load(unsigned address) {
+    return *static_cast<const Pack<T>*>(__cvta_shared_to_generic(address));
   }
 
   template <Direction kDirection>
-  __device__ __forceinline__ int advanced(int index) const {
-    if constexpr (kDirection == kOut) return index + 1 == slots_ ? 0 : index + 1;
-    return (index == 0 ? slots_ : index) - 1;
+  __device__ __forceinline__ void advance(unsigned& slot) const {
+    if constexpr (kDirection == kOut) slot = slot == last_slot_ ? first_slot_ : slot + slot_bytes_;
+    if constexpr (kDirection == kBack) slot = slot == first_slot_ ? last_slot_ : slot - slot_bytes_;
   }
 
   template <Direction kDirection>
-  __device__ __forceinline__ void start(int step, int index) {
-    next_slot_ = fetch_slot_ = index;
+  __device__ __forceinline__ void start(int step) {
+    next_slot_ = fetch_slot_ = first_slot_;
+    unfetched_ = absent_ = walk_.steps;
+    fetch_cursor_ = walk_.seek(max(step, 0));
 #pragma unroll 1
-    for (int i = 0; i < kAhead; ++i) fetch<kDirection>(step + i * kDirection);
+    for (int i = 0; i < kAhead; ++i) fetch<kDirection>();
   }
 
-  // Commits a group even if it is empty, so that a wait always counts kAhead steps back.
+  // A pack at the tensor's end may reach past it, but being aligned it stays within the page.
   template <Direction kDirection>
-  __device__ __forceinline__ void fetch(int step) {
-    if (step >= 0 && step < missing_) {
-      const Spot spot = walk_.at(step);
-      // The last pack of a tensor may reach past its end.
-      const int bytes = (32 - __clz(spot.mask)) * sizeof(T);
+  __device__ __forceinline__ void fetch() {
+    if (unfetched_ > 0 && (kDirection == kOut || unfetched_ <= absent_) &&
+        walk_.exists(fetch_cursor_)) {
+      const bool with_residual = kDirection == kOut ? unfetched_ <= residual_until_ : has_residual();
 #pragma unroll
       for (int i = 0; i < kOperands; ++i) {
-        if (i == kOperands - 1 && !(has_residual() && step >= residual_from_)) break;
-        const unsigned target = __cvta_generic_to_shared(slot(i, fetch_slot_));
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target),
-                     "l"(sources_[i] + spot.offset), "r"(bytes)
+        if (i == kOperands - 1 && !with_residual) break;
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(operand(i, fetch_slot_)),
+                     "l"(sources_[i] + walk_.spot(fetch_cursor_).offset)
                      : "memory");
       }
     }
+    // Even an empty group is committed, so that a wait always counts kAhead steps back.
     asm volatile("cp.async.commit_group;" ::: "memory");
-    fetch_slot_ = advanced<kDirection>(fetch_slot_);
+    --unfetched_;
+    advance<kDirection>(fetch_slot_);
+    walk_.template move<kDirection>(fetch_cursor_);
   }
 
   const Walk& walk_;
   const T* sources_[kOperands];
-  Pack<T>* own_;
   int slots_;
-  int next_slot_, fetch_slot_;
-  int missing_;  // Steps from this one on are in the slots already, or do not exist.
-  int residual_from_ = 0;
+  unsigned slot_bytes_, first_slot_, last_slot_, next_slot_, fetch_slot_;
+  typename Walk::Cursor fetch_cursor_;
+  int unfetched_;  // Steps from the fetch cursor's to the end of the way.
+  int absent_;     // Steps at the end of the way back that are not in the slots.
+  int residual_until_;
 };
 
 }  // namespace hpc::channel_norm

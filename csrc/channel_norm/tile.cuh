@@ -12,20 +12,6 @@ namespace hpc::channel_norm {
 
 constexpr int kMaxThreads = 512;
 
-// Divides numbers under 2^31 with a multiplication.
-struct Divisor {
-  unsigned value, multiplier, shift = 0;
-
-  explicit Divisor(unsigned divisor) : value(divisor) {
-    while ((uint64_t{1} << shift) < divisor) ++shift;
-    multiplier = (((uint64_t{1} << shift) - divisor) << 32) / divisor + 1;
-  }
-
-  __device__ __forceinline__ unsigned divide(unsigned number) const {
-    return (__umulhi(number, multiplier) + number) >> shift;
-  }
-};
-
 // A fused launch does both. A split one measures, merges in a small kernel, and then applies.
 struct Stages {
   bool measures, applies;
@@ -37,27 +23,36 @@ struct Grid {
   int sample_groups;
   int64_t groups;
   float group_size;  // In elements.
+  // For `RunWalk`.
   int64_t run_stride;
-  Divisor run_packs;  // The most aligned packs that one run of a channel touches.
+  int run_packs;     // The most aligned packs that one run of a channel touches,
+  int run_slack;     // the elements that these have beyond the width,
+  int64_t run_gap;   // and those from their end to the channel's next run.
+  int leap;          // A thread's step in packs,
+  int leap_packs;    // what is left of it after whole runs,
+  int64_t leap_elements;  // and its length in memory if that rest stays within a run.
 
-  explicit Grid(const Norm& norm)
-      : tiles(ceil_div(norm.view.channels, norm.tiling.channels)),
-        sample_groups(norm.view.channels / norm.view.group),
-        groups(norm.view.samples * sample_groups),
-        group_size(norm.view.runs * norm.view.group * norm.view.width),
-        run_stride(norm.view.channels * norm.view.width),
-        run_packs(packs_touched(norm.view.width, norm.dtype == DType::kFp32 ? 4 : 8)) {}
+  explicit Grid(const Norm& norm) {
+    const View& view = norm.view;
+    const int64_t pack = norm.dtype == DType::kFp32 ? 4 : 8;
+    tiles = ceil_div(view.channels, norm.tiling.channels);
+    sample_groups = view.channels / view.group;
+    groups = view.samples * sample_groups;
+    group_size = view.runs * view.group * view.width;
+    run_stride = view.channels * view.width;
+    run_packs = ceil_div(view.width + pack - std::gcd(view.width, pack), pack);
+    run_slack = run_packs * pack - view.width;
+    run_gap = run_stride - run_packs * pack;
+    leap = norm.tiling.parts * norm.tiling.depth;
+    leap_packs = leap % run_packs;
+    leap_elements = leap / run_packs * run_stride + leap_packs * pack;
+  }
 
   LaunchShape shape(const Norm& norm, bool clustered) const {
     const Tiling& tiling = norm.tiling;
     return {norm.view.samples * tiles * tiling.parts,
             ceil_div(tiling.lanes * tiling.depth, kWarpSize) * kWarpSize, norm.shared_bytes,
             clustered ? tiling.parts : 1};
-  }
-
- private:
-  static int64_t packs_touched(int64_t width, int64_t size) {
-    return ceil_div(width + size - std::gcd(width, size), size);
   }
 };
 

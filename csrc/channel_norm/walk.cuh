@@ -13,12 +13,12 @@ struct Spot {
   unsigned mask;
 };
 
-// For a pack that starts `first` elements into a span of `length`; `first` may be negative.
+enum Direction { kOut = 1, kBack = -1 };
+
+// The bits from `begin` up to `end`, of which `begin` is under kSize and `end` may be anything.
 template <int kSize>
-__device__ __forceinline__ unsigned mask_within(int64_t first, int64_t length) {
-  const int begin = first < 0 ? -first : 0;
-  const int end = max(min(length - first, int64_t{kSize}), int64_t{0});
-  return ((1u << end) - 1) >> begin << begin;
+__device__ __forceinline__ unsigned mask_between(int begin, int end) {
+  return ((1u << min(max(end, 0), kSize)) - 1) & (~0u << max(begin, 0));
 }
 
 // A thread keeps to one pack of columns and goes down the runs: for channels that are narrow.
@@ -41,13 +41,19 @@ struct ColumnWalk {
     // The planner makes `stride` whole packs, so all of a thread's runs are equally misaligned.
     stride = int64_t{leap} * view.channels * width;
     first_column = (threadIdx.x - level * tiling.lanes) * kSize - int(start & (kSize - 1));
-    first = {start + first_column, mask_within<kSize>(first_column, tile.channels * width)};
+    first = {start + first_column, mask_between<kSize>(-first_column, tile.channels * width - first_column)};
     if (level >= tiling.depth) first.mask = 0;
-    steps = first.mask ? (view.runs - run + leap - 1) / leap : 0;
+    steps = first.mask ? (unsigned(view.runs) - run + leap - 1) / leap : 0;
   }
 
-  __device__ __forceinline__ Spot at(int step) const {
-    return {first.offset + step * stride, first.mask};
+  using Cursor = int64_t;
+  __device__ __forceinline__ Cursor seek(int step) const { return first.offset + step * stride; }
+  __device__ __forceinline__ Spot spot(Cursor cursor) const { return {cursor, first.mask}; }
+  __device__ __forceinline__ bool exists(Cursor) const { return true; }
+
+  template <Direction kDirection>
+  __device__ __forceinline__ void move(Cursor& cursor) const {
+    cursor += kDirection * stride;
   }
 
   __device__ __forceinline__ bool owns(int slot) const { return first.mask >> slot & 1; }
@@ -63,36 +69,63 @@ struct ColumnWalk {
 };
 
 // A thread keeps to one channel, and goes along its runs one after another: for wide channels.
-template <class T>
+// With kRagged the width is not whole packs, so a run shares its end packs with its neighbours.
+template <class T, bool kRagged>
 struct RunWalk {
   static constexpr int kSize = kPackSize<T>, kSlots = 1;
   int steps;
   int level;  // Which of the `depth` threads on its channel this is.
   int own_channel;
   bool active;
-  int first_pack, leap;
+  int first_pack;
   int64_t start;
-  const View& view;
   const Grid& grid;
 
   __device__ __forceinline__ RunWalk(const Norm& norm, const Grid& grid, const Tile& tile)
-      : view(norm.view), grid(grid) {
+      : grid(grid) {
     const Tiling& tiling = norm.tiling;
     own_channel = threadIdx.x / tiling.depth;
     level = threadIdx.x - own_channel * tiling.depth;
     active = own_channel < tile.channels;
     first_pack = tile.part * tiling.depth + level;
-    leap = tiling.parts * tiling.depth;
-    start = tile.start_of(view, 0, own_channel);
-    steps = active ? (unsigned(view.runs) * grid.run_packs.value - first_pack + leap - 1) / leap : 0;
+    start = tile.start_of(norm.view, 0, own_channel);
+    const unsigned packs = norm.view.runs * grid.run_packs;
+    steps = active ? (packs - first_pack + grid.leap - 1) / grid.leap : 0;
   }
 
-  __device__ __forceinline__ Spot at(int step) const {
-    const unsigned pack = first_pack + step * leap, run = grid.run_packs.divide(pack);
-    const int64_t run_start = start + run * grid.run_stride;
-    const int64_t first =
-        int64_t{pack - run * grid.run_packs.value} * kSize - (run_start & (kSize - 1));
-    return {run_start + first, mask_within<kSize>(first, view.width)};
+  struct Cursor {
+    int64_t element;  // `pack` packs after the start of a run.
+    int pack;
+  };
+
+  __device__ __forceinline__ Cursor seek(int step) const {
+    const unsigned index = first_pack + step * grid.leap, run = index / grid.run_packs;
+    const int pack = index - run * grid.run_packs;
+    return {start + run * grid.run_stride + int64_t{pack} * kSize, pack};
+  }
+
+  __device__ __forceinline__ Spot spot(const Cursor& cursor) const {
+    if constexpr (!kRagged) return {cursor.element, (1u << kSize) - 1};
+    const int phase = cursor.element & (kSize - 1);
+    const int end = min(grid.run_packs - cursor.pack, 3) * kSize - grid.run_slack + phase;
+    return {cursor.element & -kSize, mask_between<kSize>(cursor.pack == 0 ? phase : 0, end)};
+  }
+
+  // A run that starts near a pack's boundary needs one pack fewer than the others.
+  __device__ __forceinline__ bool exists(const Cursor& cursor) const {
+    if constexpr (!kRagged) return true;
+    const int phase = cursor.element & (kSize - 1);
+    return cursor.pack + 1 < grid.run_packs || kSize + phase > grid.run_slack;
+  }
+
+  template <Direction kDirection>
+  __device__ __forceinline__ void move(Cursor& cursor) const {
+    cursor.element += kDirection * grid.leap_elements;
+    cursor.pack += kDirection * grid.leap_packs;
+    if (unsigned(cursor.pack) >= unsigned(grid.run_packs)) {
+      cursor.element += kDirection * grid.run_gap;
+      cursor.pack -= kDirection * grid.run_packs;
+    }
   }
 
   __device__ __forceinline__ bool owns(int) const { return active; }
@@ -106,7 +139,8 @@ template <class Body>
 void dispatch_walk(const Norm& norm, Body&& body) {
   dispatch_float(norm.dtype, [&]<class T>() {
     if (norm.tiling.by_columns) return body.template operator()<T, ColumnWalk<T>>();
-    body.template operator()<T, RunWalk<T>>();
+    if (norm.view.width % kPackSize<T>) return body.template operator()<T, RunWalk<T, true>>();
+    body.template operator()<T, RunWalk<T, false>>();
   });
 }
 
@@ -116,7 +150,9 @@ __device__ __forceinline__ void store(void* tensor, const Spot& spot,
                                       const float (&values)[kPackSize<T>]) {
   T* address = static_cast<T*>(tensor) + spot.offset;
   if (spot.mask == (1u << kPackSize<T>)-1) {
-    Pack<T>::from([&](int i) { return values[i]; }).store(address);
+    // The compiler would cut a plain store into words, to share them with the other branch.
+    const auto pack = Pack<T>::from([&](int i) { return values[i]; });
+    __stwb(reinterpret_cast<uint4*>(address), bits_as<uint4>(pack));
   } else {
 #pragma unroll
     for (int i = 0; i < kPackSize<T>; ++i) {
