@@ -7,7 +7,7 @@ from hpc_ops.channel_norm import reference
 from hpc_ops.channel_norm.ops import Running, channel_norm, check_vector
 from hpc_ops.channel_norm.planning import ALGORITHMS
 from hpc_ops.runtime.errors import bad_argument, check_broadcasts
-from hpc_ops.runtime.routing import Unsupported, is_traced, public, widening_of
+from hpc_ops.runtime.routing import is_traced, public, widening_of
 
 
 @public(reference.batch_norm, algorithms=ALGORITHMS)
@@ -24,8 +24,10 @@ def batch_norm(
     residual: Tensor | None = None,
     activation: str | None = None,
     algorithm: str | None = None,
-) -> Tensor | Unsupported:
+) -> Tensor:
     """`activation(torch.nn.functional.batch_norm(input, ...) + residual)`."""
+    if input.dim() == 1 and input.numel() == 0:  # torch lets this one through
+        return reference.finish("batch_norm", input.clone(), residual, activation)
     _check_batch_norm(input, running_mean, running_var, training, eps)
     added, applied = _fusable("batch_norm", input, residual, activation)
     frozen = (None, None) if training else (running_mean, running_var)

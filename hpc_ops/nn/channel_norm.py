@@ -1,1 +1,59 @@
-__all__: list[str] = []
+"""BatchNorm and GroupNorm, which can also add a residual and apply an activation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from hpc_ops.channel_norm import batch_norm, group_norm
+from hpc_ops.runtime.activations import activation_named
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm"]
+
+
+class _Activated(torch.nn.Module):
+    """Adds the keyword `activation` to the arguments of the torch module that follows it."""
+
+    # `convert` changes a module's class without running __init__.
+    activation: str | None = None
+
+    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
+        activation_named(f"nn.{type(self).__name__}", activation)
+        super().__init__(*args, **kwargs)
+        self.activation = activation
+
+    def extra_repr(self) -> str:
+        fused = f", activation={self.activation!r}" if self.activation else ""
+        return super().extra_repr() + fused
+
+
+class _FusedBatchNorm(_Activated, _BatchNorm):
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        self._check_input_dim(input)  # type: ignore[no-untyped-call]
+        mean, var, momentum = self.running_mean, self.running_var, self.momentum
+        if self.training and not self.track_running_stats:
+            mean = var = None
+        elif self.training and (batches := self.num_batches_tracked) is not None:
+            batches.add_(1)
+            if momentum is None:  # a plain average of all batches so far
+                momentum = 1.0 / float(batches)
+        measures = self.training or (mean is None and var is None)
+        args = mean, var, self.weight, self.bias, measures, momentum or 0.0, self.eps
+        return batch_norm(input, *args, residual=residual, activation=self.activation)
+
+
+class BatchNorm1d(_FusedBatchNorm, torch.nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d`, computing `activation(norm(input) + residual)`."""
+
+
+class BatchNorm2d(_FusedBatchNorm, torch.nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d`, computing `activation(norm(input) + residual)`."""
+
+
+class GroupNorm(_Activated, torch.nn.GroupNorm):
+    """`torch.nn.GroupNorm`, computing `activation(norm(input) + residual)`."""
+
+    def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
+        args = self.num_groups, self.weight, self.bias, self.eps
+        return group_norm(input, *args, residual=residual, activation=self.activation)
