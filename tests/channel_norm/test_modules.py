@@ -12,7 +12,7 @@ from tests.contract.case import Make
 
 def _rivals(name, device, *args, **options):
     """Ours, made as `convert` makes it; stock; and stock in fp64."""
-    stock = getattr(torch.nn, name)(*args, device=device, **options)
+    stock = getattr(torch.nn, name)(*args, device=device, dtype=torch.float16, **options)
     for parameter in stock.parameters():
         torch.nn.init.normal_(parameter)
     ours = copy.deepcopy(stock)
@@ -28,7 +28,7 @@ def _step(module, x, dtype):
 
 
 def _assert_alike(rivals, x):
-    dtypes = torch.float32, torch.float32, torch.float64
+    dtypes = torch.float16, torch.float16, torch.float64
     assert_accurate(*(_step(m, x, dtype) for m, dtype in zip(rivals, dtypes, strict=True)))
 
 
@@ -42,7 +42,7 @@ def _assert_alike(rivals, x):
     [("BatchNorm1d", (33, 48)), ("BatchNorm1d", (5, 48, 9)), ("BatchNorm2d", (4, 48, 5, 3))],
 )
 def test_batch_norm_trains_and_then_evaluates_as_torch_does(name, shape, options, device):
-    rivals, make = _rivals(name, device, 48, **options), Make(device, torch.float32)
+    rivals, make = _rivals(name, device, 48, **options), Make(device, torch.float16)
     for training in (True, True, True, False):
         _assert_alike([module.train(training) for module in rivals], image(make, shape))
 
@@ -56,7 +56,7 @@ def test_buffers_stay_still_once_tracking_is_switched_off(device):
 
 @pytest.mark.parametrize("affine", [True, False])
 def test_group_norm(affine, device):
-    x = image(Make(device, torch.float32), (3, 48, 5, 7))
+    x = image(Make(device, torch.float16), (3, 48, 5, 7))
     _assert_alike(_rivals("GroupNorm", device, 4, 48, affine=affine), x)
 
 
@@ -74,7 +74,7 @@ def test_a_compiled_module_keeps_its_running_statistics(device):
     ours, *others = _rivals("BatchNorm2d", device, 48)
     torch.compiler.reset()
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
-    make = Make(device, torch.float32)
+    make = Make(device, torch.float16)
     for batch in (2, 3, 4):
         _assert_alike([compiled, *others], image(make, (batch, 48, 5, 3)))
 
