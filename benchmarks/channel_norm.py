@@ -42,7 +42,9 @@ def norm(
         args = (groups, *rest[:2]) if groups else (*rest[2:4], *rest[:2], training)
         return function(x, *args, residual=rest[-1] if residual else None, activation=activation)
 
-    name = "+".join(filter(None, (op if training else f"{op} eval", residual and "add", activation)))
+    name = "+".join(
+        filter(None, (op if training else f"{op} eval", residual and "add", activation))
+    )
     grouping = f" in {groups} groups" if groups not in (None, 32) else ""
     tensors = 2 + residual + backward * (3 + 2 * bool(residual and activation))
     return Case(

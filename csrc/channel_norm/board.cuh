@@ -49,8 +49,8 @@ class Board {
   }
 
   __device__ __forceinline__ void* end() const {
-    return cells_.items + (norm_.frozen && std::is_same_v<Sum, Moments> ? 0 : Walk::kSlots) *
-                              blockDim.x;
+    return cells_.items +
+           (norm_.frozen && std::is_same_v<Sum, Moments> ? 0 : Walk::kSlots) * blockDim.x;
   }
 
   __device__ __forceinline__ void load_channels() const {
@@ -73,7 +73,8 @@ class Board {
     }
     __syncthreads();
     merge_sets(
-        tile_.channels, cells, [&](int channel, int cell) { return cells_[channel * cells + cell]; },
+        tile_.channels, cells,
+        [&](int channel, int cell) { return cells_[channel * cells + cell]; },
         [&](int channel, const Sum& total) {
           totals_[channel] = total;
           if (!to_workspace) return;

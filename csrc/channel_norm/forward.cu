@@ -119,7 +119,9 @@ __global__ void channel_norm_merge_moments(const __grid_constant__ ForwardParams
                                            const __grid_constant__ Grid grid) {
   const Norm& norm = params.norm;
   await_prior_kernels();
-  const auto load = [&](int, int64_t index) { return static_cast<Moments*>(norm.workspace)[index]; };
+  const auto load = [&](int, int64_t index) {
+    return static_cast<Moments*>(norm.workspace)[index];
+  };
   merge_block(
       norm.view.group * norm.tiling.parts,
       [&](int cell) { return with_partial(norm, grid, blockIdx.x, cell, load); },

@@ -94,7 +94,8 @@ class Ring {
   __device__ __forceinline__ void fetch() {
     if (unfetched_ > 0 && (kDirection == kOut || unfetched_ <= absent_) &&
         walk_.exists(fetch_cursor_)) {
-      const bool with_residual = kDirection == kOut ? unfetched_ <= residual_until_ : has_residual();
+      const bool with_residual =
+          kDirection == kOut ? unfetched_ <= residual_until_ : has_residual();
 #pragma unroll
       for (int i = 0; i < kOperands; ++i) {
         if (i == kOperands - 1 && !with_residual) break;

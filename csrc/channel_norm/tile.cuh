@@ -25,11 +25,11 @@ struct Grid {
   float group_size;  // In elements.
   // For `RunWalk`.
   int64_t run_stride;
-  int run_packs;     // The most aligned packs that one run of a channel touches,
-  int run_slack;     // the elements that these have beyond the width,
-  int64_t run_gap;   // and those from their end to the channel's next run.
-  int leap;          // A thread's step in packs,
-  int leap_packs;    // what is left of it after whole runs,
+  int run_packs;          // The most aligned packs that one run of a channel touches,
+  int run_slack;          // the elements that these have beyond the width,
+  int64_t run_gap;        // and those from their end to the channel's next run.
+  int leap;               // A thread's step in packs,
+  int leap_packs;         // what is left of it after whole runs,
   int64_t leap_elements;  // and its length in memory if that rest stays within a run.
 
   explicit Grid(const Norm& norm) {

@@ -41,7 +41,8 @@ struct ColumnWalk {
     // The planner makes `stride` whole packs, so all of a thread's runs are equally misaligned.
     stride = int64_t{leap} * view.channels * width;
     first_column = (threadIdx.x - level * tiling.lanes) * kSize - int(start & (kSize - 1));
-    first = {start + first_column, mask_between<kSize>(-first_column, tile.channels * width - first_column)};
+    first = {start + first_column,
+             mask_between<kSize>(-first_column, tile.channels * width - first_column)};
     if (level >= tiling.depth) first.mask = 0;
     steps = first.mask ? (unsigned(view.runs) - run + leap - 1) / leap : 0;
   }

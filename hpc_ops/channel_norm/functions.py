@@ -70,7 +70,9 @@ def group_norm(
         raise bad_argument("group_norm", "input", expected, list(input.shape), ValueError)
     added, applied = _fusable("group_norm", input, residual, activation)
     out: Tensor
-    out, _ = channel_norm(input, weight, bias, added, None, None, num_groups, eps, applied, algorithm)
+    out, _ = channel_norm(
+        input, weight, bias, added, None, None, num_groups, eps, applied, algorithm
+    )
     if residual is not None and added is None:
         return reference.finish("group_norm", out, residual, activation)
     return out

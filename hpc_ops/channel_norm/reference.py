@@ -100,7 +100,9 @@ def _normalize(
     return _ungrouped(centered * scale, x, groups), scale, torch.stack((mean, var))
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+def _affine(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
+) -> Tensor:
     shape = (x.shape[1], *[1] * (x.dim() - 2))
     if weight is not None:
         x = x * weight.reshape(shape)

@@ -32,7 +32,9 @@ BACKWARD = Pass(operands=2, ahead=4, sum_bytes=8, column_threads=512)
 class Tiling(NamedTuple):
     """A tile is some adjacent channels of one sample. Its blocks have `lanes * depth` threads."""
 
-    fused: bool  # Whether a tile has whole groups and its blocks are a cluster: one kernel does all.
+    fused: (
+        bool  # Whether a tile has whole groups and its blocks are a cluster: one kernel does all.
+    )
     by_columns: bool  # Whether a lane is a pack of a run's columns. If not, it is a channel.
     channels: int
     lanes: int
@@ -163,7 +165,9 @@ def _fused(card: Card, problem: Problem, shape: Tiling) -> Iterator[Tiling]:
         if steps <= _MAX_STEPS and not problem.frozen:
             # What the ring does not keep is read a second time, from L2 if it is still there.
             for resident in (1, 2, 3):
-                room = card.shared_bytes // resident - _RESERVED_BYTES - problem.shared_bytes(tiling)
+                room = (
+                    card.shared_bytes // resident - _RESERVED_BYTES - problem.shared_bytes(tiling)
+                )
                 ring = min(steps, room // (tiling.threads * problem.operands * PACK_BYTES))
                 if ring > least and 2 * ring >= steps:
                     yield tiling._replace(ring=ring)

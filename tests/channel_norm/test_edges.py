@@ -153,7 +153,10 @@ def test_empty_inputs(shape, device):
     x = torch.empty(shape, device=device, requires_grad=True)
     mean, var, weight = torch.ones(3, 4, device=device).unbind()
     weight = weight.clone().requires_grad_()
-    for out in (hpc_ops.batch_norm(x, mean, var, weight, None, True), hpc_ops.group_norm(x, 2, weight)):
+    for out in (
+        hpc_ops.batch_norm(x, mean, var, weight, None, True),
+        hpc_ops.group_norm(x, 2, weight),
+    ):
         assert out.shape == shape
         assert not torch.autograd.grad(out.sum(), weight)[0].any()
     assert mean.tolist() == var.tolist() == [1] * 4
@@ -210,6 +213,8 @@ def test_offsets_past_32_bits(shape, device):
     share = 1 / shape[0]
     for row, value in ((0, 0), (-1, 1)):
         expected = (value - share) / (share * (1 - share) + 1e-5) ** 0.5
-        torch.testing.assert_close(out[row], torch.full_like(out[row], expected), atol=0, rtol=2**-7)
+        torch.testing.assert_close(
+            out[row], torch.full_like(out[row], expected), atol=0, rtol=2**-7
+        )
     del x, out
     torch.cuda.empty_cache()

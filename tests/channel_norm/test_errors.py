@@ -12,7 +12,7 @@ def _refusals(ours, stock, calls):
     """Our messages, after checking that stock torch raises the same types."""
     lines = []
     for call in calls:
-        with pytest.raises(Exception) as theirs:  # noqa: PT011
+        with pytest.raises(Exception) as theirs:
             call(stock)
         with pytest.raises(theirs.type) as error:
             call(ours)
@@ -35,7 +35,9 @@ def test_batch_norm(device):
         lambda norm: norm(x, ones(4, requires_grad=True), v),
         lambda norm: norm(x, v, v, residual=ones(2, 4, 2)),
     )
-    assert_expected_inline(_refusals(hpc_ops.batch_norm, stock_batch_norm, calls), """\
+    assert_expected_inline(
+        _refusals(hpc_ops.batch_norm, stock_batch_norm, calls),
+        """\
 ValueError: hpc_ops.batch_norm: expected `input` to have more than 1 value per channel when training, got [1, 4]
 ValueError: hpc_ops.batch_norm: expected `eps` to be positive, got 0.0
 RuntimeError: hpc_ops.batch_norm: expected `running_mean` to be a tensor in evaluation mode, got None
@@ -45,7 +47,8 @@ RuntimeError: hpc_ops.batch_norm: expected `running_var` to have shape [4], got 
 RuntimeError: hpc_ops.batch_norm: expected `weight` to have shape [4], got [3]
 RuntimeError: hpc_ops.batch_norm: expected `bias` to have dtype torch.bfloat16 or torch.float16 or torch.float32, got torch.float64
 RuntimeError: hpc_ops.batch_norm: expected `running_mean` to need no gradient, got a tensor that requires grad
-RuntimeError: hpc_ops.batch_norm: expected `residual` to broadcast to [2, 4, 3], got [2, 4, 2]""")
+RuntimeError: hpc_ops.batch_norm: expected `residual` to broadcast to [2, 4, 3], got [2, 4, 2]""",
+    )
 
 
 def test_group_norm(device):
@@ -58,13 +61,16 @@ def test_group_norm(device):
         lambda norm: norm(ones(2, 4), 2.0),
         lambda norm: norm(ones(2, 4), 2, ones(1, 4)),
     )
-    assert_expected_inline(_refusals(hpc_ops.group_norm, stock_group_norm, calls), """\
+    assert_expected_inline(
+        _refusals(hpc_ops.group_norm, stock_group_norm, calls),
+        """\
 RuntimeError: hpc_ops.group_norm: expected `input` to have at least 2 dimensions, got [4]
 ValueError: hpc_ops.group_norm: expected `input` to have more than 1 value per channel, got [1, 4]
 RuntimeError: hpc_ops.group_norm: expected `num_groups` to be a positive divisor of 4, got 3
 RuntimeError: hpc_ops.group_norm: expected `num_groups` to be a positive divisor of 4, got -2
 TypeError: hpc_ops.group_norm: expected `num_groups` to be an int, got float
-RuntimeError: hpc_ops.group_norm: expected `weight` to have shape [4], got [1, 4]""")
+RuntimeError: hpc_ops.group_norm: expected `weight` to have shape [4], got [1, 4]""",
+    )
 
 
 def test_an_unknown_activation_changes_no_statistics(device):
