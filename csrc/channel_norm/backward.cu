@@ -10,14 +10,20 @@ constexpr int kAhead = 4;
 
 // In a split launch, each group's weighted sums follow the blocks' partial ones.
 __device__ __forceinline__ GradientSums* group_sums(const Norm& norm) {
-  return static_cast<GradientSums*>(norm.workspace) + partial_index(norm, norm.view.channels, 0, 0);
+  return static_cast<GradientSums*>(norm.workspace) + partial_index(norm, norm.view.samples, 0, 0);
 }
 
-__device__ __forceinline__ void set_correction(Group& group, const GradientSums& sums, float size) {
-  const GradientSums means = sums.times(-group.inverse_deviation / size);
-  group.offset = means.plain;
-  group.slope = means.product * group.inverse_deviation;
-}
+struct Group {
+  Statistics statistics;
+  // The input's gradient gains `slope * (x - mean) + offset` through the statistics.
+  float slope, offset;
+
+  __device__ __forceinline__ void set_correction(const GradientSums& sums, const Grid& grid) {
+    const GradientSums means = sums.times(-statistics.inverse_deviation * grid.element_share);
+    offset = means.plain;
+    slope = means.product * statistics.inverse_deviation;
+  }
+};
 
 __device__ __forceinline__ void write_parameter_gradients(const BackwardParams& params, int channel,
                                                           const GradientSums& sums) {
@@ -29,9 +35,9 @@ __host__ __device__ bool has_parameter_gradients(const BackwardParams& params) {
   return params.grad_weight.data != nullptr || params.grad_bias.data != nullptr;
 }
 
-// Whether the sums of a tile's cluster are all that its channels' parameters need.
+// Whether a group's sums are all that a channel's parameters need, as in BatchNorm.
 __host__ __device__ bool tile_has_whole_channels(const Norm& norm) {
-  return norm.tiling.fused && norm.view.samples == 1;
+  return norm.tiling.fused && norm.view.samples == 1 && norm.view.group == 1;
 }
 
 // The gradient before the activation, whose input is computed again and not stored.
@@ -56,23 +62,26 @@ __global__ void __launch_bounds__(kMaxThreads, Walk::kSlots == 1 ? 2 : 1)
   const Norm& norm = params.norm;
   const Tile tile(norm, grid, stages);
   const Walk walk(norm, grid, tile);
-  const Board<GradientSums, Walk> board(norm, tile);
-  Ring<T, Walk, 3, kAhead> ring(walk, board.end(), norm.tiling.ring,
+  const Board<GradientSums, Group, Walk> board(norm, tile);
+  Ring<T, Walk, 3, kAhead> ring(walk, board.end(stages), norm.tiling.ring,
                                 {norm.x, params.grad, norm.residual});
-  await_prior_kernels();
-
+  // After a merge the tensors were complete two kernels ago, so their copies need not wait for it.
+  if (stages.measures) await_prior_kernels();
   stages.measures ? ring.start_out(walk.steps) : ring.start_back();
+  if (!stages.measures) await_prior_kernels();
+
   board.load_channels();
-  for (int i = threadIdx.x; i < tile.groups; i += blockDim.x) {
+  board.for_each_group([&](int i) {
     const int64_t index = tile.group_index(grid, i);
-    Group group = Group::of(norm.statistics[index], norm.statistics[grid.groups + index], norm.eps);
-    if (!stages.measures) set_correction(group, group_sums(norm)[index], grid.group_size);
+    const GradientSums sums = stages.measures ? GradientSums{} : group_sums(norm)[index];
+    Group group{Statistics::of(norm.statistics[index], norm.statistics[grid.groups + index], norm.eps)};
+    group.set_correction(sums, grid);
     board.groups[i] = group;
-  }
+  });
   __syncthreads();
   const Affine<Walk> affine(board, walk);
   const auto group_of = [&](int slot) -> const Group& {
-    return board.groups[board.channels[walk.channel(slot)].group];
+    return board.groups[board.channels[walk.place(slot).channel].group];
   };
 
   if (stages.measures) {
@@ -95,27 +104,25 @@ __global__ void __launch_bounds__(kMaxThreads, Walk::kSlots == 1 ? 2 : 1)
 #pragma unroll
         for (int i = 0; i < kSize; ++i) grad[i] *= affine.scale[i % kSlots];
         store<T>(params.grad_x, spot, grad);
-      });
+      }, ring.has_residual());
     });
     board.merge_channels(walk, norm.workspace != nullptr, [&](int slot) {
-      return GradientSums{sums[slot].plain, sums[slot].product * group_of(slot).inverse_deviation};
+      return GradientSums{sums[slot].plain, sums[slot].product * group_of(slot).statistics.inverse_deviation};
     });
     if (!norm.tiling.fused) return;
     board.share_totals();
-    if (tile.part == 0 && tile_has_whole_channels(norm)) {
-      board.merge_parts(
-          1, [](int, const GradientSums& total) { return total; },
-          [&](int channel, const GradientSums& total) {
-            write_parameter_gradients(params, tile.first_channel + channel, total);
-          });
-    }
+    const bool writes_parameters = tile.part == 0 && tile_has_whole_channels(norm);
     board.merge_parts(
         norm.view.group,
         [&](int channel, const GradientSums& total) {
-          return total.times(board.channels[channel].weight);
+          return norm.view.group == 1 ? total : total.times(board.channels[channel].weight);
         },
-        [&](int group, const GradientSums& total) {
-          set_correction(board.groups[group], total, grid.group_size);
+        [&](int group, GradientSums total) {
+          if (norm.view.group == 1) {
+            if (writes_parameters) write_parameter_gradients(params, tile.first_channel + group, total);
+            total = total.times(board.channels[group].weight);
+          }
+          board.groups[group].set_correction(total, grid);
         });
     board.stop_reading();
     ring.turn();
@@ -139,7 +146,7 @@ __global__ void __launch_bounds__(kMaxThreads, Walk::kSlots == 1 ? 2 : 1)
                          fmaf(affine.centered(i, packs[0][i]), slope[slot], offset[slot]));
         }
         store<T>(params.grad_x, spot, grad);
-      });
+      }, ring.has_residual());
     });
   }
   if (norm.tiling.fused) board.await_readers();
@@ -163,7 +170,7 @@ __global__ void channel_norm_merge_gradients(const __grid_constant__ BackwardPar
     const int channel = blockIdx.x - groups;
     merge_block(
         norm.view.samples * norm.tiling.parts,
-        [&](int64_t cell) { return partials[partial_index(norm, channel, 0, 0) + cell]; },
+        [&](int64_t cell) { return partials[partial_index(norm, 0, cell, channel)]; },
         [&](const GradientSums& total) { write_parameter_gradients(params, channel, total); });
   }
 }

@@ -2,23 +2,21 @@
 #pragma once
 
 #include "channel_norm/sums.cuh"
-#include "channel_norm/tile.cuh"
+#include "channel_norm/walk.cuh"
 
 namespace hpc::channel_norm {
 
-// Both are an odd number of words, so that neighbours fall in different banks.
+// Like a pass's `Group`, an odd number of words, so that neighbours fall in different banks.
 struct Channel {
   float weight, bias;
   int group;
 };
 
-struct Group {
+struct Statistics {
   float mean, variance, inverse_deviation;
-  // The input's gradient gains `slope * (x - mean) + offset` through the statistics.
-  float slope, offset;
 
-  static __device__ __forceinline__ Group of(float mean, float variance, float eps) {
-    return {mean, variance, 1.0f / sqrtf(variance + eps), 0.0f, 0.0f};
+  static __device__ __forceinline__ Statistics of(float mean, float variance, float eps) {
+    return {mean, variance, __frsqrt_rn(variance + eps)};
   }
 };
 
@@ -32,8 +30,9 @@ struct Swizzled {
   }
 };
 
-// `board_bytes` in hpc_ops/channel_norm/tiling.py adds up the same arrays.
-template <class Sum, class Walk>
+// `shared_bytes` in hpc_ops/channel_norm/tiling.py adds up the same arrays. A `Group` has
+// `statistics`, and two more words for its pass.
+template <class Sum, class Group, class Walk>
 class Board {
  public:
   Swizzled<Channel> channels;
@@ -48,9 +47,15 @@ class Board {
     cells_.items = totals_ + count;
   }
 
-  __device__ __forceinline__ void* end() const {
-    return cells_.items +
-           (norm_.frozen && std::is_same_v<Sum, Moments> ? 0 : Walk::kSlots) * blockDim.x;
+  // Where the ring starts. A launch that sums nothing has no cells.
+  __device__ __forceinline__ void* end(Stages stages) const {
+    return cells_.items + (stages.measures ? Walk::kSlots * blockDim.x : 0);
+  }
+
+  // The last threads take the groups, so that their loads overlap those of `load_channels`.
+  template <class Body>
+  __device__ __forceinline__ void for_each_group(Body body) const {
+    for (int i = blockDim.x - 1 - threadIdx.x; i < tile_.groups; i += blockDim.x) body(i);
   }
 
   __device__ __forceinline__ void load_channels() const {
@@ -66,10 +71,12 @@ class Board {
   template <class SumOf>
   __device__ __forceinline__ void merge_channels(const Walk& walk, bool to_workspace,
                                                  SumOf sum_of) const {
-    const int depth = norm_.tiling.depth, cells = walk.columns_of_a_channel() * depth;
+    const int levels = norm_.tiling.depth * norm_.tiling.fold;
+    const int cells = walk.columns_of_a_channel() * levels;
 #pragma unroll
     for (int slot = 0; slot < Walk::kSlots; ++slot) {
-      if (walk.owns(slot)) cells_[walk.column(slot) * depth + walk.level] = sum_of(slot);
+      const Place place = walk.place(slot);
+      if (walk.owns(slot)) cells_[place.column * levels + place.level] = sum_of(slot);
     }
     __syncthreads();
     merge_sets(
@@ -78,8 +85,7 @@ class Board {
         [&](int channel, const Sum& total) {
           totals_[channel] = total;
           if (!to_workspace) return;
-          static_cast<Sum*>(norm_.workspace)[partial_index(norm_, tile_.first_channel + channel,
-                                                           tile_.sample, tile_.part)] = total;
+          static_cast<Sum*>(norm_.workspace)[partial_index(norm_, tile_.sample, tile_.part, tile_.first_channel + channel)] = total;
         });
   }
 
@@ -107,7 +113,7 @@ class Board {
 #endif
       return weigh(channel, *total);
     };
-    merge_sets(tile_.channels / size, size * parts, load, done);
+    merge_sets(thread_quotient(tile_.channels, size), size * parts, load, done);
   }
 
   __device__ __forceinline__ void stop_reading() const {
@@ -135,12 +141,12 @@ template <class Walk>
 struct Affine {
   float mean[Walk::kSlots], scale[Walk::kSlots], bias[Walk::kSlots];
 
-  template <class Sum>
-  __device__ __forceinline__ Affine(const Board<Sum, Walk>& board, const Walk& walk) {
+  template <class Sum, class Group>
+  __device__ __forceinline__ Affine(const Board<Sum, Group, Walk>& board, const Walk& walk) {
 #pragma unroll
     for (int slot = 0; slot < Walk::kSlots; ++slot) {
-      const Channel channel = board.channels[walk.channel(slot)];
-      const Group& group = board.groups[channel.group];
+      const Channel channel = board.channels[walk.place(slot).channel];
+      const Statistics& group = board.groups[channel.group].statistics;
       mean[slot] = group.mean;
       scale[slot] = group.inverse_deviation * channel.weight;
       bias[slot] = channel.bias;

@@ -21,7 +21,7 @@ struct View {
 // Filled from hpc_ops/channel_norm/tiling.py, which describes the fields.
 struct Tiling {
   bool fused, by_columns;
-  int channels, lanes, depth, parts, ring;
+  int channels, lanes, depth, fold, parts, ring;
 };
 
 // A value for each channel. `data` is null for an absent tensor.

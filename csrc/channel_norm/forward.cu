@@ -20,35 +20,50 @@ __device__ __forceinline__ void add(Moments (&moments)[kPackSize<T>], const Pack
   }
 }
 
-// A pack of one channel. Sums about one of so few values cancel little.
+// The same update for a whole pack of one channel. The first is taken about one of its own values.
 template <class T>
 __device__ __forceinline__ void add(Moments (&moments)[1], const Pack<T>& x, unsigned mask) {
-  if (mask == 0) return;
-  float pivot = 0.0f, sum = 0.0f, squares = 0.0f;
+  auto& [count, mean, squares] = moments[0];
+  if (count == 0.0f) {
 #pragma unroll
-  for (int i = 0; i < kPackSize<T>; ++i) pivot = mask >> i & 1 ? x[i] : pivot;
+    for (int i = 0; i < kPackSize<T>; ++i) mean = mask >> i & 1 ? x[i] : mean;
+  }
+  float gaps = 0.0f, gap_squares = 0.0f;
 #pragma unroll
   for (int i = 0; i < kPackSize<T>; ++i) {
-    const float gap = mask >> i & 1 ? x[i] - pivot : 0.0f;
-    sum += gap;
-    squares = fmaf(gap, gap, squares);
+    const float gap = mask >> i & 1 ? x[i] - mean : 0.0f;
+    gaps += gap;
+    gap_squares = fmaf(gap, gap, gap_squares);
   }
-  const float count = __popc(mask), shift = sum * fast_reciprocal(count);
-  moments[0].merge({count, pivot + shift, fmaf(-sum, shift, squares)});
+  count += __popc(mask);
+  const float shift = gaps * fast_reciprocal(fmaxf(count, 1.0f));
+  mean += shift;
+  squares += fmaf(-gaps, shift, gap_squares);
 }
+
+struct Running {
+  float mean, variance;
+
+  static __device__ __forceinline__ Running of(const ForwardParams& params, int group) {
+    return {read(params.running_mean, group), read(params.running_var, group)};
+  }
+};
+
+struct Group {
+  Statistics statistics;
+  Running running;
+};
 
 // Saves a group's statistics for the backward pass, and moves the running ones towards them.
 __device__ __forceinline__ void publish(const ForwardParams& params, const Grid& grid,
-                                        int64_t group, float mean, float variance) {
+                                        int64_t group, float mean, float variance,
+                                        const Running& old) {
   params.norm.statistics[group] = mean;
   params.norm.statistics[grid.groups + group] = variance;
   if (params.norm.frozen) return;
-  const float old_mean = read(params.running_mean, group);
-  const float old_variance = read(params.running_var, group);
-  const float unbiased = variance * (grid.group_size / (grid.group_size - 1.0f));
-  const float momentum = params.momentum;
-  write(params.running_mean, group, (1.0f - momentum) * old_mean + momentum * mean);
-  write(params.running_var, group, (1.0f - momentum) * old_variance + momentum * unbiased);
+  const float momentum = params.momentum, unbiased = variance * grid.bessel;
+  write(params.running_mean, group, (1.0f - momentum) * old.mean + momentum * mean);
+  write(params.running_var, group, (1.0f - momentum) * old.variance + momentum * unbiased);
 }
 
 template <class T, class Walk>
@@ -58,59 +73,66 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const Norm& norm = params.norm;
   const Tile tile(norm, grid, stages);
   const Walk walk(norm, grid, tile);
-  const Board<Moments, Walk> board(norm, tile);
-  Ring<T, Walk, 2, kAhead> ring(walk, board.end(), norm.tiling.ring, {norm.x, norm.residual});
-  await_prior_kernels();
+  const Board<Moments, Group, Walk> board(norm, tile);
+  Ring<T, Walk, 2, kAhead> ring(walk, board.end(stages), norm.tiling.ring, {norm.x, norm.residual});
+  // After a merge the tensors were complete two kernels ago, so their copies need not wait for it.
+  const bool follows_merge = !stages.measures && !norm.frozen;
+  if (!follows_merge) await_prior_kernels();
+  stages.measures ? ring.start_out(stages.applies ? norm.tiling.ring : 0) : ring.start_back();
+  if (follows_merge) await_prior_kernels();
 
-  if (stages.measures) {
-    ring.start_out(stages.applies ? norm.tiling.ring : 0);
-  } else {
-    ring.start_back();
+  if (stages.applies) {
+    board.load_channels();
+    board.for_each_group([&](int i) {
+      const int64_t index = tile.group_index(grid, i);
+      const auto [mean, variance] = board.groups[i].running =
+          follows_merge ? Running{norm.statistics[index], norm.statistics[grid.groups + index]}
+                        : Running::of(params, index);
+      if (!stages.measures) board.groups[i].statistics = Statistics::of(mean, variance, norm.eps);
+    });
   }
-  if (stages.applies) board.load_channels();
 
   if (stages.measures) {
     Moments moments[Walk::kSlots] = {};
     ring.template run<kOut>(
-        [&](const Spot& spot, const auto& packs) { add(moments, packs[0], spot.mask); });
+        [&](const Spot& spot, const auto& packs) { add(moments, packs[0], spot.mask); }, false);
     board.merge_channels(walk, !stages.applies, [&](int slot) { return moments[slot]; });
     if (!stages.applies) return;
+    ring.turn();
     board.share_totals();
     board.merge_parts(
         norm.view.group, [](int, const Moments& total) { return total; },
         [&](int group, const Moments& total) {
-          board.groups[group] = Group::of(total.mean, total.squares / grid.group_size, norm.eps);
+          board.groups[group].statistics =
+              Statistics::of(total.mean, total.squares * grid.element_share, norm.eps);
         });
     board.stop_reading();
-    ring.turn();
   } else {
-    for (int i = threadIdx.x; i < tile.groups; i += blockDim.x) {
-      const int64_t group = tile.group_index(grid, i);
-      board.groups[i] = Group::of(
-          norm.frozen ? read(params.running_mean, group) : norm.statistics[group],
-          norm.frozen ? read(params.running_var, group) : norm.statistics[grid.groups + group],
-          norm.eps);
-    }
     __syncthreads();
   }
 
-  if (tile.part == 0 && (stages.measures || norm.frozen)) {
-    for (int i = threadIdx.x; i < tile.groups; i += blockDim.x) {
-      publish(params, grid, tile.group_index(grid, i), board.groups[i].mean,
-              board.groups[i].variance);
-    }
-  }
-
   const Affine<Walk> affine(board, walk);
-  with_activation(norm.activation, [&]<Activation kKind>() {
-    ring.template run<kBack>([&](const Spot& spot, const auto& packs) {
-      float values[Walk::kSize];
-      affine.apply(values, packs[0], packs[1], ring.has_residual());
+  const auto apply = [&](bool has_residual) {
+    with_activation(norm.activation, [&]<Activation kKind>() {
+      const auto body = [&](const Spot& spot, const auto& packs) {
+        float values[Walk::kSize];
+        affine.apply(values, packs[0], packs[1], has_residual);
 #pragma unroll
-      for (float& value : values) value = activate<kKind, T>(value);
-      store<T>(params.out, spot, values);
+        for (float& value : values) value = activate<kKind, T>(value);
+        store<T>(params.out, spot, values);
+      };
+      ring.template run<kBack>(body, has_residual);
     });
-  });
+  };
+  // Within the loop, an absent residual would cost a quarter of its instructions.
+  ring.has_residual() ? apply(true) : apply(false);
+
+  if (tile.part == 0 && !follows_merge) {
+    board.for_each_group([&](int i) {
+      const auto [statistics, running] = board.groups[i];
+      publish(params, grid, tile.group_index(grid, i), statistics.mean, statistics.variance, running);
+    });
+  }
   if (stages.measures) board.await_readers();
 }
 
@@ -122,11 +144,12 @@ __global__ void channel_norm_merge_moments(const __grid_constant__ ForwardParams
   const auto load = [&](int, int64_t index) {
     return static_cast<Moments*>(norm.workspace)[index];
   };
+  const Running running = Running::of(params, blockIdx.x);
   merge_block(
       norm.view.group * norm.tiling.parts,
       [&](int cell) { return with_partial(norm, grid, blockIdx.x, cell, load); },
       [&](const Moments& total) {
-        publish(params, grid, blockIdx.x, total.mean, total.squares / grid.group_size);
+        publish(params, grid, blockIdx.x, total.mean, total.squares * grid.element_share, running);
       });
 }
 

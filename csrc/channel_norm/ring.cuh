@@ -7,8 +7,8 @@
 
 namespace hpc::channel_norm {
 
-// Operand 0 is x, and the last is the residual, which may be absent. `slots` must be at least
-// kAhead, or else the number of steps.
+// Operand 0 is x, and the last is the residual, which may be absent. `slots` is kAhead, or the
+// number of steps if that is less. A thread that goes both ways may have more.
 template <class T, class Walk, int kOperands, int kAhead>
 class Ring {
  public:
@@ -18,7 +18,7 @@ class Ring {
                                   const void* const (&sources)[kOperands])
       : walk_(walk), slots_(slots) {
 #pragma unroll
-    for (int i = 0; i < kOperands; ++i) sources_[i] = static_cast<const T*>(sources[i]);
+    for (int i = 0; i < kOperands; ++i) sources_[i] = static_cast<const char*>(sources[i]);
     slot_bytes_ = (kOperands - 1 + has_residual()) * blockDim.x * sizeof(Pack<T>);
     first_slot_ = __cvta_generic_to_shared(static_cast<Pack<T>*>(shared) + threadIdx.x);
     last_slot_ = first_slot_ + (slots - 1) * slot_bytes_;
@@ -28,27 +28,22 @@ class Ring {
 
   // Starts the first copies of the way out, which has the residual for its last steps only.
   __device__ __forceinline__ void start_out(int residual_steps) {
-    residual_until_ = has_residual() ? residual_steps : 0;
+    residual_steps_ = has_residual() ? residual_steps : 0;
     start<kOut>(0);
   }
 
   // Starts the first copies of the way back, for a thread that has not been out.
-  __device__ __forceinline__ void start_back() { start<kBack>(walk_.steps - 1); }
+  __device__ __forceinline__ void start_back() { start<kBack>(max(walk_.steps - 1, 0)); }
 
   // Follows the way out with the way back.
   __device__ __forceinline__ void turn() {
     advance<kBack>(next_slot_);
-    fetch_slot_ = next_slot_;
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) advance<kBack>(fetch_slot_);
-    unfetched_ = walk_.steps - kAhead;
-    fetch_cursor_ = walk_.seek(max(unfetched_ - 1, 0));
-    absent_ = max(walk_.steps - slots_, 0);
+    if (walk_.steps > slots_) fetch_cursor_ = walk_.seek(walk_.steps - slots_ - 1);
   }
 
   // Calls `body(spot, packs)` for each step.
   template <Direction kDirection, class Body>
-  __device__ __forceinline__ void run(Body body) {
+  __device__ __forceinline__ void run(Body body, bool with_residual) {
     auto cursor = walk_.seek(kDirection == kOut ? 0 : max(walk_.steps - 1, 0));
 #pragma unroll 1
     for (int left = walk_.steps; left > 0; --left) {
@@ -56,10 +51,15 @@ class Ring {
       Packs packs;
 #pragma unroll
       for (int i = 0; i < kOperands; ++i) {
-        if (i < kOperands - 1 || has_residual()) packs[i] = load(operand(i, next_slot_));
+        if (i < kOperands - 1 || with_residual) packs[i] = load(operand(i, next_slot_));
       }
+      if (kDirection == kOut && left > kAhead) {
+        fetch<kOut>(fetch_slot_, left - kAhead <= residual_steps_);
+        advance<kOut>(fetch_slot_);
+      }
+      if (kDirection == kBack && left > slots_) fetch<kBack>(next_slot_, with_residual);
+      commit();
       advance<kDirection>(next_slot_);
-      fetch<kDirection>();
       body(walk_.spot(cursor), packs);
       walk_.template move<kDirection>(cursor);
     }
@@ -80,45 +80,54 @@ class Ring {
     if constexpr (kDirection == kBack) slot = slot == first_slot_ ? last_slot_ : slot - slot_bytes_;
   }
 
+  // Even an empty group is committed, so that a wait always counts kAhead steps back.
+  static __device__ __forceinline__ void commit() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
   template <Direction kDirection>
   __device__ __forceinline__ void start(int step) {
     next_slot_ = fetch_slot_ = first_slot_;
-    unfetched_ = absent_ = walk_.steps;
-    fetch_cursor_ = walk_.seek(max(step, 0));
-#pragma unroll 1
-    for (int i = 0; i < kAhead; ++i) fetch<kDirection>();
+    fetch_cursor_ = walk_.seek(step);
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      const int left = walk_.steps - i;
+      if (left > 0) {
+        fetch<kDirection>(fetch_slot_, kDirection == kOut ? left <= residual_steps_ : has_residual());
+        advance<kDirection>(fetch_slot_);
+      }
+      commit();
+    }
   }
 
   // A pack at the tensor's end may reach past it, but being aligned it stays within the page.
   template <Direction kDirection>
-  __device__ __forceinline__ void fetch() {
-    if (unfetched_ > 0 && (kDirection == kOut || unfetched_ <= absent_) &&
-        walk_.exists(fetch_cursor_)) {
-      const bool with_residual =
-          kDirection == kOut ? unfetched_ <= residual_until_ : has_residual();
+  __device__ __forceinline__ void fetch(unsigned slot, bool with_residual) {
 #pragma unroll
-      for (int i = 0; i < kOperands; ++i) {
-        if (i == kOperands - 1 && !with_residual) break;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(operand(i, fetch_slot_)),
-                     "l"(sources_[i] + walk_.spot(fetch_cursor_).offset)
-                     : "memory");
+    for (int i = 0; i < kOperands; ++i) {
+      if (!walk_.exists(fetch_cursor_) || (i == kOperands - 1 && !with_residual)) break;
+#if HINT & 1
+      if (kDirection == kBack) {
+        uint64_t policy;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(operand(i, slot)),
+                   "l"(sources_[i] + walk_.spot(fetch_cursor_).offset), "l"(policy)
+                   : "memory");
+        continue;
       }
+#endif
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(operand(i, slot)),
+                   "l"(sources_[i] + walk_.spot(fetch_cursor_).offset)
+                   : "memory");
     }
-    // Even an empty group is committed, so that a wait always counts kAhead steps back.
-    asm volatile("cp.async.commit_group;" ::: "memory");
-    --unfetched_;
-    advance<kDirection>(fetch_slot_);
     walk_.template move<kDirection>(fetch_cursor_);
   }
 
   const Walk& walk_;
-  const T* sources_[kOperands];
-  int slots_;
+  const char* sources_[kOperands];
+  int slots_, residual_steps_;
   unsigned slot_bytes_, first_slot_, last_slot_, next_slot_, fetch_slot_;
   typename Walk::Cursor fetch_cursor_;
-  int unfetched_;  // Steps from the fetch cursor's to the end of the way.
-  int absent_;     // Steps at the end of the way back that are not in the slots.
-  int residual_until_;
 };
 
 }  // namespace hpc::channel_norm

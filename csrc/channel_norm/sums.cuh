@@ -2,6 +2,7 @@
 // results repeat bit for bit.
 #pragma once
 
+#include "device/math.cuh"
 #include "device/pack.cuh"
 
 namespace hpc::channel_norm {
@@ -12,7 +13,7 @@ struct Moments {
 
   __device__ __forceinline__ void merge(const Moments& other) {
     const float total = count + other.count;
-    const float share = other.count / fmaxf(total, 1.0f);
+    const float share = count == 0.0f ? 1.0f : other.count * fast_reciprocal(total);
     const float gap = other.mean - mean;
     squares += other.squares + gap * (gap * (count * share));
     mean += gap * share;
@@ -67,7 +68,7 @@ __device__ __forceinline__ void merge_sets(int sets, int cells, Load load, Done 
     const int set = first + (threadIdx.x >> log_team);
     Sum sum{};
     if (set < sets) {
-#pragma unroll 2
+#pragma unroll 4
       for (int cell = rank; cell < cells; cell += team) sum.merge(load(set, cell));
     }
     sum = merge_team(sum, team);

@@ -1,6 +1,7 @@
 // How a launch is cut into blocks: each takes one part of some adjacent channels of one sample.
 #pragma once
 
+#include <algorithm>
 #include <numeric>
 
 #include "channel_norm/channel_norm.h"
@@ -22,30 +23,33 @@ struct Grid {
   int tiles;
   int sample_groups;
   int64_t groups;
-  float group_size;  // In elements.
-  // For `RunWalk`.
+  float element_share;  // One over a group's elements.
+  float bessel;  // From its biased variance to the unbiased one.
   int64_t run_stride;
-  int run_packs;          // The most aligned packs that one run of a channel touches,
-  int run_slack;          // the elements that these have beyond the width,
-  int64_t run_gap;        // and those from their end to the channel's next run.
-  int leap;               // A thread's step in packs,
-  int leap_packs;         // what is left of it after whole runs,
-  int64_t leap_elements;  // and its length in memory if that rest stays within a run.
+  int leap;  // A thread's step along its lane, in packs.
+  // For `RunWalk`.
+  int run_packs;       // The most aligned packs that one run of a channel touches.
+  int run_slack;       // The elements that those have beyond the width.
+  int64_t gap_bytes;   // From their end to the channel's next run.
+  int leap_packs;      // What is left of a leap after whole runs.
+  int64_t leap_bytes;  // A leap, if that rest stays within a run.
 
   explicit Grid(const Norm& norm) {
     const View& view = norm.view;
-    const int64_t pack = norm.dtype == DType::kFp32 ? 4 : 8;
+    const int64_t bytes = norm.dtype == DType::kFp32 ? 4 : 2, pack = 16 / bytes;
     tiles = ceil_div(view.channels, norm.tiling.channels);
     sample_groups = view.channels / view.group;
     groups = view.samples * sample_groups;
-    group_size = view.runs * view.group * view.width;
+    const double elements = view.runs * view.group * view.width;
+    element_share = 1 / elements;
+    bessel = elements / std::max(elements - 1, 1.0);
     run_stride = view.channels * view.width;
     run_packs = ceil_div(view.width + pack - std::gcd(view.width, pack), pack);
     run_slack = run_packs * pack - view.width;
-    run_gap = run_stride - run_packs * pack;
+    gap_bytes = (run_stride - run_packs * pack) * bytes;
     leap = norm.tiling.parts * norm.tiling.depth;
     leap_packs = leap % run_packs;
-    leap_elements = leap / run_packs * run_stride + leap_packs * pack;
+    leap_bytes = (leap / run_packs * run_stride + leap_packs * pack) * bytes;
   }
 
   LaunchShape shape(const Norm& norm, bool clustered) const {
@@ -83,26 +87,33 @@ struct Tile {
   }
 };
 
-// The sums that blocks leave in the workspace are laid out as [channels, samples, parts].
-__device__ __forceinline__ int64_t partial_index(const Norm& norm, int channel, int sample,
-                                                 int part) {
-  return (channel * norm.view.samples + sample) * norm.tiling.parts + part;
+// The sums that blocks leave in the workspace are laid out as [samples, parts, channels].
+__device__ __forceinline__ int64_t partial_index(const Norm& norm, int64_t sample, int64_t part,
+                                                 int channel) {
+  return (sample * norm.tiling.parts + part) * norm.view.channels + channel;
 }
 
 // Calls `body(channel, index)` for one of the `group * parts` partial sums of a group.
 template <class Body>
 __device__ __forceinline__ auto with_partial(const Norm& norm, const Grid& grid, unsigned group,
                                              unsigned cell, Body body) {
-  const unsigned sample = group / grid.sample_groups, member = cell / norm.tiling.parts;
-  const int channel = (group - sample * grid.sample_groups) * norm.view.group + member;
-  return body(channel, partial_index(norm, channel, sample, cell - member * norm.tiling.parts));
+  const unsigned sample = group / grid.sample_groups, size = norm.view.group, part = cell / size;
+  const int channel = (group - sample * grid.sample_groups) * size + cell - part * size;
+  return body(channel, partial_index(norm, sample, part, channel));
 }
 
+// Loads the aligned word around the value, whatever its dtype: with no branch between them,
+// several reads wait for memory together.
 __device__ __forceinline__ float read(const Vector& vector, int index, float if_absent = 0.0f) {
-  if (vector.data == nullptr) return if_absent;
-  if (vector.dtype == DType::kFp32) return static_cast<const float*>(vector.data)[index];
-  const uint32_t bits = static_cast<const uint16_t*>(vector.data)[index];
-  return vector.dtype == DType::kBf16 ? unpack_pair<bf16>(bits).x : unpack_pair<fp16>(bits).x;
+  const bool wide = vector.dtype == DType::kFp32;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(vector.data) + index * (wide ? 4ull : 2ull);
+  uint32_t word = 0;
+  asm volatile("{ .reg .pred present; setp.ne.u64 present, %1, 0; @present ld.global.u32 %0, [%2]; }"
+      : "+r"(word)
+      : "l"(vector.data), "l"(address & ~uintptr_t{3}));
+  const uint32_t half = address & 2 ? word >> 16 : word;
+  const float narrow = vector.dtype == DType::kBf16 ? unpack_pair<bf16>(half).x : unpack_pair<fp16>(half).x;
+  return vector.data == nullptr ? if_absent : wide ? __uint_as_float(word) : narrow;
 }
 
 __device__ __forceinline__ void write(const Vector& vector, int index, float value) {

@@ -3,14 +3,20 @@
 #pragma once
 
 #include "channel_norm/tile.cuh"
+#include "device/math.cuh"
 #include "device/pack.cuh"
 
 namespace hpc::channel_norm {
 
-// Where a pack starts, and a bit for each of its elements that belongs to this thread.
+// Where a pack starts, in bytes, and a bit for each of its elements that belongs to this thread.
 struct Spot {
   int64_t offset;
   unsigned mask;
+};
+
+// What a slot sums: a column of a channel of the tile, which it shares with the other levels.
+struct Place {
+  int channel, column, level;
 };
 
 enum Direction { kOut = 1, kBack = -1 };
@@ -24,27 +30,28 @@ __device__ __forceinline__ unsigned mask_between(int begin, int end) {
 // A thread keeps to one pack of columns and goes down the runs: for channels that are narrow.
 template <class T>
 struct ColumnWalk {
-  static constexpr int kSize = kPackSize<T>, kSlots = kSize;
+  static constexpr int kSize = kPackSize<T>, kSlots = kSize, kBytes = sizeof(T);
   int steps;
   int level;  // Which of the `depth` threads on its columns this is.
-  int first_column, width;
+  int first_column, width, fold, run_columns;
   Spot first;
   int64_t stride;
 
-  __device__ __forceinline__ ColumnWalk(const Norm& norm, const Grid&, const Tile& tile) {
-    const View& view = norm.view;
+  __device__ __forceinline__ ColumnWalk(const Norm& norm, const Grid& grid, const Tile& tile) {
     const Tiling& tiling = norm.tiling;
-    width = view.width;
-    level = threadIdx.x / tiling.lanes;
-    const int run = tile.part * tiling.depth + level, leap = tiling.parts * tiling.depth;
-    const int64_t start = tile.start_of(view, run, 0);
+    width = norm.view.width;
+    fold = tiling.fold;
+    run_columns = tile.channels * width;
+    level = thread_quotient(threadIdx.x, tiling.lanes);
+    const int run = (tile.part * tiling.depth + level) * fold, leap = grid.leap * fold;
+    const int64_t start = tile.start_of(norm.view, run, 0);
     // The planner makes `stride` whole packs, so all of a thread's runs are equally misaligned.
-    stride = int64_t{leap} * view.channels * width;
+    stride = leap * grid.run_stride * kBytes;
     first_column = (threadIdx.x - level * tiling.lanes) * kSize - int(start & (kSize - 1));
-    first = {start + first_column,
-             mask_between<kSize>(-first_column, tile.channels * width - first_column)};
+    first = {(start + first_column) * kBytes,
+             mask_between<kSize>(-first_column, run_columns * fold - first_column)};
     if (level >= tiling.depth) first.mask = 0;
-    steps = first.mask ? (unsigned(view.runs) - run + leap - 1) / leap : 0;
+    steps = first.mask ? (unsigned(norm.view.runs) - run + leap - 1) / leap : 0;
   }
 
   using Cursor = int64_t;
@@ -59,13 +66,15 @@ struct ColumnWalk {
 
   __device__ __forceinline__ bool owns(int slot) const { return first.mask >> slot & 1; }
 
-  // Within the tile. A slot that the thread does not own gets some valid channel.
-  __device__ __forceinline__ int channel(int slot) const {
-    const unsigned column = owns(slot) ? first_column + slot : 0;
-    return width == 1 ? column : column / width;
+  // A slot that the thread does not own gets some valid place.
+  __device__ __forceinline__ Place place(int slot) const {
+    const unsigned folded = owns(slot) ? first_column + slot : 0;
+    const unsigned run = fold == 1 ? 0 : thread_quotient(folded, run_columns);
+    const unsigned column = folded - run * run_columns;
+    return {int(width == 1 ? column : thread_quotient(column, width)), int(column),
+            int(level * fold + run)};
   }
 
-  __device__ __forceinline__ int column(int slot) const { return first_column + slot; }
   __device__ __forceinline__ int columns_of_a_channel() const { return width; }
 };
 
@@ -73,7 +82,7 @@ struct ColumnWalk {
 // With kRagged the width is not whole packs, so a run shares its end packs with its neighbours.
 template <class T, bool kRagged>
 struct RunWalk {
-  static constexpr int kSize = kPackSize<T>, kSlots = 1;
+  static constexpr int kSize = kPackSize<T>, kSlots = 1, kBytes = sizeof(T);
   int steps;
   int level;  // Which of the `depth` threads on its channel this is.
   int own_channel;
@@ -85,7 +94,7 @@ struct RunWalk {
   __device__ __forceinline__ RunWalk(const Norm& norm, const Grid& grid, const Tile& tile)
       : grid(grid) {
     const Tiling& tiling = norm.tiling;
-    own_channel = threadIdx.x / tiling.depth;
+    own_channel = thread_quotient(threadIdx.x, tiling.depth);
     level = threadIdx.x - own_channel * tiling.depth;
     active = own_channel < tile.channels;
     first_pack = tile.part * tiling.depth + level;
@@ -95,43 +104,44 @@ struct RunWalk {
   }
 
   struct Cursor {
-    int64_t element;  // `pack` packs after the start of a run.
+    int64_t offset;  // In bytes: `pack` packs after the start of a run.
     int pack;
   };
 
   __device__ __forceinline__ Cursor seek(int step) const {
     const unsigned index = first_pack + step * grid.leap, run = index / grid.run_packs;
     const int pack = index - run * grid.run_packs;
-    return {start + run * grid.run_stride + int64_t{pack} * kSize, pack};
+    return {(start + run * grid.run_stride + int64_t{pack} * kSize) * kBytes, pack};
   }
 
   __device__ __forceinline__ Spot spot(const Cursor& cursor) const {
-    if constexpr (!kRagged) return {cursor.element, (1u << kSize) - 1};
-    const int phase = cursor.element & (kSize - 1);
+    if constexpr (!kRagged) return {cursor.offset, (1u << kSize) - 1};
+    const int phase = unsigned(cursor.offset) / kBytes % kSize;
     const int end = min(grid.run_packs - cursor.pack, 3) * kSize - grid.run_slack + phase;
-    return {cursor.element & -kSize, mask_between<kSize>(cursor.pack == 0 ? phase : 0, end)};
+    return {cursor.offset & -(kSize * kBytes), mask_between<kSize>(cursor.pack == 0 ? phase : 0, end)};
   }
 
   // A run that starts near a pack's boundary needs one pack fewer than the others.
   __device__ __forceinline__ bool exists(const Cursor& cursor) const {
     if constexpr (!kRagged) return true;
-    const int phase = cursor.element & (kSize - 1);
+    const int phase = unsigned(cursor.offset) / kBytes % kSize;
     return cursor.pack + 1 < grid.run_packs || kSize + phase > grid.run_slack;
   }
 
   template <Direction kDirection>
   __device__ __forceinline__ void move(Cursor& cursor) const {
-    cursor.element += kDirection * grid.leap_elements;
+    cursor.offset += kDirection * grid.leap_bytes;
     cursor.pack += kDirection * grid.leap_packs;
     if (unsigned(cursor.pack) >= unsigned(grid.run_packs)) {
-      cursor.element += kDirection * grid.run_gap;
+      cursor.offset += kDirection * grid.gap_bytes;
       cursor.pack -= kDirection * grid.run_packs;
     }
   }
 
   __device__ __forceinline__ bool owns(int) const { return active; }
-  __device__ __forceinline__ int channel(int) const { return active ? own_channel : 0; }
-  __device__ __forceinline__ int column(int) const { return own_channel; }
+  __device__ __forceinline__ Place place(int) const {
+    return {active ? own_channel : 0, own_channel, level};
+  }
   __device__ __forceinline__ int columns_of_a_channel() const { return 1; }
 };
 
@@ -149,11 +159,15 @@ void dispatch_walk(const Norm& norm, Body&& body) {
 template <class T>
 __device__ __forceinline__ void store(void* tensor, const Spot& spot,
                                       const float (&values)[kPackSize<T>]) {
-  T* address = static_cast<T*>(tensor) + spot.offset;
+  T* address = reinterpret_cast<T*>(static_cast<char*>(tensor) + spot.offset);
   if (spot.mask == (1u << kPackSize<T>)-1) {
     // The compiler would cut a plain store into words, to share them with the other branch.
     const auto pack = Pack<T>::from([&](int i) { return values[i]; });
+#if HINT & 2
+    __stcs(reinterpret_cast<uint4*>(address), bits_as<uint4>(pack));
+#else
     __stwb(reinterpret_cast<uint4*>(address), bits_as<uint4>(pack));
+#endif
   } else {
 #pragma unroll
     for (int i = 0; i < kPackSize<T>; ++i) {

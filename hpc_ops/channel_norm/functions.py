@@ -29,6 +29,8 @@ def batch_norm(
     if input.dim() == 1 and input.numel() == 0:  # torch lets this one through
         return reference.finish("batch_norm", input.clone(), residual, activation)
     _check_batch_norm(input, running_mean, running_var, training, eps)
+    if input.dim() == 3 and _torch_calls_cudnn(input, weight, bias):
+        input = input.contiguous()
     added, applied = _fusable("batch_norm", input, residual, activation)
     frozen = (None, None) if training else (running_mean, running_var)
     args = input, weight, bias, added, *frozen, None, eps, applied, algorithm
@@ -113,6 +115,12 @@ def _check_batch_norm(
             check_vector(op, argument, vector, channels)
         if vector.requires_grad and torch.is_grad_enabled():
             raise bad_argument(op, argument, "need no gradient", "a tensor that requires grad")
+
+
+def _torch_calls_cudnn(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """If so a transposed [N, C, L] gives a contiguous result, which callers may then `view`."""
+    wide_parameters = weight is not None and bias is not None and weight.dtype == torch.float32
+    return wide_parameters and x.dtype != torch.bfloat16
 
 
 def _kernel_can_update(mean: Tensor, var: Tensor) -> bool:

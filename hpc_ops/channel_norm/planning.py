@@ -26,7 +26,7 @@ def _workspace_sums(problem: Problem, tiling: Tiling) -> int:
     if problem.kernel is not BACKWARD:
         return 0 if tiling.fused or problem.frozen else partials
     if tiling.fused:
-        return 0 if view.samples == 1 else partials
+        return 0 if view.samples == view.group == 1 else partials
     return partials + view.groups
 
 

@@ -39,6 +39,7 @@ class Tiling(NamedTuple):
     channels: int
     lanes: int
     depth: int  # A block's threads on each lane.
+    fold: int = 1  # Adjacent runs that the lanes cover at once, if only so many make whole packs.
     parts: int = 1  # A tile's blocks.
     ring: int = 0  # Packs of each operand that a thread keeps in shared memory.
 
@@ -47,7 +48,7 @@ class Tiling(NamedTuple):
         return round_up(self.lanes * self.depth, _WARP)
 
     def __str__(self) -> str:
-        walk = "columns" if self.by_columns else "runs"
+        walk = "folded" if self.fold > 1 else "columns" if self.by_columns else "runs"
         return f"{walk},{self.channels}c{self.depth}d{self.parts}p{self.ring}r"
 
 
@@ -72,7 +73,7 @@ class Problem(NamedTuple):
         return runs if by_columns else runs * _packs_touched(width, width, self.pack)
 
     def steps(self, tiling: Tiling) -> int:
-        return ceil_div(self.lane_packs(tiling.by_columns), tiling.depth * tiling.parts)
+        return ceil_div(self.lane_packs(tiling.by_columns), tiling.depth * tiling.fold * tiling.parts)
 
     def blocks(self, tiling: Tiling) -> int:
         return self.view.samples * ceil_div(self.view.channels, tiling.channels) * tiling.parts
@@ -133,6 +134,9 @@ def _column_shapes(problem: Problem, fused: bool, threads: int) -> Iterator[Tili
     row = view.channels * view.width
     # A thread keeps its columns only if all its runs start equally far from a pack's boundary.
     period = pack // gcd(row, pack) if view.runs > 1 else 1
+    if period > 1 and view.runs % period == 0 and (lanes := row * period // pack) <= threads:
+        depth = min(threads // lanes, view.runs // period)
+        yield Tiling(fused, True, view.channels, lanes, depth, period)
     unit = lcm(view.group if fused else 1, 1 if row % pack else pack // gcd(view.width, pack))
     for wanted_lanes in (1, 2, 4, 8, 16, 32, 64) if fused else (4, 16, 32, 64):
         tiles = ceil_div(view.channels, round_up(ceil_div(wanted_lanes * pack, view.width), unit))
