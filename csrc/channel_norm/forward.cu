@@ -23,7 +23,7 @@ __device__ __forceinline__ void add(Moments (&moments)[kPackSize<T>], const Pack
 // The same update for a whole pack of one channel. The first is taken about one of its own values.
 template <class T>
 __device__ __forceinline__ void add(Moments (&moments)[1], const Pack<T>& x, unsigned mask) {
-  auto& [count, mean, squares] = moments[0];
+  float count = moments[0].count, mean = moments[0].mean;
   if (count == 0.0f) {
 #pragma unroll
     for (int i = 0; i < kPackSize<T>; ++i) mean = mask >> i & 1 ? x[i] : mean;
@@ -37,8 +37,7 @@ __device__ __forceinline__ void add(Moments (&moments)[1], const Pack<T>& x, uns
   }
   count += __popc(mask);
   const float shift = gaps * fast_reciprocal(fmaxf(count, 1.0f));
-  mean += shift;
-  squares += fmaf(-gaps, shift, gap_squares);
+  moments[0] = {count, mean + shift, moments[0].squares + fmaf(-gaps, shift, gap_squares)};
 }
 
 struct Running {
@@ -85,10 +84,10 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
     board.load_channels();
     board.for_each_group([&](int i) {
       const int64_t index = tile.group_index(grid, i);
-      const auto [mean, variance] = board.groups[i].running =
+      const Running known =
           follows_merge ? Running{norm.statistics[index], norm.statistics[grid.groups + index]}
                         : Running::of(params, index);
-      if (!stages.measures) board.groups[i].statistics = Statistics::of(mean, variance, norm.eps);
+      board.groups[i] = {Statistics::of(known.mean, known.variance, norm.eps), known};
     });
   }
 
@@ -112,25 +111,25 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   }
 
   const Affine<Walk> affine(board, walk);
-  const auto apply = [&](bool has_residual) {
+  const auto apply = [&]<bool kResidual>() {
     with_activation(norm.activation, [&]<Activation kKind>() {
       const auto body = [&](const Spot& spot, const auto& packs) {
         float values[Walk::kSize];
-        affine.apply(values, packs[0], packs[1], has_residual);
+        affine.apply(values, packs[0], packs[1], kResidual);
 #pragma unroll
         for (float& value : values) value = activate<kKind, T>(value);
         store<T>(params.out, spot, values);
       };
-      ring.template run<kBack>(body, has_residual);
+      ring.template run<kBack>(body, kResidual);
     });
   };
   // Within the loop, an absent residual would cost a quarter of its instructions.
-  ring.has_residual() ? apply(true) : apply(false);
+  ring.has_residual() ? apply.template operator()<true>() : apply.template operator()<false>();
 
   if (tile.part == 0 && !follows_merge) {
     board.for_each_group([&](int i) {
-      const auto [statistics, running] = board.groups[i];
-      publish(params, grid, tile.group_index(grid, i), statistics.mean, statistics.variance, running);
+      const Group group = board.groups[i];
+      publish(params, grid, tile.group_index(grid, i), group.statistics.mean, group.statistics.variance, group.running);
     });
   }
   if (stages.measures) board.await_readers();

@@ -70,8 +70,14 @@ class Ring {
     return slot + index * blockDim.x * unsigned{sizeof(Pack<T>)};
   }
 
+  // Through a generic pointer, nvcc 13.0 never finishes compiling this.
   static __device__ __forceinline__ Pack<T> load(unsigned address) {
-    return *static_cast<const Pack<T>*>(__cvta_shared_to_generic(address));
+    uint4 words;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(address)
+                 : "memory");
+    return bits_as<Pack<T>>(words);
   }
 
   template <Direction kDirection>
