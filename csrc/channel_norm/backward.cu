@@ -53,9 +53,9 @@ __device__ __forceinline__ void through_activation(float (&grad)[Walk::kSize],
   }
 }
 
-// Eight slots of five coefficients do not fit in 64 registers.
+// Only a walk with one slot and no masks fits in 64 registers.
 template <class T, class Walk>
-__global__ void __launch_bounds__(kMaxThreads, Walk::kSlots == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kMaxThreads, (std::is_same_v<Walk, RunWalk<T, false>> ? 2 : 1))
     channel_norm_backward(const __grid_constant__ BackwardParams params,
                           const __grid_constant__ Grid grid, const Stages stages) {
   constexpr int kSize = Walk::kSize, kSlots = Walk::kSlots;
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kMaxThreads, Walk::kSlots == 1 ? 2 : 1)
   if (stages.measures) {
     GradientSums sums[kSlots] = {};
     with_activation(norm.activation, [&]<Activation kKind>() {
-      ring.template run<kOut>([&](const Spot& spot, const auto& packs) {
+      ring.template run<kOut>(ring.has_residual(), [&](const Spot& spot, const auto& packs) {
         float grad[kSize];
         through_activation<kKind>(grad, affine, packs, ring.has_residual());
         // A pack of one channel is summed first, which shortens the chain of roundings.
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kMaxThreads, Walk::kSlots == 1 ? 2 : 1)
 #pragma unroll
         for (int i = 0; i < kSize; ++i) grad[i] *= affine.scale[i % kSlots];
         store<T>(params.grad_x, spot, grad);
-      }, ring.has_residual());
+      });
     });
     board.merge_channels(walk, norm.workspace != nullptr, [&](int slot) {
       return GradientSums{sums[slot].plain, sums[slot].product * group_of(slot).statistics.inverse_deviation};
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kMaxThreads, Walk::kSlots == 1 ? 2 : 1)
       offset[slot] = group_of(slot).offset;
     }
     with_activation(norm.activation, [&]<Activation kKind>() {
-      ring.template run<kBack>([&](const Spot& spot, const auto& packs) {
+      ring.template run<kBack>(ring.has_residual(), [&](const Spot& spot, const auto& packs) {
         float grad[kSize];
         through_activation<kKind>(grad, affine, packs, ring.has_residual());
 #pragma unroll
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kMaxThreads, Walk::kSlots == 1 ? 2 : 1)
                          fmaf(affine.centered(i, packs[0][i]), slope[slot], offset[slot]));
         }
         store<T>(params.grad_x, spot, grad);
-      }, ring.has_residual());
+      });
     });
   }
   if (norm.tiling.fused) board.await_readers();

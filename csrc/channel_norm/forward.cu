@@ -65,6 +65,20 @@ __device__ __forceinline__ void publish(const ForwardParams& params, const Grid&
   write(params.running_var, group, (1.0f - momentum) * old.variance + momentum * unbiased);
 }
 
+template <bool kResidual, class T, class Walk>
+__device__ __forceinline__ void normalize(const ForwardParams& params, const Affine<Walk>& affine,
+                                          Ring<T, Walk, 2, kAhead>& ring) {
+  with_activation(params.norm.activation, [&]<Activation kKind>() {
+    ring.template run<kBack>(kResidual, [&](const Spot& spot, const auto& packs) {
+      float values[Walk::kSize];
+      affine.apply(values, packs[0], packs[1], kResidual);
+#pragma unroll
+      for (float& value : values) value = activate<kKind, T>(value);
+      store<T>(params.out, spot, values);
+    });
+  });
+}
+
 template <class T, class Walk>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     channel_norm_forward(const __grid_constant__ ForwardParams params,
@@ -94,7 +108,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   if (stages.measures) {
     Moments moments[Walk::kSlots] = {};
     ring.template run<kOut>(
-        [&](const Spot& spot, const auto& packs) { add(moments, packs[0], spot.mask); }, false);
+        false, [&](const Spot& spot, const auto& packs) { add(moments, packs[0], spot.mask); });
     board.merge_channels(walk, !stages.applies, [&](int slot) { return moments[slot]; });
     if (!stages.applies) return;
     ring.turn();
@@ -111,20 +125,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   }
 
   const Affine<Walk> affine(board, walk);
-  const auto apply = [&]<bool kResidual>() {
-    with_activation(norm.activation, [&]<Activation kKind>() {
-      const auto body = [&](const Spot& spot, const auto& packs) {
-        float values[Walk::kSize];
-        affine.apply(values, packs[0], packs[1], kResidual);
-#pragma unroll
-        for (float& value : values) value = activate<kKind, T>(value);
-        store<T>(params.out, spot, values);
-      };
-      ring.template run<kBack>(body, kResidual);
-    });
-  };
   // Within the loop, an absent residual would cost a quarter of its instructions.
-  ring.has_residual() ? apply.template operator()<true>() : apply.template operator()<false>();
+  ring.has_residual() ? normalize<true>(params, affine, ring) : normalize<false>(params, affine, ring);
 
   if (tile.part == 0 && !follows_merge) {
     board.for_each_group([&](int i) {

@@ -43,7 +43,7 @@ class Ring {
 
   // Calls `body(spot, packs)` for each step.
   template <Direction kDirection, class Body>
-  __device__ __forceinline__ void run(Body body, bool with_residual) {
+  __device__ __forceinline__ void run(bool with_residual, Body body) {
     auto cursor = walk_.seek(kDirection == kOut ? 0 : max(walk_.steps - 1, 0));
 #pragma unroll 1
     for (int left = walk_.steps; left > 0; --left) {

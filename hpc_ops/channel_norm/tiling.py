@@ -22,11 +22,11 @@ class Pass(NamedTuple):
     operands: int  # Tensors of the input's size that it reads, besides a residual.
     ahead: int  # Packs of each that a thread has in flight.
     sum_bytes: int
-    column_threads: int  # Threads that fit a multiprocessor's registers, when they go by columns.
+    masked_threads: int  # Threads that fit a multiprocessor, if they go by columns or ragged runs.
 
 
-FORWARD = Pass(operands=1, ahead=8, sum_bytes=12, column_threads=1024)
-BACKWARD = Pass(operands=2, ahead=4, sum_bytes=8, column_threads=512)
+FORWARD = Pass(operands=1, ahead=8, sum_bytes=12, masked_threads=1024)
+BACKWARD = Pass(operands=2, ahead=4, sum_bytes=8, masked_threads=512)
 
 
 class Tiling(NamedTuple):
@@ -88,7 +88,8 @@ class Problem(NamedTuple):
 
     def resident(self, card: Card, tiling: Tiling) -> int:
         """The blocks that one multiprocessor runs at once."""
-        threads = self.kernel.column_threads if tiling.by_columns else 1024
+        masked = tiling.by_columns or self.view.width % self.pack
+        threads = self.kernel.masked_threads if masked else 1024
         per_block = self.shared_bytes(tiling) + _RESERVED_BYTES
         return min(threads // tiling.threads, (card.shared_bytes + _RESERVED_BYTES) // per_block)
 
