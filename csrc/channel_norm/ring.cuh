@@ -109,9 +109,10 @@ class Ring {
   // A pack at the tensor's end may reach past it, but being aligned it stays within the page.
   template <Direction kDirection>
   __device__ __forceinline__ void fetch(unsigned slot, bool with_residual) {
+    const bool exists = walk_.exists(fetch_cursor_);
 #pragma unroll
     for (int i = 0; i < kOperands; ++i) {
-      if (!walk_.exists(fetch_cursor_) || (i == kOperands - 1 && !with_residual)) break;
+      if (!exists || (i == kOperands - 1 && !with_residual)) continue;
 #if HINT & 1
       if (kDirection == kBack) {
         uint64_t policy;

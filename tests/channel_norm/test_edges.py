@@ -162,6 +162,25 @@ def test_empty_inputs(shape, device):
     assert mean.tolist() == var.tolist() == [1] * 4
 
 
+def test_the_gradient_of_a_pair_cancels_to_a_few_roundings(device):
+    x, grad = torch.randn(2, 2, 256, device=device).bfloat16().float()
+    ours, exact = (
+        torch.autograd.grad(norm(leaf, None, None, training=True), leaf, grad.to(leaf.dtype))[0]
+        for norm, leaf in ((hpc_ops.batch_norm, x.requires_grad_()), (F.batch_norm, upcast(x)))
+    )
+    terms = grad.abs().amax(0) * (x.var(0, correction=0) + 1e-5).rsqrt()
+    assert ((ours - exact).abs() <= 4 * torch.finfo(torch.float32).eps * terms).all()
+
+
+def test_a_transposed_sequence_has_the_strides_that_torch_gives_it_on_a_gpu(device):
+    for dtype, vectors in [(dtype, wide) for dtype in FLOATS for wide in (dtype, torch.float32)]:
+        x = torch.randn(4, 9, 8, device=device, dtype=dtype).transpose(1, 2)
+        args = x, None, None, *torch.ones(2, 8, device=device, dtype=vectors), True
+        contiguous = vectors == torch.float32 and dtype != torch.bfloat16
+        assert hpc_ops.batch_norm(*args).is_contiguous() == contiguous
+        assert device == "cpu" or F.batch_norm(*args).is_contiguous() == contiguous
+
+
 def test_evaluation_is_differentiated_with_the_statistics_it_used(device):
     x = torch.randn(5, 3, device=device, requires_grad=True)
     mean, var = torch.zeros(3, device=device), torch.full((3,), 4.0, device=device)
