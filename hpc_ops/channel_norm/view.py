@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from hpc_ops.elementwise import copying
 from hpc_ops.runtime.layout import PACK_BYTES
 
 
@@ -53,7 +54,9 @@ def conformed(tensor: Tensor, dense: Tensor) -> Tensor:
     """The tensor, or a copy, that starts on a 16-byte boundary and is in the order of `dense`."""
     if tensor.data_ptr() % PACK_BYTES == 0 and _in_one_order(tensor, dense):
         return tensor
-    return torch.empty_like(dense).copy_(tensor)
+    target = torch.empty_like(dense)
+    copying.copy(target, tensor)
+    return target
 
 
 def _in_one_order(a: Tensor, b: Tensor) -> bool:
