@@ -54,6 +54,8 @@ def norm(
         partial(call, getattr(reference, op)),
         target=target,
         backward=backward,
+        # In a network the gradient has the input's format, which stock GroupNorm's result may lack.
+        upstream=lambda args: [torch.randn_like(args[0])],
         nbytes=tensors * prod(shape) * DTYPES[dtype].itemsize,
     )
 

@@ -32,6 +32,7 @@ class Case:
     nbytes: float | None = None
     peak_scale: float = 1
     check: Callable[[list[Tensor], Args], None] | None = None
+    upstream: Callable[[Args], list[Tensor]] | None = None
     clock: Literal["device", "wall", "host"] = "device"
     interface: Literal["eager", "compile", "graph"] = "eager"
 

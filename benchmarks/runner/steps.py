@@ -16,6 +16,8 @@ def make_args(case: Case, device: torch.device) -> Args:
         inputs = case.inputs()
     if not case.backward:
         return inputs
+    if case.upstream:
+        return (*inputs, case.upstream(inputs))
     with torch.no_grad():
         outputs = tensors_in(case.stock(*inputs))
     return (*inputs, [torch.randn_like(t) for t in outputs if t.is_floating_point()])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hpc_ops.channel_norm import reference
-from hpc_ops.channel_norm.planning import propose
+from hpc_ops.channel_norm.planning import coarse, propose
 from hpc_ops.channel_norm.tiling import BACKWARD, FORWARD, Pass, Problem
 from hpc_ops.channel_norm.view import conformed, dense_like, view_of
 from hpc_ops.runtime.activations import ACTIVATIONS, activation_named
@@ -103,7 +103,7 @@ def _common_fields(
 ) -> tuple[Any, ...]:
     """Plans the call, and gives `Norm` of csrc/channel_norm/channel_norm.h."""
     view, dtype = view_of(dense, groups), x.dtype
-    problem = Problem(view, dtype.itemsize, kernel, residual is not None, frozen)
+    problem = Problem(coarse(view), dtype.itemsize, kernel, residual is not None, frozen)
     plan = _PLANNERS[_name(groups), kernel](x.get_device(), algorithm, problem)
     return (
         conformed(x, dense),

@@ -14,6 +14,8 @@ _BLOCK_THREADS = (256, 512, 128)
 _RESERVED_BYTES = 1024
 # A thread adds its packs one after another, so this bounds the rounding error of its sums.
 _MAX_STEPS = 256
+# Wider channels go by runs, whose tilings hold for any narrower width too.
+MAX_COLUMN_WIDTH = 256
 
 
 class Pass(NamedTuple):
@@ -126,7 +128,7 @@ def _block_shapes(problem: Problem, fused: bool) -> Iterator[Tiling]:
     for threads in _BLOCK_THREADS:
         if view.width > 1:
             yield from _run_shapes(problem, fused, threads)
-        if view.width == 1 or (view.runs > 1 and view.width < 1024):
+        if view.width == 1 or (view.runs > 1 and view.width <= MAX_COLUMN_WIDTH):
             yield from _column_shapes(problem, fused, threads)
 
 
