@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(kMaxThreads, (std::is_same_v<Walk, RunWalk<T, 
   board.for_each_group([&](int i) {
     const int64_t index = tile.group_index(grid, i);
     const GradientSums sums = stages.measures ? GradientSums{} : group_sums(norm)[index];
-    Group group{Statistics::of(norm.statistics[index], norm.statistics[grid.groups + index], norm.eps)};
+    Group group{
+        Statistics::of(norm.statistics[index], norm.statistics[grid.groups + index], norm.eps)};
     group.set_correction(sums, grid);
     board.groups[i] = group;
   });
@@ -107,7 +108,8 @@ __global__ void __launch_bounds__(kMaxThreads, (std::is_same_v<Walk, RunWalk<T, 
       });
     });
     board.merge_channels(walk, norm.workspace != nullptr, [&](int slot) {
-      return GradientSums{sums[slot].plain, sums[slot].product * group_of(slot).statistics.inverse_deviation};
+      return GradientSums{sums[slot].plain,
+                          sums[slot].product * group_of(slot).statistics.inverse_deviation};
     });
     if (!norm.tiling.fused) return;
     board.share_totals();
@@ -119,7 +121,8 @@ __global__ void __launch_bounds__(kMaxThreads, (std::is_same_v<Walk, RunWalk<T, 
         },
         [&](int group, GradientSums total) {
           if (norm.view.group == 1) {
-            if (writes_parameters) write_parameter_gradients(params, tile.first_channel + group, total);
+            if (writes_parameters)
+              write_parameter_gradients(params, tile.first_channel + group, total);
             total = total.times(board.channels[group].weight);
           }
           board.groups[group].set_correction(total, grid);

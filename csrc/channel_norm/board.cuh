@@ -85,7 +85,8 @@ class Board {
         [&](int channel, const Sum& total) {
           totals_[channel] = total;
           if (!to_workspace) return;
-          static_cast<Sum*>(norm_.workspace)[partial_index(norm_, tile_.sample, tile_.part, tile_.first_channel + channel)] = total;
+          static_cast<Sum*>(norm_.workspace)[partial_index(norm_, tile_.sample, tile_.part,
+                                                           tile_.first_channel + channel)] = total;
         });
   }
 

@@ -126,12 +126,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 
   const Affine<Walk> affine(board, walk);
   // Within the loop, an absent residual would cost a quarter of its instructions.
-  ring.has_residual() ? normalize<true>(params, affine, ring) : normalize<false>(params, affine, ring);
+  ring.has_residual() ? normalize<true>(params, affine, ring)
+                      : normalize<false>(params, affine, ring);
 
   if (tile.part == 0 && !follows_merge) {
     board.for_each_group([&](int i) {
       const Group group = board.groups[i];
-      publish(params, grid, tile.group_index(grid, i), group.statistics.mean, group.statistics.variance, group.running);
+      publish(params, grid, tile.group_index(grid, i), group.statistics.mean,
+              group.statistics.variance, group.running);
     });
   }
   if (stages.measures) board.await_readers();

@@ -99,7 +99,8 @@ class Ring {
     for (int i = 0; i < kAhead; ++i) {
       const int left = walk_.steps - i;
       if (left > 0) {
-        fetch<kDirection>(fetch_slot_, kDirection == kOut ? left <= residual_steps_ : has_residual());
+        fetch<kDirection>(fetch_slot_,
+                          kDirection == kOut ? left <= residual_steps_ : has_residual());
         advance<kDirection>(fetch_slot_);
       }
       commit();
@@ -113,16 +114,6 @@ class Ring {
 #pragma unroll
     for (int i = 0; i < kOperands; ++i) {
       if (!exists || (i == kOperands - 1 && !with_residual)) continue;
-#if HINT & 1
-      if (kDirection == kBack) {
-        uint64_t policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(operand(i, slot)),
-                   "l"(sources_[i] + walk_.spot(fetch_cursor_).offset), "l"(policy)
-                   : "memory");
-        continue;
-      }
-#endif
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(operand(i, slot)),
                    "l"(sources_[i] + walk_.spot(fetch_cursor_).offset)
                    : "memory");

@@ -24,7 +24,7 @@ struct Grid {
   int sample_groups;
   int64_t groups;
   float element_share;  // One over a group's elements.
-  float bessel;  // From its biased variance to the unbiased one.
+  float bessel;         // From its biased variance to the unbiased one.
   int64_t run_stride;
   int leap;  // A thread's step along its lane, in packs.
   // For `RunWalk`.
@@ -108,11 +108,13 @@ __device__ __forceinline__ float read(const Vector& vector, int index, float if_
   const bool wide = vector.dtype == DType::kFp32;
   const uintptr_t address = reinterpret_cast<uintptr_t>(vector.data) + index * (wide ? 4ull : 2ull);
   uint32_t word = 0;
-  asm volatile("{ .reg .pred present; setp.ne.u64 present, %1, 0; @present ld.global.u32 %0, [%2]; }"
+  asm volatile(
+      "{ .reg .pred present; setp.ne.u64 present, %1, 0; @present ld.global.u32 %0, [%2]; }"
       : "+r"(word)
       : "l"(vector.data), "l"(address & ~uintptr_t{3}));
   const uint32_t half = address & 2 ? word >> 16 : word;
-  const float narrow = vector.dtype == DType::kBf16 ? unpack_pair<bf16>(half).x : unpack_pair<fp16>(half).x;
+  const float narrow =
+      vector.dtype == DType::kBf16 ? unpack_pair<bf16>(half).x : unpack_pair<fp16>(half).x;
   return vector.data == nullptr ? if_absent : wide ? __uint_as_float(word) : narrow;
 }
 

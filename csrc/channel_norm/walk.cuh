@@ -118,7 +118,8 @@ struct RunWalk {
     if constexpr (!kRagged) return {cursor.offset, (1u << kSize) - 1};
     const int phase = unsigned(cursor.offset) / kBytes % kSize;
     const int end = min(grid.run_packs - cursor.pack, 3) * kSize - grid.run_slack + phase;
-    return {cursor.offset & -(kSize * kBytes), mask_between<kSize>(cursor.pack == 0 ? phase : 0, end)};
+    return {cursor.offset & -(kSize * kBytes),
+            mask_between<kSize>(cursor.pack == 0 ? phase : 0, end)};
   }
 
   // A run that starts near a pack's boundary needs one pack fewer than the others.
@@ -163,11 +164,7 @@ __device__ __forceinline__ void store(void* tensor, const Spot& spot,
   if (spot.mask == (1u << kPackSize<T>)-1) {
     // The compiler would cut a plain store into words, to share them with the other branch.
     const auto pack = Pack<T>::from([&](int i) { return values[i]; });
-#if HINT & 2
-    __stcs(reinterpret_cast<uint4*>(address), bits_as<uint4>(pack));
-#else
     __stwb(reinterpret_cast<uint4*>(address), bits_as<uint4>(pack));
-#endif
   } else {
 #pragma unroll
     for (int i = 0; i < kPackSize<T>; ++i) {

@@ -62,7 +62,7 @@ def group_norm(
 ) -> Tensor:
     """`activation(torch.nn.functional.group_norm(input, ...) + residual)`.
 
-    The result keeps the input's memory format. With a 16-bit input, `weight` and `bias` may be fp32.
+    The result keeps the input's memory format. `weight` and `bias` may have other dtypes than it.
     """
     if not isinstance(num_groups, (int, torch.SymInt)):
         kind = type(num_groups).__name__

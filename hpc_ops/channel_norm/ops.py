@@ -1,5 +1,6 @@
 """One op for both norms, and one for their gradients. `groups` is None for BatchNorm."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from hpc_ops.channel_norm import reference
 from hpc_ops.channel_norm.planning import coarse, propose
 from hpc_ops.channel_norm.tiling import BACKWARD, FORWARD, Pass, Problem
-from hpc_ops.channel_norm.view import conformed, dense_like, view_of
+from hpc_ops.channel_norm.view import View, conformed, dense_like, view_of
 from hpc_ops.runtime.activations import ACTIVATIONS, activation_named
 from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
 from hpc_ops.runtime.layout import DTYPE_CODES
@@ -79,12 +80,28 @@ def _check(
     check_vector(op, "bias", bias, channels)
     if residual is not None:
         _check_alike(op, "residual", residual, x)
-    activation_named(op, activation)
+    if activation is not None:
+        activation_named(op, activation)
     return 2, channels if groups is None else shape[0] * groups
 
 
 def _vector(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     return _ABSENT if tensor is None else (tensor.contiguous(), DTYPE_CODES[tensor.dtype])
+
+
+@lru_cache(1024)
+def _describe(
+    shape: torch.Size,
+    contiguous: bool,
+    groups: int | None,
+    dtype: torch.dtype,
+    kernel: Pass,
+    has_residual: bool,
+    frozen: bool,
+) -> tuple[Planner, View, Problem]:
+    view = view_of(shape, contiguous, groups)
+    problem = Problem(coarse(view), dtype.itemsize, kernel, has_residual, frozen)
+    return _PLANNERS[_name(groups), kernel], view, problem
 
 
 def _common_fields(
@@ -102,9 +119,10 @@ def _common_fields(
     algorithm: str | None,
 ) -> tuple[Any, ...]:
     """Plans the call, and gives `Norm` of csrc/channel_norm/channel_norm.h."""
-    view, dtype = view_of(dense, groups), x.dtype
-    problem = Problem(coarse(view), dtype.itemsize, kernel, residual is not None, frozen)
-    plan = _PLANNERS[_name(groups), kernel](x.get_device(), algorithm, problem)
+    dtype, added = x.dtype, residual is not None
+    described = _describe(x.shape, dense.is_contiguous(), groups, dtype, kernel, added, frozen)
+    planner, view, problem = described
+    plan = planner(x.get_device(), algorithm, problem)
     return (
         conformed(x, dense),
         None if residual is None else conformed(residual, dense),
@@ -141,7 +159,7 @@ def _forward_outputs(
             raise bad_argument("channel_norm", "mean", expected, "another combination")
         check_vector("batch_norm", "running_mean", mean, shape[1])
         check_vector("batch_norm", "running_var", var, shape[1])
-    return dense_like(x), x.new_empty(shape, dtype=torch.float32)
+    return dense_like(x), x.new_empty(size=shape, dtype=torch.float32)
 
 
 def _launch_forward(
@@ -192,8 +210,8 @@ def _backward_outputs(
     check_dtype(op, "statistics", statistics, torch.float32)
     return (
         dense_like(x),
-        weight.new_empty(weight.shape) if needs_weight and weight is not None else None,
-        bias.new_empty(bias.shape) if needs_bias and bias is not None else None,
+        weight.new_empty(size=weight.shape) if needs_weight and weight is not None else None,
+        bias.new_empty(size=bias.shape) if needs_bias and bias is not None else None,
         None if residual is None else dense_like(x),
     )
 

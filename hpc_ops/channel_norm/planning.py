@@ -3,7 +3,14 @@
 from math import log2
 from typing import NamedTuple
 
-from hpc_ops.channel_norm.tiling import BACKWARD, FORWARD, MAX_COLUMN_WIDTH, Problem, Tiling, tilings
+from hpc_ops.channel_norm.tiling import (
+    BACKWARD,
+    FORWARD,
+    MAX_COLUMN_WIDTH,
+    Problem,
+    Tiling,
+    tilings,
+)
 from hpc_ops.channel_norm.view import View
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
@@ -42,7 +49,10 @@ def propose(card: Card, problem: Problem) -> list[Plan]:
             "hpc_ops: expected a norm's input to have under 2^30 pixels or 16-byte packs in a "
             f"channel, and 2^30 channels in all samples; got about {view}"
         )
-    ranked = sorted(tilings(card, problem), key=lambda tiling: _microseconds(_Work.of(card, problem, tiling), _RATES))
+    ranked = sorted(
+        tilings(card, problem),
+        key=lambda tiling: _microseconds(_Work.of(card, problem, tiling), _RATES),
+    )
     return [_plan(problem, tiling) for tiling in ranked]
 
 
@@ -105,7 +115,11 @@ class _Work(NamedTuple):
         else:
             span = min(tiling.depth * PACK_BYTES, view.width * problem.itemsize)
             span *= tiling.channels if span == view.width * problem.itemsize else 1
-        edged = view.width * problem.itemsize * (tiling.channels * tiling.fold if tiling.by_columns else 1)
+        edged = (
+            view.width
+            * problem.itemsize
+            * (tiling.channels * tiling.fold if tiling.by_columns else 1)
+        )
         row = view.channels * view.width * problem.itemsize * tiling.fold
         slots = problem.pack if tiling.by_columns else 1
         team = max(min(tiling.threads // tiling.channels, 32), 1)
@@ -119,7 +133,8 @@ class _Work(NamedTuple):
             sums=_workspace_sums(problem, tiling) * problem.kernel.sum_bytes / 1e6,
             span=span,
             shared_sectors=(span % 32 != 0) / span,
-            edges=(edged % PACK_BYTES != 0 or tiling.by_columns and row % PACK_BYTES != 0) / edged,
+            edges=(edged % PACK_BYTES != 0 or (tiling.by_columns and row % PACK_BYTES != 0))
+            / edged,
             imbalance=queued * card.multiprocessors / blocks,
             in_flight=running * tiling.threads * min(steps, problem.kernel.ahead) * operands / 64,
             waves=ceil_div(queued, resident) * (1 if tiling.fused else passes),
@@ -127,7 +142,8 @@ class _Work(NamedTuple):
             steps=steps * passes * (1 + operands),
             ragged_steps=ragged * steps * passes,
             slots=slots,
-            merges=measures * (cells / team + log2(team) + tiling.fused * log2(view.group * cluster)),
+            merges=measures
+            * (cells / team + log2(team) + tiling.fused * log2(view.group * cluster)),
             cluster=log2(cluster),
             split=measures and not tiling.fused,
         )

@@ -34,9 +34,7 @@ BACKWARD = Pass(operands=2, ahead=4, sum_bytes=8, masked_threads=512)
 class Tiling(NamedTuple):
     """A tile is some adjacent channels of one sample. Its blocks have `lanes * depth` threads."""
 
-    fused: (
-        bool  # Whether a tile has whole groups and its blocks are a cluster: one kernel does all.
-    )
+    fused: bool  # Whether a tile has whole groups, and its blocks are a cluster.
     by_columns: bool  # Whether a lane is a pack of a run's columns. If not, it is a channel.
     channels: int
     lanes: int
@@ -75,7 +73,9 @@ class Problem(NamedTuple):
         return runs if by_columns else runs * _packs_touched(width, width, self.pack)
 
     def steps(self, tiling: Tiling) -> int:
-        return ceil_div(self.lane_packs(tiling.by_columns), tiling.depth * tiling.fold * tiling.parts)
+        return ceil_div(
+            self.lane_packs(tiling.by_columns), tiling.depth * tiling.fold * tiling.parts
+        )
 
     def blocks(self, tiling: Tiling) -> int:
         return self.view.samples * ceil_div(self.view.channels, tiling.channels) * tiling.parts
@@ -176,7 +176,7 @@ def _fused(card: Card, problem: Problem, shape: Tiling) -> Iterator[Tiling]:
                     card.shared_bytes // resident - _RESERVED_BYTES - problem.shared_bytes(tiling)
                 )
                 ring = min(steps, room // (tiling.threads * problem.operands * PACK_BYTES))
-                if ring > least and 2 * ring >= steps:
+                if ring > least and 6 * ring >= steps:
                     yield tiling._replace(ring=ring)
         if steps == 1:
             return

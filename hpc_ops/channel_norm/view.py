@@ -28,11 +28,10 @@ class View(NamedTuple):
         return self.samples * self.channels // self.group
 
 
-def view_of(dense: Tensor, groups: int | None) -> View:
+def view_of(shape: torch.Size, contiguous: bool, groups: int | None) -> View:
     """For a tensor from `dense_like` that is not empty. `groups` is None for BatchNorm."""
-    batch, channels = dense.shape[:2]
-    pixels = dense.numel() // (batch * channels)
-    runs, width = (1, pixels) if dense.is_contiguous() else (pixels, 1)
+    batch, channels, pixels = shape[0], shape[1], shape[2:].numel()
+    runs, width = (1, pixels) if contiguous else (pixels, 1)
     if groups is None:
         return View(1, batch * runs, channels, width, 1)
     return View(batch, runs, channels, width, channels // groups)
@@ -43,7 +42,7 @@ def dense_like(x: Tensor) -> Tensor:
     if x.is_contiguous():
         return torch.empty_like(x)
     if x.dim() == 3 and x.stride(1) == 1:
-        batch, channels, length = x.shape
+        _, channels, length = x.shape
         return x.new_empty_strided(x.shape, (length * channels, 1, channels))
     if x.is_contiguous(memory_format=torch.channels_last):
         return torch.empty_like(x)

@@ -40,6 +40,8 @@ class _FusedBatchNorm(_Activated, _BatchNorm):
                 momentum = 1.0 / float(batches)
         measures = self.training or (mean is None and var is None)
         args = mean, var, self.weight, self.bias, measures, momentum or 0.0, self.eps
+        if self.activation is None and residual is None:  # routing is quicker without keywords
+            return batch_norm(input, *args)
         return batch_norm(input, *args, residual=residual, activation=self.activation)
 
 
@@ -56,4 +58,6 @@ class GroupNorm(_Activated, torch.nn.GroupNorm):
 
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
         args = self.num_groups, self.weight, self.bias, self.eps
+        if self.activation is None and residual is None:
+            return group_norm(input, *args)
         return group_norm(input, *args, residual=residual, activation=self.activation)

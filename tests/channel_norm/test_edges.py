@@ -173,7 +173,7 @@ def test_the_gradient_of_a_pair_cancels_to_a_few_roundings(device):
 
 
 def test_a_transposed_sequence_has_the_strides_that_torch_gives_it_on_a_gpu(device):
-    for dtype, vectors in [(dtype, wide) for dtype in FLOATS for wide in (dtype, torch.float32)]:
+    for dtype, vectors in [(half, half) for half in HALVES] + [(f, torch.float32) for f in FLOATS]:
         x = torch.randn(4, 9, 8, device=device, dtype=dtype).transpose(1, 2)
         args = x, None, None, *torch.ones(2, 8, device=device, dtype=vectors), True
         contiguous = vectors == torch.float32 and dtype != torch.bfloat16

@@ -76,24 +76,31 @@ def test_choices_on_an_h100():
         f"{name}: {propose(H100, Problem(coarse(view), 2, FORWARD, False, False))[0].name}"
         for name, view in views.items()
     ]
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 BatchNorm, large, channels last: split:columns,128c16d198p8r
 BatchNorm, large: fused:runs,1c512d4p25r
 BatchNorm, 7x7: fused:columns,16c5d1p22r
 BatchNorm, RGB, channels last: split:folded,3c42d462p8r
-GroupNorm, channels last: fused:columns,160c25d4p21r""")
+GroupNorm, channels last: fused:columns,160c25d4p21r""",
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "case",
     [
-        cases.batch_norm("last", batch_norm_call((7, 24, 30, 31), True, residual=True, activation="silu")),
+        cases.batch_norm(
+            "last", batch_norm_call((7, 24, 30, 31), True, residual=True, activation="silu")
+        ),
         cases.batch_norm("folded", batch_norm_call((8, 6, 33, 31), True)),
         cases.batch_norm("narrow", batch_norm_call((300, 16, 7, 7), activation="silu")),
         cases.batch_norm("eval", batch_norm_call((9, 6, 33, 33), training=False), ()),
         cases.group_norm("last_odd", group_norm_call((2, 30, 67, 67), 3, True)),
-        cases.group_norm("first", group_norm_call((3, 20, 96, 96), 2, residual=True, activation="silu")),
+        cases.group_norm(
+            "first", group_norm_call((3, 20, 96, 96), 2, residual=True, activation="silu")
+        ),
     ],
     ids=lambda case: case.name,
 )
