@@ -43,7 +43,7 @@ def norm(
         return function(x, *args, residual=rest[-1] if residual else None, activation=activation)
 
     name = "+".join(
-        filter(None, (op if training else f"{op} eval", residual and "add", activation))
+        filter(None, (op if training else f"{op} eval", "add" if residual else None, activation))
     )
     grouping = f" in {groups} groups" if groups not in (None, 32) else ""
     tensors = 2 + residual + backward * (3 + 2 * bool(residual and activation))

@@ -152,28 +152,28 @@ class _Work(NamedTuple):
 class _Rates(NamedTuple):
     """Microseconds for each unit of `_Work`, and sizes at which an effect sets in."""
 
-    megabyte: float = 0.26
-    cached_share: float = 0.63
-    cache_megabytes: float = 140
-    sum_megabyte: float = 3.7
-    short_span: float = 23
-    edge: float = 67
-    shared_sector: float = 9
-    imbalance: float = 0.13
-    enough_in_flight: float = 14
-    warp: float = 0.013
-    warp_slot: float = 0.019
-    warp_step: float = 0.0024
-    warp_ragged_step: float = 0.01
-    wave: float = 0.97
-    wave_step: float = 0.021
-    wave_merge: float = 0.066
-    wave_cluster: float = 0.61
-    split: float = 1.8
-    launch: float = 1.7
+    megabyte: float = 0.25
+    cached_share: float = 0.73
+    cache_megabytes: float = 230
+    sum_megabyte: float = 3.9
+    short_span: float = 27
+    edge: float = 63
+    shared_sector: float = 4.3
+    imbalance: float = 0.22
+    enough_in_flight: float = 12
+    warp: float = 0.015
+    warp_slot: float = 0.024
+    warp_step: float = 0.0015
+    warp_ragged_step: float = 0.0087
+    wave: float = 1
+    wave_step: float = 0.023
+    wave_merge: float = 0.058
+    wave_cluster: float = 0.42
+    split: float = 1.9
+    launch: float = 1.6
 
 
-# Fitted to the times of every tiling of about fifty shapes, on an H200.
+# Fitted to the times of every tiling of about a hundred shapes, on an H200.
 _RATES = _Rates()
 
 

@@ -35,7 +35,7 @@ def forward(
     groups: int | None,
     eps: float,
     activation: str | None,
-    *_: Any,
+    *_launch_options: Any,
 ) -> tuple[Tensor, Tensor]:
     given = None if mean is None or var is None else (mean.float(), var.float())
     normed, _, statistics = _normalize(x, given, groups, eps)

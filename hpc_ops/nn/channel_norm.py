@@ -1,6 +1,7 @@
 """BatchNorm and GroupNorm, which can also add a residual and apply an activation."""
 
-from typing import Any
+import inspect
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,9 +29,26 @@ class _Activated(torch.nn.Module):
         return super().extra_repr() + fused
 
 
+_Norm = TypeVar("_Norm", bound=type[_Activated])
+
+
+def _with_torchs_signature(kind: _Norm) -> _Norm:
+    """Shows `help` and `inspect` the arguments by name, which differ between versions of torch."""
+
+    def constructor(self: _Activated, *args: Any, **kwargs: Any) -> None:
+        _Activated.__init__(self, *args, **kwargs)
+
+    stock = inspect.signature(getattr(torch.nn, kind.__name__).__init__)
+    added = inspect.signature(_Activated.__init__).parameters["activation"]
+    parameters = [*stock.parameters.values(), added]
+    constructor.__signature__ = stock.replace(parameters=parameters)  # type: ignore[attr-defined]
+    kind.__init__ = constructor  # type: ignore[method-assign]
+    return kind
+
+
 class _FusedBatchNorm(_Activated, _BatchNorm):
     def forward(self, input: Tensor, *, residual: Tensor | None = None) -> Tensor:
-        self._check_input_dim(input)  # type: ignore[no-untyped-call]
+        self._check_input_dim(input)
         mean, var, momentum = self.running_mean, self.running_var, self.momentum
         if self.training and not self.track_running_stats:
             mean = var = None
@@ -45,14 +63,17 @@ class _FusedBatchNorm(_Activated, _BatchNorm):
         return batch_norm(input, *args, residual=residual, activation=self.activation)
 
 
+@_with_torchs_signature
 class BatchNorm1d(_FusedBatchNorm, torch.nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d`, computing `activation(norm(input) + residual)`."""
 
 
+@_with_torchs_signature
 class BatchNorm2d(_FusedBatchNorm, torch.nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d`, computing `activation(norm(input) + residual)`."""
 
 
+@_with_torchs_signature
 class GroupNorm(_Activated, torch.nn.GroupNorm):
     """`torch.nn.GroupNorm`, computing `activation(norm(input) + residual)`."""
 
