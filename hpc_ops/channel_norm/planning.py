@@ -1,19 +1,12 @@
 """Ranks the tilings by an estimate of their time."""
 
-from math import log2
-from typing import NamedTuple
+from functools import partial
 
-from hpc_ops.channel_norm.tiling import (
-    BACKWARD,
-    FORWARD,
-    MAX_COLUMN_WIDTH,
-    Problem,
-    Tiling,
-    tilings,
-)
+from hpc_ops.channel_norm.estimate import microseconds
+from hpc_ops.channel_norm.tiling import MAX_COLUMN_WIDTH, Problem, Tiling, tilings
 from hpc_ops.channel_norm.view import View
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
+from hpc_ops.runtime.layout import round_up
 from hpc_ops.runtime.plans import Plan
 
 ALGORITHMS = ("split", "fused")
@@ -49,146 +42,12 @@ def propose(card: Card, problem: Problem) -> list[Plan]:
             "hpc_ops: expected a norm's input to have under 2^30 pixels or 16-byte packs in a "
             f"channel, and 2^30 channels in all samples; got about {view}"
         )
-    ranked = sorted(
-        tilings(card, problem),
-        key=lambda tiling: _microseconds(_Work.of(card, problem, tiling), _RATES),
-    )
+    ranked = sorted(tilings(card, problem), key=partial(microseconds, card, problem))
     return [_plan(problem, tiling) for tiling in ranked]
 
 
 def _plan(problem: Problem, tiling: Tiling) -> Plan:
     algorithm, reason = ("fused", _FUSED) if tiling.fused else ("split", _SPLIT)
-    workspace_bytes = _workspace_sums(problem, tiling) * problem.kernel.sum_bytes
-    return Plan(algorithm, reason, tiling, workspace_bytes, problem.shared_bytes(tiling))
-
-
-def _workspace_sums(problem: Problem, tiling: Tiling) -> int:
-    view = problem.view
-    partials = view.channels * view.samples * tiling.parts
-    if problem.kernel is not BACKWARD:
-        return 0 if tiling.fused or problem.frozen else partials
-    if tiling.fused:
-        return 0 if view.samples == view.group == 1 else partials
-    return partials + view.groups
-
-
-class _Work(NamedTuple):
-    """What a tiling asks of the card."""
-
-    # In megabytes.
-    once: float  # Of tensors that every plan moves.
-    again: float  # Read a second time, for want of room in the ring.
-    between: float  # Read by the whole card between the two reads of an element.
-    sums: float  # Through the workspace.
-    span: float  # Bytes that a block moves from adjacent addresses.
-    shared_sectors: float  # Written in part by another block, for each byte.
-    edges: float  # Packs that are written piecemeal, for each byte.
-    imbalance: float  # The busiest multiprocessor's share of the blocks, over an even one.
-    in_flight: float  # Kilobytes that it has requested at a time.
-    # Of the busiest multiprocessor: its blocks in turn, and their warps.
-    waves: float
-    warps: float
-    # Of one thread.
-    steps: float  # Of both ways, by operand.
-    ragged_steps: float
-    slots: float
-    merges: float  # One after another.
-    cluster: float
-    split: float
-
-    @staticmethod
-    def of(card: Card, problem: Problem, tiling: Tiling) -> "_Work":
-        view, operands = problem.view, problem.operands
-        blocks, steps = problem.blocks(tiling), problem.steps(tiling)
-        measures = not (problem.frozen and problem.kernel is FORWARD)
-        cluster = tiling.parts if tiling.fused and measures else 1
-        resident = problem.resident(card, tiling)
-        multiprocessors = card.clusters(cluster) * cluster
-        queued = ceil_div(blocks, multiprocessors)
-        running = min(resident, queued)
-        tensor = view.samples * view.runs * view.channels * view.width * problem.itemsize / 1e6
-        kept = tiling.ring / steps if tiling.fused else 0
-        again = 0 if problem.frozen else (1 - kept) * tensor * problem.kernel.operands
-        if tiling.by_columns:
-            span = tiling.channels * view.width * problem.itemsize
-            span *= tiling.depth * tiling.fold if tiling.channels == view.channels else 1
-        else:
-            span = min(tiling.depth * PACK_BYTES, view.width * problem.itemsize)
-            span *= tiling.channels if span == view.width * problem.itemsize else 1
-        edged = (
-            view.width
-            * problem.itemsize
-            * (tiling.channels * tiling.fold if tiling.by_columns else 1)
-        )
-        row = view.channels * view.width * problem.itemsize * tiling.fold
-        slots = problem.pack if tiling.by_columns else 1
-        team = max(min(tiling.threads // tiling.channels, 32), 1)
-        cells = slots * tiling.lanes * tiling.depth / tiling.channels
-        ragged = not tiling.by_columns and view.width % problem.pack != 0
-        passes = 1 if problem.frozen else 2
-        return _Work(
-            once=tensor * (operands + 1),
-            again=again,
-            between=again * min(running * multiprocessors / blocks, 1) if tiling.fused else again,
-            sums=_workspace_sums(problem, tiling) * problem.kernel.sum_bytes / 1e6,
-            span=span,
-            shared_sectors=(span % 32 != 0) / span,
-            edges=(edged % PACK_BYTES != 0 or (tiling.by_columns and row % PACK_BYTES != 0))
-            / edged,
-            imbalance=queued * card.multiprocessors / blocks,
-            in_flight=running * tiling.threads * min(steps, problem.kernel.ahead) * operands / 64,
-            waves=ceil_div(queued, resident) * (1 if tiling.fused else passes),
-            warps=queued * tiling.threads / 32,
-            steps=steps * passes * (1 + operands),
-            ragged_steps=ragged * steps * passes,
-            slots=slots,
-            merges=measures
-            * (cells / team + log2(team) + tiling.fused * log2(view.group * cluster)),
-            cluster=log2(cluster),
-            split=measures and not tiling.fused,
-        )
-
-
-class _Rates(NamedTuple):
-    """Microseconds for each unit of `_Work`, and sizes at which an effect sets in."""
-
-    megabyte: float = 0.25
-    cached_share: float = 0.73
-    cache_megabytes: float = 230
-    sum_megabyte: float = 3.9
-    short_span: float = 27
-    edge: float = 63
-    shared_sector: float = 4.3
-    imbalance: float = 0.22
-    enough_in_flight: float = 12
-    warp: float = 0.015
-    warp_slot: float = 0.024
-    warp_step: float = 0.0015
-    warp_ragged_step: float = 0.0087
-    wave: float = 1
-    wave_step: float = 0.023
-    wave_merge: float = 0.058
-    wave_cluster: float = 0.42
-    split: float = 1.9
-    launch: float = 1.6
-
-
-# Fitted to the times of every tiling of about a hundred shapes, on an H200.
-_RATES = _Rates()
-
-
-def _microseconds(work: _Work, rates: _Rates) -> float:
-    missed = work.between**2 / (work.between**2 + rates.cache_megabytes**2)
-    megabytes = work.once + work.again * (rates.cached_share + (1 - rates.cached_share) * missed)
-    waste = (rates.short_span / work.span) ** 2 + work.edges * rates.edge
-    waste += work.shared_sectors * rates.shared_sector
-    starved = 1 + (rates.enough_in_flight / work.in_flight) ** 2
-    memory = rates.megabyte * megabytes * ((1 + waste) ** 2 * starved) ** 0.5
-    memory *= 1 + rates.imbalance * (work.imbalance - 1)
-    each_warp = rates.warp + rates.warp_slot * work.slots
-    each_warp += rates.warp_step * work.steps + rates.warp_ragged_step * work.ragged_steps
-    each_wave = rates.wave + rates.wave_step * work.steps + rates.wave_merge * work.merges
-    each_wave += rates.wave_cluster * work.cluster
-    # Moving data, issuing instructions and waiting overlap, though not perfectly.
-    overlapped: float = (memory**2 + (work.warps * each_warp + work.waves * each_wave) ** 2) ** 0.5
-    return rates.launch + overlapped + rates.split * work.split + rates.sum_megabyte * work.sums
+    return Plan(
+        algorithm, reason, tiling, problem.workspace_bytes(tiling), problem.shared_bytes(tiling)
+    )

@@ -88,6 +88,18 @@ class Problem(NamedTuple):
         ring = tiling.ring * self.operands * PACK_BYTES
         return round_up(tiling.channels, _WARP) * (32 + sum_bytes) + tiling.threads * (cells + ring)
 
+    def workspace_bytes(self, tiling: Tiling) -> int:
+        """For the sums that pass from one kernel to the next."""
+        view = self.view
+        partials = view.samples * tiling.parts * view.channels
+        if self.kernel is FORWARD:
+            sums = 0 if tiling.fused or self.frozen else partials
+        elif tiling.fused:
+            sums = 0 if view.samples == view.group == 1 else partials
+        else:
+            sums = partials + view.groups
+        return sums * self.kernel.sum_bytes
+
     def resident(self, card: Card, tiling: Tiling) -> int:
         """The blocks that one multiprocessor runs at once."""
         masked = tiling.by_columns or self.view.width % self.pack
