@@ -19,6 +19,7 @@ struct Tiling {
   int band;           // The rows of patches that are walked together, column by column.
   int split_patches;  // The last patches are each cut along K...
   int splits;         // ...into this many parts, none of them empty.
+  int first_steps;    // The first part's length. The others share the rest equally.
 };
 
 // out = activation(alpha * sum + bias + beta * residual). All but `out` may be absent.

@@ -1,5 +1,6 @@
 // Deals the tiles of a product to a persistent grid. A unit of work is a patch (one tile for each
-// block of a cluster) with a range of K; cluster c takes units c, c + clusters, and so on.
+// block of a cluster) with a range of K; cluster c takes units c, c + clusters, and so on. In a
+// split last wave, one cluster takes each patch's first part, and those left over take the rest.
 #pragma once
 
 #include <cutlass/fast_math.h>
@@ -42,7 +43,7 @@ class Scheduler {
     whole_patches_ = size.batch * rows * columns_ - tiling.split_patches;
     units_ = whole_patches_ + tiling.split_patches * tiling.splits;
     steps_ = ceil_div(size.k, step_depth);
-    split_steps_ = ceil_div(steps_, tiling.splits);
+    split_steps_ = ceil_div(steps_ - tiling.first_steps, std::max(tiling.splits - 1, 1));
   }
 
   __host__ __device__ const Tiling& tiling() const { return tiling_; }
@@ -63,8 +64,9 @@ class Scheduler {
     if (unit >= whole_patches_) {
       // Neighbouring units share a range of K, and so their operands in L2.
       work.partial = (unit - whole_patches_) * cluster_size() + seat.rank;
-      work.first_step = split_patches_.divmod(patch, unit - whole_patches_) * split_steps_;
-      work.steps = min(split_steps_, steps_ - work.first_step);
+      const int part = split_patches_.divmod(patch, unit - whole_patches_);
+      work.first_step = part ? tiling_.first_steps + (part - 1) * split_steps_ : 0;
+      work.steps = part ? min(split_steps_, steps_ - work.first_step) : tiling_.first_steps;
       patch += whole_patches_;
     }
     int in_matrix, in_band, row;
@@ -81,7 +83,9 @@ class Scheduler {
 
   // Moves on to the cluster's next unit. Past its last one, the work has no steps.
   __device__ __forceinline__ Work next(int& unit, const Seat& seat) const {
-    unit += tiling_.clusters;
+    const int in_last_wave = unit - whole_patches_;
+    if (in_last_wave >= 0 && in_last_wave < tiling_.split_patches) return {};
+    unit += tiling_.clusters - (in_last_wave >= 0 ? tiling_.split_patches : 0);
     return unit < units_ ? work(unit, seat) : Work{};
   }
 

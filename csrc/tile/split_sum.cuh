@@ -10,6 +10,7 @@ namespace hpc {
 constexpr int kSplitSumThreads = 64;
 // A thread's sums: eight columns of two rows that lie eight apart.
 constexpr int kThreadSums = 16;
+constexpr int kReservedSharedBytes = 1024;  // By the driver, for each block.
 
 // `partials` holds fp32 tiles, indexed by Work::partial. A tile is laid out as the tensor cores
 // hold it, which stores fastest: [16 rows][8 columns][lane][4 values].
@@ -65,14 +66,20 @@ __global__ void __launch_bounds__(kSplitSumThreads)
   activate_and_store(epilogue, place, 8, packs[0], packs[1]);
 }
 
+// `product_shared_bytes` is what a block of the product takes of its multiprocessor.
 template <class T>
 void sum_splits(const Context& context, const float* partials, const Scheduler& scheduler,
-                const ProductSize& size, const Epilogue& epilogue) {
+                const ProductSize& size, const Epilogue& epilogue, int product_shared_bytes) {
   const Tiling& tiling = scheduler.tiling();
+  if (tiling.split_patches == 0) return;
   const int tile_blocks = tiling.tile_m * tiling.tile_n / (kSplitSumThreads * kThreadSums);
   const int blocks = tiling.split_patches * scheduler.cluster_size() * tile_blocks;
-  launch<split_sum_kernel<T>>(context, {blocks, kSplitSumThreads}, partials, scheduler, size,
-                              epilogue);
+  // Blocks start early wherever there is room, and would crowd onto the few multiprocessors that
+  // the product leaves idle. Unused shared memory holds each to its share.
+  const int share = ceil_div(blocks, tiling.clusters * scheduler.cluster_size());
+  const int padding = std::max(product_shared_bytes / share - kReservedSharedBytes, 0);
+  launch<split_sum_kernel<T>>(context, {blocks, kSplitSumThreads, padding}, partials, scheduler,
+                              size, epilogue);
 }
 
 }  // namespace hpc

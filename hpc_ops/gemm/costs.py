@@ -16,7 +16,7 @@ def kernel_time(tiling: Tiling, patches: int, k_blocks: int, memory_time: float)
     loop = waves * (k_blocks * step + 0.6)
     ends = 1.4 + 2.2e-5 * tiling.tile_m * tiling.tile_n + (0.35 if tiling.cluster_size > 1 else 0)
     if tiling.split_patches:
-        loop += ceil_div(k_blocks, tiling.splits) * step
+        loop += tiling.first_steps * step
         ends += 3.3 + 0.15 * tiling.splits + 1e-6 * tiling.partial_sums
     return ends + _overlapped(loop, memory_time)
 

@@ -13,6 +13,10 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _MAX_STAGES = 12
 # The rows that are walked together, so that a wave of tiles is about square and shares L2.
 _BAND_ROWS = 2048
+# A weight up to this size stays in L2, and then row by row is the faster order.
+_CACHED_ELEMENTS = 2**22
+# What storing a partial sum costs.
+_PART_OVERHEAD_STEPS = 3
 
 
 class Tiling(NamedTuple):
@@ -27,6 +31,7 @@ class Tiling(NamedTuple):
     band: int
     split_patches: int
     splits: int
+    first_steps: int
 
     def __str__(self) -> str:
         split = f"/split{self.splits}" if self.split_patches else ""
@@ -60,16 +65,22 @@ def tilings(card: Card, batch: int, m: int, n: int, k_blocks: int) -> Iterator[t
         for cluster_m, cluster_n in _CLUSTERS:
             resident = card.clusters(cluster_m * cluster_n)
             patches = batch * ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n)
-            band = _BAND_ROWS // (tile_m * cluster_m)
-            for split_patches, splits in _splittings(patches, resident, k_blocks):
+            band = 1 if n * k_blocks * BLOCK <= _CACHED_ELEMENTS else _BAND_ROWS // (tile_m * cluster_m)
+            shape = tile_m, tile_n, cluster_m, cluster_n, stages
+            for split_patches, splits, first_steps in _splittings(patches, resident, k_blocks):
                 clusters = min(resident, patches + split_patches * (splits - 1))
-                shape = tile_m, tile_n, cluster_m, cluster_n
-                yield Tiling(*shape, stages, clusters, band, split_patches, splits), patches
+                yield Tiling(*shape, clusters, band, split_patches, splits, first_steps), patches
 
 
-def _splittings(patches: int, resident: int, k_blocks: int) -> Iterator[tuple[int, int]]:
-    """No split, and a split along K of the last wave's tiles that fills the card."""
-    yield 0, 1
+def _splittings(patches: int, resident: int, k_blocks: int) -> Iterator[tuple[int, int, int]]:
+    """No split, and a split along K of the last wave's patches that fills the card."""
+    yield 0, 1, k_blocks
     tail = patches % resident
     if tail and (splits := min(resident // tail, k_blocks // 2)) > 1:
-        yield tail, ceil_div(k_blocks, ceil_div(k_blocks, splits))
+        steps = ceil_div(k_blocks, splits)
+        yield tail, ceil_div(k_blocks, steps), steps
+    elif 2 * tail > resident:
+        # The few idle clusters each take the ends of several patches.
+        ends = ceil_div(tail, resident - tail)
+        if (steps := (k_blocks - _PART_OVERHEAD_STEPS * (ends - 1)) // (ends + 1)) > 0:
+            yield tail, 2, k_blocks - steps

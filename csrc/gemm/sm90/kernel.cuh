@@ -23,6 +23,9 @@ struct GemmArguments {
   float* partials;
 };
 
+#ifndef MODE
+#define MODE 0
+#endif
 constexpr int kProducers = 2;
 
 template <class T, int kTileM, int kTileN>
@@ -82,7 +85,6 @@ struct GemmBlock {
     Work work = scheduler.work(unit, seat);
     await_prior_kernels();
     do {
-      if (kIsA && has_residual(work)) prefetch_residual(work);
       source.stream<kRows>(work.batch, kIsA ? work.row : work.column, share, [&](auto load) {
 #pragma unroll 1
         for (int step = 0; step < work.steps; ++step, pipeline.advance()) {
@@ -94,14 +96,6 @@ struct GemmBlock {
       work = scheduler.next(unit, seat);
     } while (work.steps);
     pipeline.retire();
-  }
-
-  // Every block wants its residual at the same moment, which memory could not serve in time.
-  __device__ __forceinline__ void prefetch_residual(const Work& work) const {
-#pragma unroll 1
-    for (int strip = 0; strip < kStrips; ++strip) {
-      arguments.residual.prefetch(work.batch, work.row, work.column + strip * kSquareSide);
-    }
   }
 
   // Both producers must arrive at every stage, though one of them loads it all.
@@ -140,14 +134,25 @@ struct GemmBlock {
       ++step;
     };
     const auto step_and_drain = [&]<Activation kKind, bool kAKMajor, bool kBKMajor>() {
+      // An activation's arithmetic is more than a step hides, so its pieces are spread over the
+      // whole tile, and the two warpgroups take their rests at different steps.
+      const int span = work.steps - (MODE & 4 ? 1 : 0);
+      int credit = warp < 4 && !(MODE & 1) ? span - 1 : 0;
 #pragma unroll 1
       while (epilogue.is_pending() && step < work.steps) {
-        take_step.template operator()<kAKMajor, kBKMajor>(
-            [&](int phase) { epilogue.template drain<kKind>(phase); });
+        credit += epilogue.kPieces;
+        if (kKind == Activation::kNone || (MODE & 2) || credit >= span) {
+          credit -= span;
+          take_step.template operator()<kAKMajor, kBKMajor>(
+              [&](int phase) { epilogue.template drain<kKind>(phase); });
+        } else {
+          take_step.template operator()<kAKMajor, kBKMajor>([](int) {});
+        }
       }
     };
     await_prior_kernels();
     for (;; step = 0) {
+      epilogue.request_bias(work);
       if (epilogue.is_pending() && epilogue.has_whole_packs()) {
         with_flags(a_k_major, b_k_major, [&]<bool kAKMajor, bool kBKMajor>() {
           // To spare code, an activation is hidden only for a linear layer's usual layout.
@@ -159,7 +164,7 @@ struct GemmBlock {
         });
       }
       epilogue.flush();
-      epilogue.prepare(work);
+      epilogue.aim_at(work);
       const Work next = scheduler.next(unit, seat);
       with_flags(a_k_major, b_k_major, [&]<bool kAKMajor, bool kBKMajor>() {
 #pragma unroll 1
@@ -180,6 +185,7 @@ struct GemmBlock {
   }
 
   __device__ __forceinline__ void consume_residual(Sum& sum, WarpEpilogue<T, kTileN>& epilogue) {
+    epilogue.scale(sum);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       if (strip % kStageStrips == 0) pipeline.await_full();
@@ -231,6 +237,7 @@ void launch_gemm(const Context& context, const GemmArguments& arguments) {
   const int shared_bytes = sizeof(typename Block::Shared) + tiling.stages * Block::kStageBytes;
   launch<gemm_kernel<T, kTileM, kTileN>>(
       context, {tiling.clusters * cluster, Block::kThreads, shared_bytes, cluster}, arguments);
+  sum_splits<T>(context, arguments.partials, arguments.scheduler, arguments.size, arguments.epilogue, shared_bytes);
 }
 
 template <class T>
@@ -247,6 +254,9 @@ void gemm_in(const Context& context, const GemmParams& params) {
       size,
       epilogue,
       partials};
+#if MODE
+ launch_gemm<T, 128, 256>(context, arguments);
+#else
   if (tiling.tile_m == 64) {
     dispatch_value<64, 128>(tiling.tile_n,
                             [&]<int kTileN>() { launch_gemm<T, 64, kTileN>(context, arguments); });
@@ -254,7 +264,7 @@ void gemm_in(const Context& context, const GemmParams& params) {
     dispatch_value<64, 128, 192, 256>(
         tiling.tile_n, [&]<int kTileN>() { launch_gemm<T, 128, kTileN>(context, arguments); });
   }
-  sum_splits<T>(context, partials, arguments.scheduler, size, epilogue);
+#endif
 }
 
 }  // namespace hpc::sm90

@@ -24,17 +24,23 @@ struct WarpScratch {
 template <class T, int kTileN>
 class WarpEpilogue {
   using Sum = Accumulator<T, kTileN>;
-  static constexpr int kPieces = kWarpRows / kPieceRows * kTileN / kPieceColumns;
 
  public:
+  static constexpr int kPieces = kWarpRows / kPieceRows * kTileN / kPieceColumns;
+
   __device__ WarpEpilogue(const Epilogue& params, const ProductSize& size,
                           WarpScratch<kTileN>& scratch, int warp)
       : params_(params), size_(size), scratch_(scratch), first_row_(warp * kWarpRows) {}
 
-  // Once the previous tile is drained, and early enough to hide the latency of the bias.
-  __device__ __forceinline__ void prepare(const Work& work) {
+  // Once the previous tile is drained.
+  __device__ __forceinline__ void aim_at(const Work& work) {
     place_ = OutputPlace::at(size_, work.batch, work.row + first_row_ + lane() / 8,
                              work.column + lane() % 8 * 8);
+  }
+
+  // Before the tile's main loop, which hides the latency.
+  __device__ __forceinline__ void request_bias(const Work& work) {
+    __syncwarp();
     if (!params_.bias || work.partial >= 0 || lane() >= kTileN / 8) return;
     const int column = work.column + 8 * lane();
     const int bytes = sizeof(T) * min(max(size_.n - column, 0), 8);
@@ -45,7 +51,14 @@ class WarpEpilogue {
                  : "memory");
   }
 
-  // Scales 64 columns of the sum and adds the residual's, from a tile as the loader leaves it.
+  // Before `add_residual`, after which `capture` could no longer do it.
+  __device__ __forceinline__ void scale(Sum& sum) const {
+    if (params_.alpha == 1.0f) return;
+#pragma unroll
+    for (float& value : sum.values) value *= params_.alpha;
+  }
+
+  // Adds 64 columns of the residual, from a tile as the loader leaves it.
   __device__ __forceinline__ void add_residual(Sum& sum, int square, const char* tile) {
     const int row = first_row_ + lane() % 16;
     const auto* line = reinterpret_cast<const cute::uint128_t*>(tile + row * kBoxBytes);
@@ -57,20 +70,20 @@ class WarpEpilogue {
       for (int i = 0; i < 4; ++i) {
         const float2 pair = unpack_pair<T>(pairs[i]);
         float* values = &sum.values[32 * square + 4 * group + 2 * i];
-        values[0] = fmaf(params_.beta, pair.x, params_.alpha * values[0]);
-        values[1] = fmaf(params_.beta, pair.y, params_.alpha * values[1]);
+        values[0] = fmaf(params_.beta, pair.x, values[0]);
+        values[1] = fmaf(params_.beta, pair.y, values[1]);
       }
     }
   }
 
   __device__ __forceinline__ void capture(const Sum& sum) {
-    const float scale = params_.residual.data ? 1.0f : params_.alpha;
+    const float factor = params_.residual.data ? 1.0f : params_.alpha;
     if (params_.bias) {
       asm volatile("cp.async.wait_all;" ::: "memory");
       __syncwarp();
-      round([&](float value, float bias) { return fmaf(scale, value, bias); }, sum);
-    } else if (scale != 1.0f) {
-      round([&](float value) { return scale * value; }, sum);
+      round([&](float value, float bias) { return fmaf(factor, value, bias); }, sum);
+    } else if (factor != 1.0f) {
+      round([&](float value) { return factor * value; }, sum);
     } else {
       round([](float value) { return value; }, sum);
     }

@@ -75,11 +75,6 @@ class TileSource {
     });
   }
 
-  // Brings a row-major tile into L2.
-  __device__ __forceinline__ void prefetch(int batch, int row, int k) const {
-    cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map_, k, row, batched_ ? batch : 0);
-  }
-
  private:
   // Filling a row with zeros takes the copy engine longer than loading it, so the rows that a small
   // matrix lacks are left as they are. They only reach sums that are not stored.
