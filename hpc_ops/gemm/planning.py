@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from hpc_ops.gemm import costs
+from hpc_ops.gemm.costs import Size, cublas_time, kernel_time
 from hpc_ops.gemm.operands import ALIGNED_ELEMENTS, Operand, describe
 from hpc_ops.gemm.tilings import BLOCK, Tiling, tilings
 from hpc_ops.runtime.cards import Card
@@ -19,13 +19,6 @@ _SIZE_LIMIT = 2**31 - 1024
 
 # A tensor's shape, its strides, and whether it starts on a 16-byte boundary.
 Placement = tuple[tuple[int, ...], tuple[int, ...], bool]
-
-
-class Size(NamedTuple):
-    batch: int
-    m: int
-    n: int
-    k: int
 
 
 class HopperLaunch(NamedTuple):
@@ -76,11 +69,10 @@ def _ranked_tilings(
     card: Card, batch: int, m_blocks: int, n_blocks: int, k_blocks: int
 ) -> list[tuple[float, Tiling]]:
     """Tilings with their likely microseconds, fastest first. Nearby sizes share the work."""
-    m, n = m_blocks * BLOCK, n_blocks * BLOCK
-    memory_time = costs.memory_time(batch, m, n, k_blocks * BLOCK)
+    size = Size(batch, m_blocks * BLOCK, n_blocks * BLOCK, k_blocks * BLOCK)
     return sorted(
-        (costs.kernel_time(tiling, patches, k_blocks, memory_time), tiling)
-        for tiling, patches in tilings(card, batch, m, n, k_blocks)
+        (kernel_time(size, tiling, patches), tiling)
+        for tiling, patches in tilings(card, *size[:3], k_blocks)
     )
 
 
@@ -90,7 +82,7 @@ def _cublas_advantage(size: Size, copied: int, our_time: float, fused_steps: int
         # cuBLAS falls to an eighth of its speed here, which only a small product survives.
         if copied and math.prod(size) < 2**30:
             return "repacking an operand would cost more than this small product"
-    elif our_time > costs.cublas_time(*size, fused_steps):
+    elif our_time > cublas_time(size, fused_steps):
         return "our tiles fill the card badly at this shape"
     return None
 

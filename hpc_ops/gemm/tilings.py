@@ -65,7 +65,11 @@ def tilings(card: Card, batch: int, m: int, n: int, k_blocks: int) -> Iterator[t
         for cluster_m, cluster_n in _CLUSTERS:
             resident = card.clusters(cluster_m * cluster_n)
             patches = batch * ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n)
-            band = 1 if n * k_blocks * BLOCK <= _CACHED_ELEMENTS else _BAND_ROWS // (tile_m * cluster_m)
+            band = (
+                1
+                if n * k_blocks * BLOCK <= _CACHED_ELEMENTS
+                else _BAND_ROWS // (tile_m * cluster_m)
+            )
             shape = tile_m, tile_n, cluster_m, cluster_n, stages
             for split_patches, splits, first_steps in _splittings(patches, resident, k_blocks):
                 clusters = min(resident, patches + split_patches * (splits - 1))

@@ -57,10 +57,15 @@ def test_every_tiling_meets_the_kernels_terms(card, batch, m, n, k):
         assert (
             1 <= tiling.clusters <= min(units, card.clusters(tiling.cluster_m * tiling.cluster_n))
         )
-        assert tiling.band >= 1 and 2 <= tiling.stages <= 16
+        assert tiling.band >= 1 and 2 <= tiling.stages <= 12
         assert plan.shared_bytes <= card.shared_bytes
         assert tiling.split_patches <= patches
-        assert (tiling.splits - 1) * ceil_div(steps, tiling.splits) < steps, "an empty split"
+        if tiling.split_patches:
+            rest, parts = steps - tiling.first_steps, tiling.splits - 1
+            assert tiling.first_steps > 0 and (parts - 1) * ceil_div(rest, parts) < rest, "empty"
+            assert (patches - tiling.split_patches) % tiling.clusters == 0
+            assert tiling.split_patches < tiling.clusters
+            assert tiling.split_patches * tiling.splits <= tiling.clusters or tiling.splits == 2
         assert 4 * tiling.partial_sums <= min(plan.workspace_bytes, 2**26)
 
 
