@@ -47,14 +47,14 @@ def _memory_time(size: Size) -> float:
 
 def _step_time(size: Size, tiling: Tiling) -> float:
     tile_m, tile_n, cluster_m, cluster_n = tiling[:4]
-    lone_warpgroup = 0.023 if tile_m == BLOCK else 0
-    tensor_cores = 1.81e-5 * tile_m * tile_n + lone_warpgroup
+    lone_warpgroup = 0.015 if tile_m == BLOCK else 0
+    tensor_cores = 1.81e-5 * tile_m * tile_n
     intake = 8.5e-4 * (tile_m + tile_n)
     # The smaller factor is the cheaper to read again.
     lean = 0.77 * (size.m - size.n) / (size.m + size.n)
     l2_rows = tiling.clusters * (tile_m * cluster_m * (1 + lean) + tile_n * cluster_n * (1 - lean))
     # Traffic costs time even below L2's limit: it draws power, which lowers the clock.
-    return max(tensor_cores, intake, 7e-6 * l2_rows) + 1.33e-6 * l2_rows
+    return max(tensor_cores, intake, 7e-6 * l2_rows) + 1.33e-6 * l2_rows + lone_warpgroup
 
 
 def _overlapped(first: float, second: float) -> float:
