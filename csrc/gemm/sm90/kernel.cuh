@@ -23,9 +23,6 @@ struct GemmArguments {
   float* partials;
 };
 
-#ifndef MODE
-#define MODE 0
-#endif
 constexpr int kProducers = 2;
 
 template <class T, int kTileM, int kTileN>
@@ -136,13 +133,12 @@ struct GemmBlock {
     const auto step_and_drain = [&]<Activation kKind, bool kAKMajor, bool kBKMajor>() {
       // An activation's arithmetic is more than a step hides, so its pieces are spread over the
       // whole tile, and the two warpgroups take their rests at different steps.
-      const int span = work.steps - (MODE & 4 ? 1 : 0);
-      int credit = warp < 4 && !(MODE & 1) ? span - 1 : 0;
+      int credit = warp < 4 ? work.steps - 1 : 0;
 #pragma unroll 1
       while (epilogue.is_pending() && step < work.steps) {
         credit += epilogue.kPieces;
-        if (kKind == Activation::kNone || (MODE & 2) || credit >= span) {
-          credit -= span;
+        if (kKind == Activation::kNone || credit >= work.steps) {
+          credit -= work.steps;
           take_step.template operator()<kAKMajor, kBKMajor>(
               [&](int phase) { epilogue.template drain<kKind>(phase); });
         } else {
@@ -237,7 +233,8 @@ void launch_gemm(const Context& context, const GemmArguments& arguments) {
   const int shared_bytes = sizeof(typename Block::Shared) + tiling.stages * Block::kStageBytes;
   launch<gemm_kernel<T, kTileM, kTileN>>(
       context, {tiling.clusters * cluster, Block::kThreads, shared_bytes, cluster}, arguments);
-  sum_splits<T>(context, arguments.partials, arguments.scheduler, arguments.size, arguments.epilogue, shared_bytes);
+  sum_splits<T>(context, arguments.partials, arguments.scheduler, arguments.size,
+                arguments.epilogue, shared_bytes);
 }
 
 template <class T>
@@ -254,9 +251,6 @@ void gemm_in(const Context& context, const GemmParams& params) {
       size,
       epilogue,
       partials};
-#if MODE
- launch_gemm<T, 128, 256>(context, arguments);
-#else
   if (tiling.tile_m == 64) {
     dispatch_value<64, 128>(tiling.tile_n,
                             [&]<int kTileN>() { launch_gemm<T, 64, kTileN>(context, arguments); });
@@ -264,7 +258,6 @@ void gemm_in(const Context& context, const GemmParams& params) {
     dispatch_value<64, 128, 192, 256>(
         tiling.tile_n, [&]<int kTileN>() { launch_gemm<T, 128, kTileN>(context, arguments); });
   }
-#endif
 }
 
 }  // namespace hpc::sm90
