@@ -167,6 +167,10 @@ def _rows(
             split_tiling(*sizes, packs, 256),
         )
     ]
+    # Parts of 512 threads, in a cluster whose size need not be a power of two.
+    largest = split_tiling(*sizes, choices[-1], 512)
+    if 2 < largest.parts <= card.cluster_sizes[-1]:
+        tilings.append(largest._replace(exchange=Exchange.CLUSTER))
     # Many packs spread a thread's fixed costs, but a row needs enough threads to fill cache lines.
     if problem.is_small(card) or problem.row_packs <= 8 or problem.row_packs == 16:
         wanted = 2
@@ -178,7 +182,16 @@ def _rows(
     def rank(row: Tiling) -> tuple[int, ...]:
         is_split = row.exchange == Exchange.WORKSPACE
         packs = max(wanted, 4) if is_split else wanted
-        return is_split, row.threads > 512, abs(row.packs - packs), row.threads > 256, row.parts
+        threads = row.threads
+        idle_registers = _BUSY_THREADS % threads >= _BUSY_THREADS // 4
+        return (
+            is_split,
+            threads > 512,
+            abs(row.packs - packs),
+            threads > 256,
+            idle_registers,
+            row.parts,
+        )
 
     return sorted(dict.fromkeys(tilings), key=rank)
 

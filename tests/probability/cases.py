@@ -78,6 +78,7 @@ CASES = [
     softmax("many_short", (40003, 65), -1, large=True),
     softmax("many_wide", (150, 70001), -1, large=True, dtypes=BF16),
     softmax("wide", (3, 50257), -1, skip=KERNEL_ONLY),
+    softmax("cluster_of_six", (3, 200001), -1, large=True, dtypes=BF16),
     softmax("million", (2, 1 << 20), -1, large=True, dtypes=BF16),
     softmax("columns", (3, 21, 6, 10), 1),
     softmax("odd_columns", (5, 100, 7), -2, skip=KERNEL_ONLY),
