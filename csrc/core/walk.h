@@ -36,7 +36,8 @@ constexpr int kTurnedPacks = 4;
 struct Walk {
   int64_t step;  // The bytes between neighbours in the innermost dimension.
   Access access;
-  int wrap_count;
+  int16_t wrap_count;
+  int16_t turned_shift;  // A turned tile has 2^turned_shift lines.
   Wrap wraps[kMaxWraps];
 };
 

@@ -51,7 +51,7 @@ class Span {
       result.packs[i] = Pack<T, kSize>::load(at_offset<T>(data, offsets[i]));
     }
     if constexpr (kPacks == kTurnedPacks) {
-      if (walk.access == Access::kTurned) turn(result);
+      if (walk.access == Access::kTurned) turn(result, walk.turned_shift);
     }
     return result;
   }
@@ -137,26 +137,26 @@ class Span {
     return result;
   }
 
-  // The span is a tile of 32 lines of kPacks packs, and has been read column by column. A pack's
-  // place in its line is XORed with its group of lines, which spreads the writes over the banks.
+  // The span is a tile of 2^shift lines, and has been read column by column. A pack's place in its
+  // line is XORed with its group of lines, which spreads the writes over the banks.
   template <class T>
-  __device__ __forceinline__ void turn(Packs<T, kSize, kPacks>& tile) const {
-    const auto at = [&](int line, int column) {
-      return static_cast<BitsOf<T>*>(staging_) + line * kPacks * kSize +
-             (column ^ line / kSize % kPacks * kSize);
+  __device__ __forceinline__ void turn(Packs<T, kSize, kPacks>& tile, int shift) const {
+    const unsigned width = kLength >> shift;
+    const auto at = [&](unsigned index) {
+      const unsigned group = (index << shift) / (kLength * kSize);
+      return static_cast<BitsOf<T>*>(staging_) + (index ^ (group * kSize & (width - 1)));
     };
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       const auto elements = bits_as<Elements<T, kSize>>(tile.packs[i]);
-      BitsOf<T>* top = at(place(i) % kWarpSize, place(i) / kWarpSize);
+      BitsOf<T>* top = at(place(i) * width % kLength + (place(i) >> shift));
 #pragma unroll
-      for (int j = 0; j < kSize; ++j) top[j * kPacks * kSize] = elements.values[j];
+      for (int j = 0; j < kSize; ++j) top[j * width] = elements.values[j];
     }
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      const auto* start = at(place(i) / (kPacks * kSize), place(i) % (kPacks * kSize));
-      tile.packs[i] = Pack<T, kSize>::load(reinterpret_cast<const T*>(start));
+      tile.packs[i] = Pack<T, kSize>::load(reinterpret_cast<const T*>(at(place(i))));
     }
     __syncwarp();
   }

@@ -10,12 +10,11 @@ namespace hpc::elementwise {
 namespace {
 
 template <auto kKernel>
-void launch_tiles(const Context& context, const TransposeParams& params,
-                  int threads = kTileThreads) {
+void launch_tiles(const Context& context, const TransposeParams& params) {
   const TransposePlan& plan = *params.plan;
   const int64_t tiles =
       ceil_div(plan.batches, plan.tile_batches) * plan.tiles_down * plan.tiles_across;
-  launch<kKernel>(context, {tiles, threads, plan.shared_bytes}, plan, params.target, params.source);
+  launch<kKernel>(context, {tiles, plan.threads, plan.shared_bytes}, plan, params.target, params.source);
 }
 
 template <class T>
@@ -28,10 +27,12 @@ void transpose_as(const Context& context, const TransposeParams& params) {
     case TransposeAlgorithm::kPadded:
       return launch_tiles<transpose_padded<T>>(context, params);
     case TransposeAlgorithm::kRagged:
-      return launch_tiles<transpose_ragged<T>>(context, params);
+      return dispatch_value<0, 1, 2>(
+          params.plan->target_runs.joined + (params.plan->tile_batches > 1),
+          [&]<int kWraps>() { launch_tiles<transpose_ragged<T, kWraps>>(context, params); });
     case TransposeAlgorithm::kSwizzled:
       return dispatch_value<8, 16>(params.plan->tile_rows / kPackSize<T>, [&]<int kSquares>() {
-        launch_tiles<transpose_swizzled<T, kSquares>>(context, params, kSquares * kSquares);
+        launch_tiles<transpose_swizzled<T, kSquares>>(context, params);
       });
   }
 }

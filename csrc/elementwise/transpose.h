@@ -34,14 +34,19 @@ struct TransposePlan {
   int tile_columns;
   int tiles_down;
   int tiles_across;
+  int band;  // Consecutive blocks go down this many tiles before they move across.
+  int skew;
+  int threads;
   // The rest serves the ragged kernel.
   Runs source_runs;
   Runs target_runs;
   int pitch;  // Between rows in shared memory.
+  int swizzle_shift;
+  int rows_above;
   uint32_t rows_reciprocal;
   uint32_t area_reciprocal;
 };
-static_assert(sizeof(TransposePlan) == 472);
+static_assert(sizeof(TransposePlan) == 488);
 
 struct TransposeParams {
   const TransposePlan* plan;  // In host memory.

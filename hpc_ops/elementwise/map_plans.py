@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from ctypes import c_int, c_int64
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hpc_ops.elementwise.orders import broadcast_strides
 from hpc_ops.elementwise.walks import (
@@ -27,8 +27,7 @@ ALGORITHMS = ("naive", "grid_stride", "strided", "vectorized")
 MAX_INPUTS = 3
 
 _RESIDENT_THREADS = 2048
-# A warp's tile in `Span::turn`: its lines, and the packs in each.
-_TURNED_LINES, _TURNED_PACKS = 32, 4
+_WARP_THREADS, _TURNED_PACKS = 32, 4
 
 
 class MapPlan(HostStruct):
@@ -82,27 +81,45 @@ def turning_plans(card: Card, order: Sequence[int], tensors: Sequence[Placement]
     strides = [broadcast_strides(t[0], t[1], len(shape)) for t in tensors]
     sizes, strides = _merged_together(order, shape, strides)
     crossing = [each.index(1) for each in strides if each[0] > 1 and 1 in each]
-    width = _TURNED_PACKS * pack_size
-    if not crossing or sizes[0] % width or sizes[crossing[0]] % _TURNED_LINES:
+    if not crossing:
         return
-    across, walks = crossing[0], []
-    for tensor, steps in zip(tensors, strides, strict=True):
-        tile = [Dim(width, steps[0]), Dim(_TURNED_LINES, steps[across])]
-        tiles = list(map(Dim, sizes, steps))
-        for dim, side in zip((0, across), tile, strict=True):
-            tiles[dim] = Dim(sizes[dim] // side.size, side.size * side.stride)
-        is_turned = steps[0] > 1 and steps[across] == 1
-        dims = merged([*(reversed(tile) if is_turned else tile), *tiles])
-        if len(dims) > MAX_DIMS:
-            return
-        walks.append(_walk_over(dims, tensor, pack_size))
-        if is_turned:
-            if walks[-1].access != Access.PACKED:
-                return
-            walks[-1].access = Access.TURNED
-    for threads in (128, 64):
-        reason = "an input runs across the output, so each warp turns a tile of it"
-        yield _strided(card, threads, _TURNED_PACKS, tensors, walks, reason, ",turned")
+    across, area = crossing[0], _WARP_THREADS * _TURNED_PACKS * pack_size
+    reason = "an input runs across the output, so each warp turns a tile of it"
+    for lines in (32, 16, 64, 8, 128):
+        if sizes[0] % (area // lines) or sizes[across] % lines or area // lines < pack_size:
+            continue
+        for stacked in (4, 2, 8, 1):
+            if sizes[across] % (stacked * lines):
+                continue
+            walks = [
+                _tiled_walk(list(map(Dim, sizes, steps)), across, lines, stacked, tensor, pack_size)
+                for tensor, steps in zip(tensors, strides, strict=True)
+            ]
+            if all(walks):
+                for threads in (64, 128):
+                    name = f",turned {stacked}x{lines}"
+                    yield _strided(card, threads, _TURNED_PACKS, tensors, walks, reason, name)
+
+
+def _tiled_walk(
+    dims: list[Dim], across: int, lines: int, stacked: int, tensor: Placement, pack_size: int
+) -> Any:
+    """Visits a tile, then the `stacked` ones along `across`, then the rest. None if it cannot."""
+    width = _WARP_THREADS * _TURNED_PACKS * pack_size // lines
+    (columns, along), (rows, down) = dims[0], dims[across]
+    is_turned = along > 1 and down == 1
+    tile = [Dim(width, along), Dim(lines, down)][:: -1 if is_turned else 1]
+    dims[0] = Dim(columns // width, width * along)
+    dims[across] = Dim(rows // (stacked * lines), stacked * lines * down)
+    dims = merged([*tile, Dim(stacked, lines * down), *dims])
+    if len(dims) > MAX_DIMS:
+        return None
+    result = _walk_over(dims, tensor, pack_size)
+    if is_turned:
+        if result.access != Access.PACKED:
+            return None
+        result.access, result.turned_shift = Access.TURNED, lines.bit_length() - 1
+    return result
 
 
 def _merged_together(

@@ -40,9 +40,14 @@ class TransposePlan(HostStruct):
         ("tile_columns", c_int),
         ("tiles_down", c_int),
         ("tiles_across", c_int),
+        ("band", c_int),
+        ("skew", c_int),
+        ("threads", c_int),
         ("source_runs", Runs),
         ("target_runs", Runs),
         ("pitch", c_int),
+        ("swizzle_shift", c_int),
+        ("rows_above", c_int),
         ("rows_reciprocal", c_uint32),
         ("area_reciprocal", c_uint32),
     )
@@ -99,8 +104,8 @@ def tile_plans(card: Card, matrices: Matrices, itemsize: int, aligned: bool) -> 
     is_large = total_bytes >= card.multiprocessors << 17
     ragged: dict[str, Plan] = {}
     if matrices.is_crosswise and columns.source_stride == 1:
-        for tile_bytes in (16384, 32768, 8192, 4096) if is_large else (4096, 8192, 16384):
-            plan = _ragged(matrices, itemsize, tile_bytes // itemsize)
+        for tile_bytes in (32768, 16384, 8192) if is_large else (4096, 8192, 16384):
+            plan = _ragged(matrices, itemsize, aligned, tile_bytes // itemsize)
             ragged[plan.name] = plan
     swizzled = []
     pack_size = PACK_BYTES // itemsize
@@ -108,6 +113,7 @@ def tile_plans(card: Card, matrices: Matrices, itemsize: int, aligned: bool) -> 
     if aligned and columns.source_stride == 1 and not any(n % pack_size for n in lengths):
         for edge in (16 * pack_size, 8 * pack_size)[:: 1 if is_large else -1]:
             launch = _tiled(matrices, "swizzled", itemsize, 1, edge, edge)
+            launch.threads = (edge // pack_size) ** 2
             plan = Plan("swizzled", "the rows are whole packs", launch, 0, edge**2 * itemsize)
             covered = round_up(rows.size, edge) * round_up(columns.size, edge)
             if 4 * rows.size * columns.size >= 3 * covered:
@@ -124,7 +130,7 @@ def tile_plans(card: Card, matrices: Matrices, itemsize: int, aligned: bool) -> 
         yield Plan(algorithm, reason, launch, 0, shared_bytes)
 
 
-def _ragged(matrices: Matrices, itemsize: int, budget: int) -> Plan:
+def _ragged(matrices: Matrices, itemsize: int, aligned: bool, budget: int, tall: float = 1) -> Plan:
     """A tile of about `budget` elements: square, unless the matrices are narrower than that."""
     rows, columns, batches = matrices
     pack_size, edge = PACK_BYTES // itemsize, math.isqrt(budget)
@@ -145,8 +151,8 @@ def _ragged(matrices: Matrices, itemsize: int, budget: int) -> Plan:
         packs = max(2, ceil_div(length + pack_size - 1, pack_size))
         return Runs(joined, packs, _reciprocal(packs))
 
-    height = piece(rows.size, max(edge, budget // pitch_for(columns.size)))
-    width = piece(columns.size, max(edge, budget // height))
+    height = piece(rows.size, max(int(edge * tall), budget // pitch_for(columns.size)))
+    width = piece(columns.size, max(int(edge / tall), budget // height))
     pitch, count = pitch_for(width), 1
     target_joined = height == rows.size == columns.target_stride
     is_stack = [axis[1:] for axis in batches] == [(height * width,) * 2]
@@ -156,8 +162,13 @@ def _ragged(matrices: Matrices, itemsize: int, budget: int) -> Plan:
     launch.source_runs = runs(pitch == width, count * height, width)
     launch.target_runs = runs(target_joined, count * width, height)
     launch.pitch = pitch
+    # The swizzle takes the lowest bits in which neighbouring lanes differ. An odd pitch needs none.
+    launch.swizzle_shift = 31 if pitch % 2 else max(3, (pitch & -pitch).bit_length() - 1)
+    if launch.tiles_down > 1 and (rows.size % pack_size or not aligned):
+        launch.rows_above = pack_size - 1
     launch.rows_reciprocal, launch.area_reciprocal = map(_reciprocal, (height, height * width))
-    launch.shared_bytes = round_up(count * height * pitch * itemsize + PACK_BYTES, 128)
+    lines = launch.rows_above + count * height
+    launch.shared_bytes = round_up(lines * pitch * itemsize + PACK_BYTES, 128)
     return Plan("ragged", "it takes any size and alignment", launch, 0, launch.shared_bytes)
 
 
@@ -186,4 +197,6 @@ def _tiled(
         tile_columns=width,
         tiles_down=ceil_div(rows.size, height),
         tiles_across=ceil_div(columns.size, width),
+        band=ceil_div(rows.size, height),
+        threads=256,
     )

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import c_int, c_int64, c_uint32, c_uint64
+from ctypes import c_int, c_int16, c_int64, c_uint32, c_uint64
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -57,7 +57,8 @@ class Walk(ctypes.Structure):
     _fields_ = (
         ("step", c_int64),
         ("access", c_int),
-        ("wrap_count", c_int),
+        ("wrap_count", c_int16),
+        ("turned_shift", c_int16),
         ("wraps", Wrap * (MAX_DIMS - 1)),
     )
 

@@ -152,6 +152,8 @@ CASES = [
     adding("fp32", lambda make: Call(make(*ODD), make(*ODD, dtype=torch.float32))),
     adding("turned", lambda make: Call(channels_last(make, 2, 64, 8, 12), make(2, 64, 8, 12))),
     adding("turned_fp32", lambda make: Call(make(96, 64), make(64, 96, dtype=torch.float32).T)),
+    adding("turned_28", lambda make: Call(make(2, 256, 4, 28), channels_last(make, 2, 256, 4, 28))),
+    adding("turned_square", lambda make: Call(make(256, 256), make(256, 256).T)),
     adding("short_runs", lambda make: Call(make(3, 20, 7, 7), make(20, 1, 1))),
     adding("crosswise", lambda make: Call(make(1032, 1040), make(1040, 1032).T), large=True),
     Case("axpby", lambda make: Call(0.9, make(*ODD), 0.1, make(*ODD)), hpc_ops.axpby, stock_axpby),

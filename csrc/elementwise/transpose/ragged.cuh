@@ -17,22 +17,14 @@ __device__ __forceinline__ int past_boundary(const T* address) {
   return reinterpret_cast<uintptr_t>(address) / sizeof(T) % kPackSize<T>;
 }
 
-// Neighbouring lanes gather a whole number of packs apart, often a multiple of the 128 bytes that
-// the banks span. So each 128 bytes keep their packs in an order of their own.
-template <class T>
-__device__ __forceinline__ T* staged_at(void* staged, unsigned index) {
-  const unsigned byte = index * sizeof(T);
-  return at_offset<T>(staged, byte ^ ((byte >> 3 ^ byte >> 6) & 0x70));
-}
-
 // Calls body(address, run, start, length) for this thread's share of the aligned packs that cover
 // the lines. `start` is the pack's place in its run, and is negative if it begins before it.
 template <class T, class Body>
 __device__ __forceinline__ void for_each_pack(T* corner, int64_t stride, const Runs& runs,
                                               int lines, int width, Body&& body) {
   const int count = runs.joined ? 1 : lines, length = runs.joined ? lines * width : width;
-#pragma unroll 2
-  for (int task = threadIdx.x; task < count * runs.packs; task += kTileThreads) {
+#pragma unroll 1
+  for (int task = threadIdx.x; task < count * runs.packs; task += blockDim.x) {
     const int run = __umulhi(task, runs.packs_reciprocal);
     T* first = corner + run * stride;
     const int start = (task - run * runs.packs) * kPackSize<T> - past_boundary(first);
@@ -40,45 +32,57 @@ __device__ __forceinline__ void for_each_pack(T* corner, int64_t stride, const R
   }
 }
 
-template <class T>
+// kWraps says how far a run of the target goes: down one column (0), on from its foot to the head
+// of the next (1), or on to the next matrix as well (2).
+template <class T, int kWraps>
 __global__ void __launch_bounds__(kTileThreads)
     transpose_ragged(const __grid_constant__ TransposePlan plan, void* target, const void* source) {
-  constexpr int kSize = kPackSize<T>;
+  constexpr int kSize = kPackSize<T>, kBytes = sizeof(T);
   extern __shared__ uint4 staged[];
+  // Neighbouring lanes gather a whole number of packs apart, often a multiple of the 128 bytes that
+  // the banks span. So each 128 bytes keep their packs in an order of their own.
+  const auto staged_at = [&](unsigned byte) {
+    return at_offset<T>(staged, byte ^ (byte >> plan.swizzle_shift & 0x70));
+  };
   const Tile<T> tile(plan, target, source);
-  const int origin = past_boundary(tile.source);
+  // A pack that straddles two tiles is written whole by the lower one, from rows above its own.
+  const int above = tile.is_top ? 0 : plan.rows_above;
+  const T* corner = tile.source - above * plan.source_row_stride;
+  const int origin = past_boundary(corner), pitch = plan.pitch * kBytes;
   await_prior_kernels();
 
-  for_each_pack(tile.source, plan.source_row_stride, plan.source_runs, tile.batches * tile.rows,
+  for_each_pack(corner, plan.source_row_stride, plan.source_runs, above + tile.batches * tile.rows,
                 tile.columns, [&](const T* address, int row, int start, int) {
-                  T* place = staged_at<T>(staged, origin + row * plan.pitch + start);
-                  __pipeline_memcpy_async(place, address, sizeof(uint4));
+                  T* place = staged_at(row * pitch + (origin + start) * kBytes);
+__pipeline_memcpy_async(place, address, sizeof(uint4));
                 });
   __pipeline_commit();
   __pipeline_wait_prior(0);
   __syncthreads();
 
-  // A joined run goes on from the foot of a column to the head of the next, and to the next matrix.
-  const int column_jump = 1 - plan.tile_rows * plan.pitch;
-  const int matrix_jump = (plan.tile_rows - 1) * plan.tile_columns;
+  const int column_jump = kBytes - plan.tile_rows * pitch;
+  const int matrix_jump = (plan.tile_rows - 1) * pitch;
   const auto write = [&](T* address, int column, int start, int length) {
-    const auto is_inside = [&](unsigned place) { return place < static_cast<unsigned>(length); };
-    Elements<T, kSize> pack;
+    const int first = (origin + column) * kBytes + (above + start) * pitch;
+    const auto element = [&](int i) {
+      unsigned byte = first + i * pitch;
+      if (kWraps > 0) byte += __umulhi(start + i, plan.rows_reciprocal) * column_jump;
+      if (kWraps > 1) byte += __umulhi(start + i, plan.area_reciprocal) * matrix_jump;
+      return *staged_at(byte);
+    };
+    const bool straddles = start + kSize > length;
+    if (start >= -above && !straddles) {
+      Pack<uint32_t> pack;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      const unsigned place = start + i;
-      const unsigned index = origin + column + place * plan.pitch +
-                             __umulhi(place, plan.rows_reciprocal) * column_jump +
-                             __umulhi(place, plan.area_reciprocal) * matrix_jump;
-      pack.values[i] = is_inside(place) ? *staged_at<T>(staged, index) : 0;
-    }
-    if (start >= 0 && start + kSize <= length) {
-      *reinterpret_cast<uint4*>(address) = bits_as<uint4>(pack);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      if (is_inside(start + i)) address[i] = pack.values[i];
+      for (int i = 0; i < 4; ++i) {
+        pack.words[i] = kBytes == 4 ? element(i) : element(2 * i) | element(2 * i + 1) << 16;
+      }
+      pack.store(reinterpret_cast<uint32_t*>(address));
+    } else if (!straddles || tile.is_bottom) {
+#pragma unroll 1
+      for (int i = max(0, -above - start); i < min(kSize, length - start); ++i) {
+        address[i] = element(i);
+      }
     }
   };
   for_each_pack(tile.target, plan.target_stride, plan.target_runs, tile.batches * tile.columns,

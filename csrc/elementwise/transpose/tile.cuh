@@ -18,13 +18,22 @@ struct Tile {
   int batches;  // At the borders, these three are less than the plan's.
   int rows;
   int columns;
+  bool is_top;
+  bool is_bottom;
 
   __device__ __forceinline__ Tile(const TransposePlan& plan, void* targets, const void* sources) {
-    // Blocks that run together write next to each other, which gains more than reading so.
     const unsigned down = plan.tiles_down, across = plan.tiles_across;
-    const int64_t row = int64_t{blockIdx.x % down} * plan.tile_rows;
-    const int64_t column = int64_t{blockIdx.x / down % across} * plan.tile_columns;
-    const int64_t batch = int64_t{blockIdx.x / down / across} * plan.tile_batches;
+    const unsigned stack = blockIdx.x / (down * across), tile = blockIdx.x % (down * across);
+    // Blocks that run together cover a patch, so that reads and writes both come in long runs.
+    const unsigned band_start = tile / (across * plan.band) * plan.band;
+    const unsigned height = min(down - band_start, static_cast<unsigned>(plan.band));
+    const unsigned in_band = tile - band_start * across;
+    const unsigned tile_row = band_start + in_band % height;
+    unsigned tile_column = in_band / height;
+    if (plan.skew) tile_column = (tile_column + tile_row / plan.skew * 8) % across;
+    const int64_t row = int64_t{tile_row} * plan.tile_rows;
+    const int64_t column = int64_t{tile_column} * plan.tile_columns;
+    const int64_t batch = int64_t{stack} * plan.tile_batches;
     source = at_offset<T>(sources, offset_of(plan.source_batches, batch)) +
              row * plan.source_row_stride + column * plan.source_column_stride;
     target = at_offset<T>(targets, offset_of(plan.target_batches, batch)) +
@@ -32,6 +41,8 @@ struct Tile {
     batches = min(plan.batches - batch, int64_t{plan.tile_batches});
     rows = min(plan.rows - row, int64_t{plan.tile_rows});
     columns = min(plan.columns - column, int64_t{plan.tile_columns});
+    is_top = tile_row == 0;
+    is_bottom = tile_row == down - 1;
   }
 };
 
