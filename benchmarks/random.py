@@ -24,8 +24,8 @@ def _has_moments(
 
 _CHECKS = {
     "uniform_": _has_moments(0.5, 1 / math.sqrt(12)),
-    "normal_": _has_moments(0, 1),
-    "log_normal_": _has_moments(1, 2, torch.log),
+    "normal_": _has_moments(0.0, 1.0),
+    "log_normal_": _has_moments(1.0, 2.0, torch.log),
 }
 
 
@@ -47,7 +47,7 @@ def poisson(rate: float) -> Case:
         lambda: (torch.full((1 << 24,), float(rate)),),
         hpc_ops.random.poisson,
         torch.poisson,
-        check=_has_moments(rate, math.sqrt(rate)),
+        check=_has_moments(float(rate), math.sqrt(rate)),
     )
 
 

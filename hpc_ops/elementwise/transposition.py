@@ -20,7 +20,7 @@ def _outputs(x: Tensor, dim0: int, dim1: int, algorithm: str | None) -> Tensor:
             raise bad_argument("transpose_copy", name, expected, dim, IndexError)
     if shape:
         shape[dim0], shape[dim1] = shape[dim1], shape[dim0]
-    return x.new_empty(shape)
+    return x.new_empty(size=shape)
 
 
 def _kernel(y: Tensor, x: Tensor, dim0: int, dim1: int, algorithm: str | None) -> None:

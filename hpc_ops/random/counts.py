@@ -18,7 +18,7 @@ _map = Map("random_poisson", is_random=True)
 def _outputs(rates: Tensor, algorithm: str | None, key: Tensor | None, *_: int) -> Tensor:
     check_dtype("random.poisson", "input", rates, *FLOAT_DTYPES)
     check_key("random.poisson", key)
-    return rates.new_empty(rates.shape)
+    return rates.new_empty(size=rates.shape)
 
 
 def _reference(

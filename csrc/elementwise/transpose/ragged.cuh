@@ -77,7 +77,8 @@ __pipeline_memcpy_async(place, address, sizeof(uint4));
       for (int i = 0; i < 4; ++i) {
         pack.words[i] = kBytes == 4 ? element(i) : element(2 * i) | element(2 * i + 1) << 16;
       }
-      pack.store(reinterpret_cast<uint32_t*>(address));
+      // The compiler would split a plain store here into four.
+      __stwb(reinterpret_cast<uint4*>(address), bits_as<uint4>(pack));
     } else if (!straddles || tile.is_bottom) {
 #pragma unroll 1
       for (int i = max(0, -above - start); i < min(kSize, length - start); ++i) {
