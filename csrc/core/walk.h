@@ -33,8 +33,11 @@ enum class Access : int {
 
 constexpr int kTurnedPacks = 4;
 
+constexpr int64_t kUneven = -1;
+
 struct Walk {
-  int64_t step;  // The bytes between neighbours in the innermost dimension.
+  int64_t step;     // The bytes between neighbours in the innermost dimension.
+  int64_t spacing;  // The bytes between a lane's packs in a Span, or kUneven if that varies.
   Access access;
   int16_t wrap_count;
   int16_t turned_shift;  // A turned tile has 2^turned_shift lines.
@@ -55,7 +58,7 @@ struct MapPlan {
   DType dtypes[1 + kMaxMapInputs];  // The outputs', then each input's.
   Walk walks[1 + kMaxMapInputs];
 };
-static_assert(sizeof(MapPlan) == 744);
+static_assert(sizeof(MapPlan) == 776);
 
 // One elementwise launch. Where there are two outputs, they have the same dtype and layout.
 struct MapCall {

@@ -42,7 +42,7 @@ class Span {
       return result;
     }
     int64_t offsets[kPacks];
-    offsets_from<kRound>(walk, index(0), offsets);
+    pack_offsets(walk, 0, offsets);
     if (walk.access == Access::kRuns || length_ < kLength) {
       return walk.step ? read_runs<T>(data, walk, offsets) : read_repeats<T>(data, walk, offsets);
     }
@@ -61,7 +61,7 @@ class Span {
                                         const Packs<T, kSize, kPacks>& values) const {
     if (walk.access == Access::kPacked && length_ == kLength) {
       int64_t offsets[kPacks];
-      offsets_from<kRound>(walk, index(0), offsets);
+      pack_offsets(walk, 0, offsets);
 #pragma unroll
       for (int i = 0; i < kPacks; ++i) values.packs[i].store(at_offset<T>(data, offsets[i]));
       return;
@@ -87,6 +87,15 @@ class Span {
     return static_cast<T*>(staging_) + place(pack);
   }
 
+  // Where each of this lane's packs has the given element.
+  __device__ __forceinline__ void pack_offsets(const Walk& walk, int element,
+                                               int64_t (&offsets)[kPacks]) const {
+    if (walk.spacing == kUneven) return offsets_from<kRound>(walk, index(0) + element, offsets);
+    offsets[0] = offset_of(walk, index(0) + element);
+#pragma unroll
+    for (int i = 1; i < kPacks; ++i) offsets[i] = offsets[i - 1] + walk.spacing;
+  }
+
   // How many of the pack's elements come before the innermost dimension wraps round.
   __device__ __forceinline__ int first_run(const Walk& walk, int pack) const {
     return walk.wrap_count ? until_wrap(walk.wraps[0], index(pack)) : kSize;
@@ -96,7 +105,7 @@ class Span {
   __device__ __forceinline__ Packs<T, kSize, kPacks> read_runs(
       const void* data, const Walk& walk, const int64_t (&firsts)[kPacks]) const {
     int64_t lasts[kPacks];
-    offsets_from<kRound>(walk, index(0) + kSize - 1, lasts);
+    pack_offsets(walk, kSize - 1, lasts);
     bool unbroken[kPacks];
     UnalignedPack<T, kSize> loaded[kPacks];
 #pragma unroll
@@ -125,7 +134,7 @@ class Span {
   __device__ __forceinline__ Packs<T, kSize, kPacks> read_repeats(
       const void* data, const Walk& walk, const int64_t (&firsts)[kPacks]) const {
     int64_t lasts[kPacks];
-    offsets_from<kRound>(walk, index(0) + kSize - 1, lasts);
+    pack_offsets(walk, kSize - 1, lasts);
     Packs<T, kSize, kPacks> result;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {

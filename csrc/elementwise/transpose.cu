@@ -14,7 +14,8 @@ void launch_tiles(const Context& context, const TransposeParams& params) {
   const TransposePlan& plan = *params.plan;
   const int64_t tiles =
       ceil_div(plan.batches, plan.tile_batches) * plan.tiles_down * plan.tiles_across;
-  launch<kKernel>(context, {tiles, plan.threads, plan.shared_bytes}, plan, params.target, params.source);
+  launch<kKernel>(context, {tiles, plan.threads, plan.shared_bytes}, plan, params.target,
+                  params.source);
 }
 
 template <class T>

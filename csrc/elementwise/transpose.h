@@ -34,8 +34,7 @@ struct TransposePlan {
   int tile_columns;
   int tiles_down;
   int tiles_across;
-  int band;  // Consecutive blocks go down this many tiles before they move across.
-  int skew;
+  int across_first;  // Whether consecutive blocks read next to each other, or else write so.
   int threads;
   // The rest serves the ragged kernel.
   Runs source_runs;
@@ -46,7 +45,7 @@ struct TransposePlan {
   uint32_t rows_reciprocal;
   uint32_t area_reciprocal;
 };
-static_assert(sizeof(TransposePlan) == 488);
+static_assert(sizeof(TransposePlan) == 504);
 
 struct TransposeParams {
   const TransposePlan* plan;  // In host memory.

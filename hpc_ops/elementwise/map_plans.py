@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from ctypes import c_int, c_int64
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hpc_ops.elementwise.orders import broadcast_strides
 from hpc_ops.elementwise.walks import (
@@ -15,6 +15,7 @@ from hpc_ops.elementwise.walks import (
     Walk,
     access_to,
     dims_along,
+    even_spacing,
     merged,
     walk,
 )
@@ -27,7 +28,9 @@ ALGORITHMS = ("naive", "grid_stride", "strided", "vectorized")
 MAX_INPUTS = 3
 
 _RESIDENT_THREADS = 2048
-_WARP_THREADS, _TURNED_PACKS = 32, 4
+_WARP_THREADS = 32
+# What a thread can hold. Turning a tile takes them all.
+_MOST_PACKS = 4
 
 
 class MapPlan(HostStruct):
@@ -83,35 +86,30 @@ def turning_plans(card: Card, order: Sequence[int], tensors: Sequence[Placement]
     crossing = [each.index(1) for each in strides if each[0] > 1 and 1 in each]
     if not crossing:
         return
-    across, area = crossing[0], _WARP_THREADS * _TURNED_PACKS * pack_size
+    across, area = crossing[0], _WARP_THREADS * _MOST_PACKS * pack_size
     reason = "an input runs across the output, so each warp turns a tile of it"
-    for lines in (32, 16, 64, 8, 128):
-        if sizes[0] % (area // lines) or sizes[across] % lines or area // lines < pack_size:
+    for lines in (32, 16, 64, 8):
+        if sizes[0] % (area // lines) or sizes[across] % lines:
             continue
-        for stacked in (4, 2, 8, 1):
-            if sizes[across] % (stacked * lines):
-                continue
-            walks = [
-                _tiled_walk(list(map(Dim, sizes, steps)), across, lines, stacked, tensor, pack_size)
-                for tensor, steps in zip(tensors, strides, strict=True)
-            ]
-            if all(walks):
-                for threads in (64, 128):
-                    name = f",turned {stacked}x{lines}"
-                    yield _strided(card, threads, _TURNED_PACKS, tensors, walks, reason, name)
+        attempts = (
+            _tiled_walk(list(map(Dim, sizes, steps)), across, lines, tensor, pack_size)
+            for tensor, steps in zip(tensors, strides, strict=True)
+        )
+        walks = [each for each in attempts if each is not None]
+        if len(walks) == len(tensors):
+            yield _strided(card, 64, _MOST_PACKS, tensors, walks, reason, f",turning {lines}")
 
 
 def _tiled_walk(
-    dims: list[Dim], across: int, lines: int, stacked: int, tensor: Placement, pack_size: int
-) -> Any:
-    """Visits a tile, then the `stacked` ones along `across`, then the rest. None if it cannot."""
-    width = _WARP_THREADS * _TURNED_PACKS * pack_size // lines
+    dims: list[Dim], across: int, lines: int, tensor: Placement, pack_size: int
+) -> Walk | None:
+    """Visits the tensor in tiles that have `lines` along the dimension `across`, if it can."""
+    width = _WARP_THREADS * _MOST_PACKS * pack_size // lines
     (columns, along), (rows, down) = dims[0], dims[across]
     is_turned = along > 1 and down == 1
     tile = [Dim(width, along), Dim(lines, down)][:: -1 if is_turned else 1]
-    dims[0] = Dim(columns // width, width * along)
-    dims[across] = Dim(rows // (stacked * lines), stacked * lines * down)
-    dims = merged([*tile, Dim(stacked, lines * down), *dims])
+    dims[0], dims[across] = Dim(columns // width, width * along), Dim(rows // lines, lines * down)
+    dims = merged([*tile, *dims])
     if len(dims) > MAX_DIMS:
         return None
     result = _walk_over(dims, tensor, pack_size)
@@ -140,7 +138,10 @@ def _merged_together(
 
 def _walk_over(dims: Sequence[Dim], tensor: Placement, pack_size: int) -> Walk:
     _, _, dtype, aligned = tensor
-    return walk(dims, dtype.itemsize, access_to(dims, dtype.itemsize, aligned, pack_size))
+    result = walk(dims, dtype.itemsize, access_to(dims, dtype.itemsize, aligned, pack_size))
+    distance = _WARP_THREADS * pack_size
+    result.spacing = even_spacing(dims, dtype.itemsize, distance, _MOST_PACKS * distance)
+    return result
 
 
 def _strided(

@@ -16,6 +16,7 @@ ALGORITHMS = ("naive", "shared", "padded", "ragged", "swizzled")
 
 # The edge of the teaching steps' tile.
 _TILE = 64
+_LARGE_SHARE = 128 * 1024
 
 
 class Runs(Structure):
@@ -40,8 +41,7 @@ class TransposePlan(HostStruct):
         ("tile_columns", c_int),
         ("tiles_down", c_int),
         ("tiles_across", c_int),
-        ("band", c_int),
-        ("skew", c_int),
+        ("across_first", c_int),
         ("threads", c_int),
         ("source_runs", Runs),
         ("target_runs", Runs),
@@ -61,7 +61,8 @@ class TransposePlan(HostStruct):
         return area * self.item_bytes >= 1024 and min(read, written) * self.item_bytes >= 32
 
     def __str__(self) -> str:
-        return f"{self.tile_batches}x{self.tile_rows}x{self.tile_columns}".removeprefix("1x")
+        tile = f"{self.tile_batches}x{self.tile_rows}x{self.tile_columns}".removeprefix("1x")
+        return tile + (",across" if self.across_first else "")
 
 
 class Axis(NamedTuple):
@@ -101,26 +102,30 @@ def tile_plans(card: Card, matrices: Matrices, itemsize: int, aligned: bool) -> 
     if len(batches) > MAX_DIMS:
         return
     total_bytes = math.prod(axis.size for axis in (rows, columns, *batches)) * itemsize
-    is_large = total_bytes >= card.multiprocessors << 17
-    ragged: dict[str, Plan] = {}
-    if matrices.is_crosswise and columns.source_stride == 1:
-        for tile_bytes in (32768, 16384, 8192) if is_large else (4096, 8192, 16384):
-            plan = _ragged(matrices, itemsize, aligned, tile_bytes // itemsize)
-            ragged[plan.name] = plan
-    swizzled = []
-    pack_size = PACK_BYTES // itemsize
+    # Large tiles make long runs in memory; small ones give every multiprocessor a share.
+    share = total_bytes // card.multiprocessors
+    pack_size, passed_over = PACK_BYTES // itemsize, []
     lengths = rows.size, columns.size, *(axis.source_stride for axis in (rows, *batches))
     if aligned and columns.source_stride == 1 and not any(n % pack_size for n in lengths):
-        for edge in (16 * pack_size, 8 * pack_size)[:: 1 if is_large else -1]:
-            launch = _tiled(matrices, "swizzled", itemsize, 1, edge, edge)
-            launch.threads = (edge // pack_size) ** 2
-            plan = Plan("swizzled", "the rows are whole packs", launch, 0, edge**2 * itemsize)
+        for squares in (16, 8) if share >= _LARGE_SHARE else (8, 16):
+            edge = squares * pack_size
             covered = round_up(rows.size, edge) * round_up(columns.size, edge)
-            if 4 * rows.size * columns.size >= 3 * covered:
-                yield plan
-            else:
-                swizzled.append(plan)
-    yield from (*ragged.values(), *swizzled)
+            for across_first in (False, True):
+                launch = _tiled(matrices, "swizzled", itemsize, 1, edge, edge)
+                launch.threads, launch.across_first = squares**2, across_first
+                plan = Plan("swizzled", "the rows are whole packs", launch, 0, edge**2 * itemsize)
+                if 4 * rows.size * columns.size >= 3 * covered:
+                    yield plan
+                else:
+                    passed_over.append(plan)
+    if matrices.is_crosswise and columns.source_stride == 1:
+        best = 16384 if min(rows.size, columns.size) < _TILE else 32768
+        if share < _LARGE_SHARE:
+            best = 8192 if share >= 16384 else 4096
+        sizes = (best, 32768, 16384, 8192)
+        ragged = (_ragged(matrices, itemsize, aligned, size // itemsize) for size in sizes)
+        yield from {plan.name: plan for plan in ragged}.values()
+    yield from passed_over
     for algorithm, reason, shared_bytes in (
         ("padded", "it takes any strides", _TILE * (_TILE * itemsize + 4)),
         ("shared", "it was asked for", _TILE**2 * itemsize),
@@ -130,10 +135,13 @@ def tile_plans(card: Card, matrices: Matrices, itemsize: int, aligned: bool) -> 
         yield Plan(algorithm, reason, launch, 0, shared_bytes)
 
 
-def _ragged(matrices: Matrices, itemsize: int, aligned: bool, budget: int, tall: float = 1) -> Plan:
-    """A tile of about `budget` elements: square, unless the matrices are narrower than that."""
+def _ragged(matrices: Matrices, itemsize: int, aligned: bool, budget: int) -> Plan:
+    """A tile of about `budget` elements, stretched along the matrices if they are narrow."""
     rows, columns, batches = matrices
     pack_size, edge = PACK_BYTES // itemsize, math.isqrt(budget)
+    straddles = not aligned or rows.size % pack_size != 0
+    # A tall tile has fewer rows to share with the next, and may hold whole columns.
+    stretch = 2 if straddles or rows.size < 3 * edge else 1
 
     def pitch_for(width: int) -> int:
         if width == rows.source_stride == columns.size:
@@ -151,23 +159,22 @@ def _ragged(matrices: Matrices, itemsize: int, aligned: bool, budget: int, tall:
         packs = max(2, ceil_div(length + pack_size - 1, pack_size))
         return Runs(joined, packs, _reciprocal(packs))
 
-    height = piece(rows.size, max(int(edge * tall), budget // pitch_for(columns.size)))
-    width = piece(columns.size, max(int(edge / tall), budget // height))
+    height = piece(rows.size, max(edge * stretch, budget // pitch_for(columns.size)))
+    width = piece(columns.size, max(edge // stretch, budget // height))
     pitch, count = pitch_for(width), 1
     target_joined = height == rows.size == columns.target_stride
     is_stack = [axis[1:] for axis in batches] == [(height * width,) * 2]
     if is_stack and target_joined and pitch == width:
         count = max(1, min(batches[0].size, budget // (height * width)))
     launch = _tiled(matrices, "ragged", itemsize, count, height, width)
-    launch.source_runs = runs(pitch == width, count * height, width)
+    launch.rows_above = pack_size - 1 if straddles and height < rows.size else 0
+    lines = launch.rows_above + count * height
+    launch.source_runs = runs(pitch == width, lines, width)
     launch.target_runs = runs(target_joined, count * width, height)
     launch.pitch = pitch
     # The swizzle takes the lowest bits in which neighbouring lanes differ. An odd pitch needs none.
     launch.swizzle_shift = 31 if pitch % 2 else max(3, (pitch & -pitch).bit_length() - 1)
-    if launch.tiles_down > 1 and (rows.size % pack_size or not aligned):
-        launch.rows_above = pack_size - 1
     launch.rows_reciprocal, launch.area_reciprocal = map(_reciprocal, (height, height * width))
-    lines = launch.rows_above + count * height
     launch.shared_bytes = round_up(lines * pitch * itemsize + PACK_BYTES, 128)
     return Plan("ragged", "it takes any size and alignment", launch, 0, launch.shared_bytes)
 
@@ -197,6 +204,5 @@ def _tiled(
         tile_columns=width,
         tiles_down=ceil_div(rows.size, height),
         tiles_across=ceil_div(columns.size, width),
-        band=ceil_div(rows.size, height),
         threads=256,
     )

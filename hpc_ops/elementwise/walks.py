@@ -15,6 +15,7 @@ from hpc_ops.runtime.layout import PACK_BYTES, ceil_div
 # Counted after neighbours that one stride can walk have been merged.
 MAX_DIMS = 6
 _NEAR_SIZE, _NEAR_SHIFT = 1024, 21
+_UNEVEN = -1
 
 # A tensor's shape, strides and dtype, and whether it starts on a 16-byte boundary.
 Placement = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, bool]
@@ -56,6 +57,7 @@ class Wrap(ctypes.Structure):
 class Walk(ctypes.Structure):
     _fields_ = (
         ("step", c_int64),
+        ("spacing", c_int64),
         ("access", c_int),
         ("wrap_count", c_int16),
         ("turned_shift", c_int16),
@@ -90,7 +92,7 @@ def access_to(dims: Sequence[Dim], itemsize: int, aligned: bool, pack_size: int)
 
 
 def walk(dims: Sequence[Dim], itemsize: int, access: Access = Access.SCATTERED) -> Walk:
-    result = Walk(dims[0].stride * itemsize, access, len(dims) - 1)
+    result = Walk(dims[0].stride * itemsize, _UNEVEN, access, len(dims) - 1)
     for place, (size, stride) in enumerate(dims[:-1]):
         # Rounded up, these reciprocals divide every 63-bit and every 11-bit number exactly.
         shift = (size - 1).bit_length() - 1
@@ -102,3 +104,13 @@ def walk(dims: Sequence[Dim], itemsize: int, access: Access = Access.SCATTERED) 
             ceil_div(1 << _NEAR_SHIFT, min(size, _NEAR_SIZE)),
         )
     return result
+
+
+def even_spacing(dims: Sequence[Dim], itemsize: int, distance: int, span: int) -> int:
+    """The bytes between elements `distance` apart in any aligned `span` of them, if constant."""
+    below = 1
+    for place, (size, stride) in enumerate(dims, 1):
+        if distance % below == 0 and (place == len(dims) or below * size % span == 0):
+            return distance // below * stride * itemsize
+        below *= size
+    return _UNEVEN

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hpc_ops.elementwise import copying, mapping
 from hpc_ops.elementwise.orders import dense_strides
-from hpc_ops.elementwise.walks import Dim, dims_along, walk
+from hpc_ops.elementwise.walks import Dim, dims_along, even_spacing, walk
 from tests.contract import FLOATS
 from tests.contract.planning import H100, assert_plans_fit
 from tests.elementwise.layouts import shapes, views
@@ -51,10 +51,10 @@ dense: vectorized:256 (the tensors are dense and aligned)
 fill: vectorized:512 (the tensors are dense and aligned)
 bias: strided:64x4 (it takes any strides)
 small bias: strided:128x2 (it takes any strides)
-crosswise: strided:128x4,turned (an input runs across the output, so each warp turns a tile of it)
+crosswise: strided:64x4,turning 32 (an input runs across the output, so each warp turns a tile of it)
 odd crosswise: strided:64x4 (it takes any strides, after a copy)
 square: swizzled:128x128 (the rows are whole packs)
-odd: ragged:96x96 (it takes any size and alignment)
+odd: ragged:256x64 (it takes any size and alignment)
 three channels: ragged:3x2800 (it takes any size and alignment)
 small matrices: ragged:512x4x4 (it takes any size and alignment)
 heads: strided:64x4 (there is no tile worth turning)""",
@@ -92,3 +92,13 @@ def test_reciprocals_divide_exactly():
             assert index * wrap.reciprocal >> 64 + wrap.shift == index // size
         near = torch.arange(2048)
         assert torch.equal(near * wrap.near_reciprocal >> 21, near // min(size, 1024))
+
+
+@given(sizes=st.lists(st.sampled_from([2, 3, 4, 6, 8, 16]), min_size=1, max_size=4))
+def test_spacing_is_called_even_only_where_it_is(sizes):
+    dims = [Dim(size, 100**place) for place, size in enumerate(sizes)]
+    places = itertools.product(*(range(size) for size in reversed(sizes)))
+    offsets = [sum(i * d.stride for i, d in zip(p[::-1], dims, strict=True)) for p in places]
+    gaps = {offsets[i] - offsets[i - 4] for i in range(len(offsets)) if i % 16 >= 4}
+    spacing = even_spacing(dims, 1, 4, 16)
+    assert spacing == -1 or gaps <= {spacing}

@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kTileThreads)
   for_each_pack(corner, plan.source_row_stride, plan.source_runs, above + tile.batches * tile.rows,
                 tile.columns, [&](const T* address, int row, int start, int) {
                   T* place = staged_at(row * pitch + (origin + start) * kBytes);
-__pipeline_memcpy_async(place, address, sizeof(uint4));
+                  __pipeline_memcpy_async(place, address, sizeof(uint4));
                 });
   __pipeline_commit();
   __pipeline_wait_prior(0);

@@ -23,17 +23,14 @@ struct Tile {
 
   __device__ __forceinline__ Tile(const TransposePlan& plan, void* targets, const void* sources) {
     const unsigned down = plan.tiles_down, across = plan.tiles_across;
-    const unsigned stack = blockIdx.x / (down * across), tile = blockIdx.x % (down * across);
-    // Blocks that run together cover a patch, so that reads and writes both come in long runs.
-    const unsigned band_start = tile / (across * plan.band) * plan.band;
-    const unsigned height = min(down - band_start, static_cast<unsigned>(plan.band));
-    const unsigned in_band = tile - band_start * across;
-    const unsigned tile_row = band_start + in_band % height;
-    unsigned tile_column = in_band / height;
-    if (plan.skew) tile_column = (tile_column + tile_row / plan.skew * 8) % across;
+    const unsigned inner = plan.across_first ? across : down;
+    const unsigned outer = plan.across_first ? down : across;
+    const unsigned fast = blockIdx.x % inner, slow = blockIdx.x / inner % outer;
+    const unsigned tile_row = plan.across_first ? slow : fast;
+    const unsigned tile_column = plan.across_first ? fast : slow;
     const int64_t row = int64_t{tile_row} * plan.tile_rows;
     const int64_t column = int64_t{tile_column} * plan.tile_columns;
-    const int64_t batch = int64_t{stack} * plan.tile_batches;
+    const int64_t batch = int64_t{blockIdx.x / inner / outer} * plan.tile_batches;
     source = at_offset<T>(sources, offset_of(plan.source_batches, batch)) +
              row * plan.source_row_stride + column * plan.source_column_stride;
     target = at_offset<T>(targets, offset_of(plan.target_batches, batch)) +
