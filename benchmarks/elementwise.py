@@ -172,6 +172,7 @@ UNTUNED = [
     transpose((512, 2048, 49)),
     transpose((512, 3, 50176)),
     transpose((512, 50176, 3)),
+    transpose((4096, 4096, 3), (0, 2)),
     transpose((65536, 32, 32)),
     transpose((8, 2048, 32, 128), (1, 2)),
 ]

@@ -17,8 +17,6 @@ from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.planner import Planner
 from hpc_ops.runtime.plans import Plan
 
-# Below this many elements, a second launch costs more than reading across the grain.
-_LEAST_TRANSPOSED = 1 << 20
 _NO_INPUTS = (None,) * MAX_INPUTS
 
 
@@ -61,7 +59,8 @@ def propose(card: Card, *tensors: Placement, is_random: bool = False) -> Iterato
 def _is_worth_transposing(order: Sequence[int], shape: Sequence[int], tensor: Placement) -> bool:
     matrices = as_matrices(order, shape, tensor)
     shortest = min(matrices.rows.size, matrices.rows.source_stride)
-    return matrices.is_crosswise and shortest >= 24 and math.prod(shape) >= _LEAST_TRANSPOSED
+    is_large = math.prod(shape) >= copying.LEAST_FOR_SECOND_PASS
+    return matrices.is_crosswise and shortest >= 24 and is_large
 
 
 def _with(stand_ins: dict[int, Placement], plan: Plan) -> Plan:

@@ -178,6 +178,8 @@ CASES = [
     transposing("few_rows", lambda make: Call(make(2, 3, 1000), 1, 2)),
     transposing("few_columns", lambda make: Call(make(2, 1000, 3), 1, 2)),
     transposing("few_columns_odd", lambda make: Call(make(2, 12001, 3), 1, 2)),
+    transposing("short_first", lambda make: Call(make(3, 500, 403), 0, 2), large=True),
+    transposing("short_last", lambda make: Call(make(500, 403, 3), 0, 2), large=True),
     transposing("small_matrices", lambda make: Call(make(701, 5, 7), 1, 2)),
     transposing("nothing", lambda make: Call(make(100), 0, 0)),
     Case("dropout", lambda make: Call(make(*ODD), 0.3), hpc_ops.dropout, holds=is_dropout_of),

@@ -84,7 +84,7 @@ def test_huge_stride_of_a_single_row(device):
 @pytest.mark.gpu
 def test_more_batches_than_a_grid_has_rows(device):
     x = torch.randn(65537, 8, 8, device=device, dtype=torch.bfloat16)
-    for algorithm in hpc_ops.algorithms(hpc_ops.transpose_copy):
+    for algorithm in each_plan(hpc_ops.transpose_copy, x, 1, 2):
         assert torch.equal(hpc_ops.transpose_copy(x, 1, 2, algorithm=algorithm), x.mT)
 
 

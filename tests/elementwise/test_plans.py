@@ -38,6 +38,7 @@ def test_chosen_plans():
         "odd": x[1:, 1:].T,
         "three channels": meta(64, 3, 50176).mT,
         "small matrices": meta(1 << 20, 4, 4).mT,
+        "channels last to first": meta(1024, 1024, 3).transpose(0, 2),
         "heads": meta(8, 512, 32, 128).transpose(1, 2),
     }
     plans = {name: mapping.propose(H100, *map(placed, tensors)) for name, tensors in maps.items()}
@@ -57,6 +58,7 @@ square: swizzled:128x128 (the rows are whole packs)
 odd: ragged:256x64 (it takes any size and alignment)
 three channels: ragged:3x2800 (it takes any size and alignment)
 small matrices: ragged:512x4x4 (it takes any size and alignment)
+channels last to first: two_pass:201 (a short dimension must first be moved out of the way)
 heads: strided:64x4 (there is no tile worth turning)""",
     )
 
