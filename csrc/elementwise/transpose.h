@@ -6,7 +6,7 @@
 
 namespace hpc::elementwise {
 
-// In the order of ALGORITHMS in hpc_ops/elementwise/tile_plans.py, which mirrors the plan too.
+// In the order of _KERNELS in hpc_ops/elementwise/tile_plans.py, which mirrors the plan too.
 enum class TransposeAlgorithm : int { kNaive, kShared, kPadded, kRagged, kSwizzled };
 
 // How the ragged kernel cuts one side of a tile into aligned packs.

@@ -16,7 +16,7 @@ from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.planner import Planner
 from hpc_ops.runtime.plans import Plan
 
-ALGORITHMS = ("naive", "shared", "strided", "two_pass", "padded", "ragged", "swizzled")
+ALGORITHMS = ("naive", "strided", "shared", "padded", "swizzled")
 # Below this many elements, a second launch costs more than reading across the grain.
 LEAST_FOR_SECOND_PASS = 1 << 19
 
@@ -25,7 +25,7 @@ class Halfway(NamedTuple):
     strides: tuple[int, ...]
 
     def __str__(self) -> str:
-        return "".join(map(str, memory_order(self.strides)))
+        return "via " + "".join(map(str, memory_order(self.strides)))
 
 
 def propose(card: Card, target: Placement, source: Placement) -> Iterator[Plan]:
@@ -62,7 +62,7 @@ def _two_passes(card: Card, target: Placement, source: Placement) -> Iterator[Pl
         legs = (middle, source), (target, middle)
         if all(any(is_good for _, is_good in _tiled(card, *leg)) for leg in legs):
             reason = "a short dimension must first be moved out of the way"
-            yield Plan("two_pass", reason, Halfway(middle[1]), math.prod(shape) * dtype.itemsize)
+            yield Plan("swizzled", reason, Halfway(middle[1]), math.prod(shape) * dtype.itemsize)
 
 
 planner = Planner("transpose_copy", propose)
@@ -74,7 +74,7 @@ def copy(target: Tensor, source: Tensor, algorithm: str | None = None) -> None:
     plan = planner(device, algorithm, placement(target), placement(source))
     if plan.vendor:
         target.copy_(source)
-    elif plan.algorithm == "two_pass":
+    elif isinstance(plan.config, Halfway):
         middle = target.new_empty_strided(target.shape, plan.config.strides)
         copy(middle, source)
         copy(target, middle)

@@ -11,8 +11,9 @@ from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
 from hpc_ops.runtime.plans import Plan
 
-# In the order of `TransposeAlgorithm` in csrc/elementwise/transpose.h.
-ALGORITHMS = ("naive", "shared", "padded", "ragged", "swizzled")
+# In the order of `TransposeAlgorithm` in csrc/elementwise/transpose.h. To users, the last two
+# are one algorithm, "swizzled".
+_KERNELS = ("naive", "shared", "padded", "ragged", "swizzled")
 
 # The edge of the teaching steps' tile.
 _TILE = 64
@@ -62,7 +63,8 @@ class TransposePlan(HostStruct):
 
     def __str__(self) -> str:
         tile = f"{self.tile_batches}x{self.tile_rows}x{self.tile_columns}".removeprefix("1x")
-        return tile + (",across" if self.across_first else "")
+        kind = "ragged " if _KERNELS[self.algorithm] == "ragged" else ""
+        return kind + tile + (",across" if self.across_first else "")
 
 
 class Axis(NamedTuple):
@@ -176,7 +178,7 @@ def _ragged(matrices: Matrices, itemsize: int, aligned: bool, budget: int) -> Pl
     launch.swizzle_shift = 31 if pitch % 2 else max(3, (pitch & -pitch).bit_length() - 1)
     launch.rows_reciprocal, launch.area_reciprocal = map(_reciprocal, (height, height * width))
     launch.shared_bytes = round_up(lines * pitch * itemsize + PACK_BYTES, 128)
-    return Plan("ragged", "it takes any size and alignment", launch, 0, launch.shared_bytes)
+    return Plan("swizzled", "it takes any size and alignment", launch, 0, launch.shared_bytes)
 
 
 def _reciprocal(divisor: int) -> int:
@@ -197,7 +199,7 @@ def _tiled(
         target_stride=columns.target_stride,
         source_batches=walk(merged([Dim(a.size, a.source_stride) for a in batches]), itemsize),
         target_batches=walk(merged([Dim(a.size, a.target_stride) for a in batches]), itemsize),
-        algorithm=ALGORITHMS.index(algorithm),
+        algorithm=_KERNELS.index(algorithm),
         item_bytes=itemsize,
         tile_batches=count,
         tile_rows=height,
