@@ -47,7 +47,7 @@ __device__ __forceinline__ void map_span(const Span<kSize, kPacks>& span, const 
 
 // A warp has read all of its span before it writes any, so an output may be an input too.
 template <int kPacks, class Functor, class Out, class... In>
-__global__ void __launch_bounds__(kMaxMapThreads)
+__global__ void __launch_bounds__(kMaxMapThreads, kLeastBlocks)
     map_strided(const Functor functor,
                 const __grid_constant__ MapOperands<sizeof...(In)> operands) {
   using WarpSpan = Span<kPackSize<Out>, kPacks>;

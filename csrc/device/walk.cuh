@@ -6,6 +6,13 @@
 
 namespace hpc {
 
+// For __launch_bounds__. Left to itself (0), ptxas spills on sm_80 to fit one more block.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kLeastBlocks = 2;
+#else
+constexpr int kLeastBlocks = 0;
+#endif
+
 __device__ __forceinline__ uint64_t wraps_in(uint64_t index, const Wrap& wrap) {
   return __umul64hi(index, wrap.reciprocal) >> wrap.shift;
 }

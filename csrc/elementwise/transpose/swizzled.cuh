@@ -29,7 +29,7 @@ __device__ __forceinline__ uint4 turned(const uint4 (&square)[kPackSize<T>], int
 
 // A tile is kSquares x kSquares squares. All sizes, strides and addresses are whole packs.
 template <class T, int kSquares>
-__global__ void __launch_bounds__(kSquares* kSquares)
+__global__ void __launch_bounds__(kSquares* kSquares, kLeastBlocks)
     transpose_swizzled(const __grid_constant__ TransposePlan plan, void* target,
                        const void* source) {
   constexpr int kSize = kPackSize<T>;
