@@ -5,6 +5,7 @@ import torch
 
 from hpc_ops.cli import demo, main
 from hpc_ops.cli.demo.transformer import Size, Transformer
+from hpc_ops.profiling import compare
 from tests.nn.judging import assert_like_stock, randomized
 
 TINY = ["--layers", "1", "--heads", "1", "--batch", "4", "--length", "16"]
@@ -35,6 +36,16 @@ def test_without_a_gpu_it_trains_on_the_reference_path_and_says_so(without_gpu, 
     losses = re.findall(r"loss (\S+) -> (\S+)", printed)
     assert len(losses) == 5
     assert all(float(last) < float(first) for first, last in losses)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_on_a_gpu_it_trains_on_the_kernels(device, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "compare", lambda steps, **_: compare(steps, wall=True, samples=1))
+    assert main(["demo", *TINY, "--steps", "2"]) == 0
+    printed = capsys.readouterr().out
+    assert "15 linear on wgmma" in printed
+    assert len(re.findall(r"hpc_ops .*\dx$", printed, re.MULTILINE)) == 2
 
 
 @pytest.mark.slow
