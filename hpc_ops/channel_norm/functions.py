@@ -102,7 +102,7 @@ def _check_batch_norm(
     if training and x.numel() == channels and channels != 0:
         expected = "have more than 1 value per channel when training"
         raise bad_argument(op, "input", expected, list(x.shape), ValueError)
-    if eps <= 0:
+    if eps < 0 or (eps == 0 and training):
         raise bad_argument(op, "eps", "be positive", eps, ValueError)
     for argument, vector in (("running_mean", mean), ("running_var", var)):
         if vector is None:

@@ -25,7 +25,7 @@ def test_batch_norm(device):
     x, v = ones(2, 4, 3), ones(4)
     calls = (
         lambda norm: norm(ones(1, 4), v, v, training=True),
-        lambda norm: norm(x, v, v, eps=0.0),
+        lambda norm: norm(x, v, v, training=True, eps=0.0),
         lambda norm: norm(x, None, None),
         lambda norm: norm(x, v, None, training=True),
         lambda norm: norm(x, ones(5), v, training=True),

@@ -31,4 +31,7 @@ def test_group_norm(dtype, device):
 
 
 def test_group_norm_errors(device):
-    check_errors("nn.functional.group_norm", hpc_ops.group_norm, device)
+    # Empty inputs are accepted, as torch 2.11 accepts them; torch 2.14 refuses them.
+    check_errors(
+        "nn.functional.group_norm", hpc_ops.group_norm, device, keep=lambda s: s.input.numel()
+    )
