@@ -67,13 +67,19 @@ void launch(const Context& context, const LaunchShape& shape, const Arguments&..
   check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }
 
-// Waits until earlier kernels of the stream have finished and their writes are visible, then lets
-// the next one start its own preamble.
-__device__ __forceinline__ void await_prior_kernels() {
+// Once every block has called this or exited, the next kernel may start its own preamble.
+__device__ __forceinline__ void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Waits until earlier kernels of the stream have finished and their writes are visible.
+__device__ __forceinline__ void await_prior_kernels(bool admits_next = true) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  if (admits_next) admit_next_kernel();
 }
 
 }  // namespace hpc

@@ -32,16 +32,15 @@ struct Moments {
 };
 
 // Maps an element of a row to its value at zero mean and unit variance.
-template <class T>
 struct Standardizer {
-  float pivot, excess, scale;  // The mean is pivot + excess.
+  float pivot, excess;  // The mean is their sum.
+  float spread, scale;  // The variance plus eps, and one over its root.
 
   __device__ __forceinline__ Standardizer(const Moments& row, float per_column, float eps)
       : pivot(row.pivot), excess(row.sum * per_column) {
     const float variance = row.squares * per_column - excess * excess;
-    const float spread = (variance < 0 ? 0 : variance) + eps;  // fmaxf would drop a NaN.
-    // The gradient has the cube of the scale, where fp32 would show the fast root's error.
-    scale = sizeof(T) == 4 ? __frsqrt_rn(spread) : rsqrtf(spread);
+    spread = (variance < 0 ? 0 : variance) + eps;  // fmaxf would drop a NaN.
+    scale = rsqrtf(spread);
   }
 
   __device__ __forceinline__ float operator()(float x) const {

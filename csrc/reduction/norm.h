@@ -17,6 +17,7 @@ struct RowSweep {
   int64_t teams;
   int64_t steps;
   int stages;  // Of the `RowRing`. With none, forward takes a single step.
+  bool through_l1;
 };
 
 struct NormForwardParams {
@@ -50,7 +51,7 @@ struct NormBackwardParams {
   ParameterGradient grad_weight;
   ParameterGradient grad_bias;  // Absent unless `centered`.
   void* workspace;              // For the reducer.
-  float* partials;              // [teams, width] for each parameter gradient.
+  float* partials;              // [1 + centered, teams, width], unless both gradients are absent.
   DType dtype;
   bool fp32_parameters;
   bool centered;

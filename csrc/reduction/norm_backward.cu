@@ -39,10 +39,9 @@ class Weights {
   __device__ __forceinline__ explicit Weights(void* memory)
       : own_(static_cast<Pack<float>*>(memory) + threadIdx.x) {}
 
-  template <class Source>
-  __device__ __forceinline__ void set(int slot, const Source& source) {
+  __device__ __forceinline__ void set(int slot, const Values& source) {
     if constexpr (kInRegisters) {
-      held_[slot] = Values::from([&](int i) { return source[i]; });
+      held_[slot] = source;
     } else {
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
@@ -70,57 +69,55 @@ class Weights {
   Values held_[kPacks];
 };
 
-// Adds up the sums of the block's rows in `scratch`, and writes them to its team's row.
-template <class T, int kPacks, bool kRagged>
+// Adds up the sums of the block's rows in `scratch`, and writes them to its team's row of partials.
+// There, a second parameter's sums follow the first's.
+template <class T, int kPacks, bool kRagged, int kSums>
 __device__ __forceinline__ void write_partials(const RowShare<T, kPacks, kRagged>& share,
-                                               const RowTiling& tiling,
-                                               const Pack<float, kPackSize<T>> (&sums)[kPacks],
-                                               float* scratch, float* partials) {
-  constexpr int kSize = kPackSize<T>, kRun = kRagged ? 1 : 4, kBatch = 8;
+                                               const NormBackwardParams& params,
+                                               const Pack<float, kPackSize<T>> (&sums)[kSums][kPacks],
+                                               float* scratch) {
+  constexpr int kSize = kPackSize<T>, kRun = kRagged ? 1 : 4, kBatch = 4;
   using Run = Pack<float, kRun>;
+  const RowTiling& tiling = params.sweep.tiling;
   const unsigned threads = tiling.threads, groups = thread_quotient(blockDim.x, threads);
-  const unsigned team = tiling.parts == 1 ? blockIdx.x : blockIdx.x / tiling.parts,
-                 pitch = threads * kPacks * kSize;
+  const unsigned team = tiling.parts == 1 ? blockIdx.x : blockIdx.x / tiling.parts;
+  const int pitch = threads * kPacks * kSize;
   // Each row of `scratch` starts at the pack that holds the part's first column.
   const auto origin = [&](unsigned group) {
     const unsigned elements_before = (team * groups + group) * static_cast<unsigned>(tiling.width);
-    return scratch + group * pitch + (kRagged ? elements_before % kSize : 0);
+    return scratch + group * kSums * pitch + (kRagged ? elements_before % kSize : 0);
   };
-  partials += team * tiling.width + share.start;
-  if (!kRagged && groups == 1) {
-#pragma unroll
-    for (int slot = 0; slot < kPacks; ++slot) {
-      if (share.covers(slot)) sums[slot].store(partials + share.offset(slot));
-    }
-    return;
-  }
-  __syncthreads();
   float* own = origin(thread_quotient(threadIdx.x, threads));
+  __syncthreads();
 #pragma unroll
   for (int slot = 0; slot < kPacks; ++slot) {
-    if (share.covers(slot)) sums[slot].store(own + share.offset(slot));
+#pragma unroll
+    for (int sum = 0; sum < kSums; ++sum) {
+      if (share.covers(slot)) sums[sum][slot].store(own + sum * pitch + share.offset(slot));
+    }
   }
   __syncthreads();
+
+  float* partials = params.partials + team * tiling.width + share.start;
+  const int64_t second = params.sweep.teams * tiling.width;
 #pragma unroll 1
   for (int offset = threadIdx.x * kRun; offset < share.count; offset += blockDim.x * kRun) {
-    Run total{};
+    Run totals[kSums] = {};
 #pragma unroll 1
     for (unsigned first = 0; first < groups; first += kBatch) {
-      Run batch{};
 #pragma unroll
-      for (unsigned group = first; group < first + kBatch; ++group) {
-        if (group < groups) batch = batch + Run::load(origin(group) + offset);
+      for (int sum = 0; sum < kSums; ++sum) {
+        Run runs[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          runs[i] = first + i < groups ? Run::load(origin(first + i) + sum * pitch + offset) : Run{};
+        }
+        totals[sum] = totals[sum] + ((runs[0] + runs[1]) + (runs[2] + runs[3]));
       }
-      total = total + batch;
     }
-    total.store(partials + offset);
+#pragma unroll
+    for (int sum = 0; sum < kSums; ++sum) totals[sum].store(partials + sum * second + offset);
   }
-}
-
-// Where the bias's partial sums start.
-__host__ __device__ float* bias_partials(const NormBackwardParams& params) {
-  const int64_t each = params.sweep.teams * params.sweep.tiling.width;
-  return params.partials + (params.grad_weight.data ? each : 0);
 }
 
 template <class T, int kPacks, bool kRagged, bool kCentered>
@@ -133,7 +130,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const RowTiling& tiling = params.sweep.tiling;
   RowShare<T, kPacks, kRagged> share(tiling);
   RowReducer reducer(tiling, meeting);
-  RowRing<T, kPacks> ring(shared_memory, params.sweep.stages, params.grad_total.data ? 3 : 2);
+  RowRing<T, kPacks> ring(shared_memory, params.sweep, params.grad_total.data ? 3 : 2);
   Weights<kPacks, kSize, kInRegisters> weights(ring.end());
   const float per_column = params.per_column;
 
@@ -150,26 +147,31 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     }
     ring.advance();
   };
-  await_prior_kernels();
+  // Admitted early, the column sum would crowd onto the first multiprocessors to finish.
+  await_prior_kernels(/*admits_next=*/false);
 
-#pragma unroll 1
-  for (int stage = 0; stage < params.sweep.stages; ++stage) refill(share.row - stage * stride);
-  const auto load_weights = [&]<class W>() {
-    Pack<W, kSize> loaded[kPacks];
+  // The weights are asked for ahead of the rows, and looked at only after those have been.
+  Pack<T> loaded[kPacks][4 / sizeof(T)];
+  using Wide = Pack<float, kSize>;
+  if (sizeof(T) == 4 || params.fp32_parameters) {
 #pragma unroll
     for (int slot = 0; slot < kPacks; ++slot) {
-      loaded[slot] = load_parameter<W>(params.weight, 1.0f, share, slot);
+      const Wide wide = load_parameter<float>(params.weight, 1.0f, share, slot);
+      memcpy(loaded[slot], &wide, sizeof(wide));
     }
-#pragma unroll
-    for (int slot = 0; slot < kPacks; ++slot) weights.set(slot, loaded[slot]);
-  };
-  if (params.fp32_parameters) {
-    load_weights.template operator()<float>();
   } else {
-    load_weights.template operator()<T>();
+#pragma unroll
+    for (int slot = 0; slot < kPacks; ++slot) loaded[slot][0] = load_parameter<T>(params.weight, 1.0f, share, slot);
+  }
+#pragma unroll 1
+  for (int stage = 0; stage < params.sweep.stages; ++stage) refill(share.row - stage * stride);
+#pragma unroll
+  for (int slot = 0; slot < kPacks; ++slot) {
+    const Wide widened = Wide::from([&](int i) { return loaded[slot][0][i]; });
+    weights.set(slot, params.fp32_parameters ? bits_as<Wide>(loaded[slot]) : widened);
   }
 
-  Pack<float, kSize> weight_sums[kPacks] = {}, bias_sums[kPacks] = {};
+  Pack<float, kSize> sums[1 + kCentered][kPacks] = {};  // For the weight and the bias.
   for (int steps = static_cast<int>(params.sweep.steps); steps > 0; --steps) {
     ring.await();
     Pack<T> held[2][kPacks] = {};
@@ -210,9 +212,13 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     });
 
     if (!reducer.only_measures()) {
-      const Standardizer<T> standardize(row.x, per_column, params.eps);
-      const float scale = standardize.scale, mean_product = row.weighted * per_column;
-      const float slope = (row.cross - standardize.excess * row.weighted) * per_column * scale;
+      const Standardizer standardize(row.x, per_column, params.eps);
+      const float scale = standardize.scale;
+      // The straight line through weight * grad, as a function of x - pivot, that the norm hides.
+      // In fp32, a product of rounded scales would show.
+      const float covariance = (row.cross - standardize.excess * row.weighted) * per_column;
+      const float slope = sizeof(T) == 4 ? covariance / standardize.spread : covariance * scale * scale;
+      const float intercept = row.weighted * per_column - standardize.excess * slope;
       T* grad_x = share.part_of(params.grad_x, tiling);
       share.for_each_pack([&](int slot) {
         const Pack<T> x = read(kX, slot), grad = read(kGrad, slot);
@@ -222,9 +228,13 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         for (int i = 0; i < kSize; ++i) {
           const float standard = kCentered ? standardize(x[i]) : x[i] * scale;
           const float product = __fmul_rn(weight[i], grad[i]);
-          weight_sums[slot].words[i] += grad[i] * standard;
-          bias_sums[slot].words[i] += grad[i];
-          result[i] = ((kCentered ? product - mean_product : product) - standard * slope) * scale;
+          sums[0][slot].words[i] += grad[i] * standard;
+          if constexpr (kCentered) {
+            sums[1][slot].words[i] += grad[i];
+            result[i] = (product - intercept - (x[i] - standardize.pivot) * slope) * scale;
+          } else {
+            result[i] = (product - x[i] * slope) * scale;
+          }
         }
         if (params.grad_total.data) {
           const Pack<T> grad_total = ring.at(kGradTotal, slot);
@@ -238,19 +248,17 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     share.move_to(share.row - stride, tiling);
   }
 
-  if (reducer.only_measures()) return;
-  float* scratch = reinterpret_cast<float*>(shared_memory);
-  if (params.grad_weight.data) write_partials(share, tiling, weight_sums, scratch, params.partials);
-  if (kCentered && params.grad_bias.data) {
-    write_partials(share, tiling, bias_sums, scratch, bias_partials(params));
+  admit_next_kernel();
+  if (params.partials && !reducer.only_measures()) {
+    write_partials(share, params, sums, reinterpret_cast<float*>(shared_memory));
   }
 }
 
 }  // namespace
 
 void norm_backward(const Context& context, const NormBackwardParams& params) {
-  const auto& [tiling, teams, steps, stages] = params.sweep;
-  require(stages >= 1 && stages <= kMaxStages, "a ring of 1 to 3 stages");
+  const auto& [tiling, teams, steps, stages, through_l1] = params.sweep;
+  require(stages >= 2 && stages <= kMaxStages, "a ring that can hold the partial sums");
   dispatch_float(params.dtype, [&]<class T>() {
     dispatch_value<2, 4>(tiling.packs, [&]<int kPacks>() {
       dispatch_value<false, true>(tiling.ragged, [&]<bool kRagged>() {
@@ -261,11 +269,12 @@ void norm_backward(const Context& context, const NormBackwardParams& params) {
       });
     });
   });
+  if (!params.partials) return;
   const auto sum_of = [&](const float* partials, const ParameterGradient& gradient) {
     return ColumnSum{partials, teams, tiling.width, gradient.data, gradient.dtype};
   };
   column_sums(context, sum_of(params.partials, params.grad_weight),
-              sum_of(bias_partials(params), params.grad_bias));
+              sum_of(params.partials + teams * tiling.width, params.grad_bias));
 }
 
 }  // namespace hpc

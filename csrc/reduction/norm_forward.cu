@@ -41,7 +41,7 @@ class RowNormalizer {
   __device__ __forceinline__ void normalize() {
     const Moments moments = reducer_.whole_row(share, [&] { return measure_part(); });
     if (reducer_.only_measures()) return;
-    const Standardizer<T> standardize(moments, params_.per_column, params_.eps);
+    const Standardizer standardize(moments, params_.per_column, params_.eps);
     T* out = share.part_of(params_.out, params_.sweep.tiling);
 #pragma unroll
     for (int slot = 0; slot < kPacks; ++slot) {
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kMaxSweepingThreads, 1)
   extern __shared__ float4 shared_memory[];
   const RowSweep& sweep = params.sweep;
   RowNormalizer<T, W, kPacks, kRagged> row(params, meeting);
-  RowRing<T, kPacks> ring(shared_memory, sweep.stages, params.residual.data ? 2 : 1);
+  RowRing<T, kPacks> ring(shared_memory, sweep, params.residual.data ? 2 : 1);
   const int64_t stride = sweep.teams * thread_quotient(blockDim.x, sweep.tiling.threads);
   const auto refill = [&](int64_t next) {
     if (next < sweep.tiling.rows) {
@@ -162,14 +162,14 @@ __global__ void __launch_bounds__(kMaxSweepingThreads, 1)
 
 template <class T, class W, bool kRagged>
 void launch_forward(const Context& context, const NormForwardParams& params) {
-  const auto& [tiling, teams, steps, stages] = params.sweep;
+  const auto& [tiling, teams, steps, stages, through_l1] = params.sweep;
   const auto start = [&]<auto kKernel>() {
     launch_rows<kKernel, Moments>(context, tiling, teams, params.workspace, params,
                                   params.shared_bytes);
   };
   constexpr int kMostPacks = sizeof(W) == sizeof(T) ? 8 : 4;
   if (stages == 0) {
-    dispatch_value<2, 4, kMostPacks>(tiling.packs, [&]<int kPacks>() {
+    dispatch_value<2, 4, kRagged ? 4 : kMostPacks>(tiling.packs, [&]<int kPacks>() {
       start.template operator()<norm_forward_kernel<T, W, kPacks, kRagged>>();
     });
   } else {

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   };
   Moments moments = measure_about(0);
   recenter(moments, [&](float pivot) { moments = measure_about(pivot); });
-  const Standardizer<T> standardize(moments, params.per_column, params.eps);
+  const Standardizer standardize(moments, params.per_column, params.eps);
   walk(row, columns, [&]<int kCount>(int column, const float (&values)[kCount]) {
     const auto pairs = Pack<float, 2 * kCount>::load(&affine[column].x);
 #pragma unroll

@@ -11,9 +11,9 @@ namespace hpc {
 template <class T, int kPacks>
 class RowRing {
  public:
-  __device__ __forceinline__ RowRing(void* memory, int stages, int operands)
+  __device__ __forceinline__ RowRing(void* memory, const RowSweep& sweep, int operands)
       : own_(static_cast<Pack<T>*>(memory) + threadIdx.x),
-        stages_(stages),
+        sweep_(sweep),
         stage_packs_(operands * kPacks * blockDim.x) {}
 
   // Starts to copy the share's columns of a row into the current stage.
@@ -23,7 +23,7 @@ class RowRing {
     const T* source = share.part_of(tensor, row);
 #pragma unroll
     for (int slot = 0; slot < kPacks; ++slot) {
-      if (share.covers(slot)) copy_async(&at(operand, slot), source + share.offset(slot));
+      if (share.covers(slot)) copy_async(&at(operand, slot), source + share.offset(slot), sweep_.through_l1);
     }
   }
 
@@ -31,13 +31,13 @@ class RowRing {
   __device__ __forceinline__ void advance() {
     asm volatile("cp.async.commit_group;" ::: "memory");
     stage_ += stage_packs_;
-    if (stage_ == stages_ * stage_packs_) stage_ = 0;
+    if (stage_ == sweep_.stages * stage_packs_) stage_ = 0;
   }
 
   // Once every stage has been filled, waits for the current one.
   __device__ __forceinline__ void await() const {
-    if (stages_ == 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
-    if (stages_ == 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+    if (sweep_.stages == 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+    if (sweep_.stages == 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
     asm volatile("cp.async.wait_group %0;" ::"n"(kMaxStages - 1) : "memory");
   }
 
@@ -47,12 +47,13 @@ class RowRing {
 
   // The shared memory after the ring.
   __device__ __forceinline__ void* end() const {
-    return own_ - threadIdx.x + stages_ * stage_packs_;
+    return own_ - threadIdx.x + sweep_.stages * stage_packs_;
   }
 
  private:
   Pack<T>* own_;
-  int stages_, stage_packs_;
+  const RowSweep& sweep_;
+  int stage_packs_;
   int stage_ = 0;
 };
 

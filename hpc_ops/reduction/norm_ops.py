@@ -143,7 +143,7 @@ def _launch_backward(
     width = x.shape[-1] if dims == 1 else prod(x.shape[-dims:])
     device, dtype = x.get_device(), x.dtype
     operands = 2 if grad_total is None else 3
-    sums = (grad_weight is not None) + (grad_bias is not None)
+    sums = 0 if grad_weight is None and grad_bias is None else 1 + centered
     plan = _plan_backward(device, algorithm, count // width, width, dtype.itemsize, operands, sums)
     partials = sums * plan.config.teams * width
     exchange_bytes = plan.config.tiling.exchange_bytes

@@ -33,9 +33,11 @@ class Sweep(NamedTuple):
     teams: int  # Sets of `tiling.parts` blocks.
     steps: int = 1
     stages: int = 0  # Rows that a thread has in shared memory or on their way there.
+    through_l1: bool = False
 
     def __str__(self) -> str:
-        return f"{self.tiling},{self.teams}t{self.stages}s" if self.stages else str(self.tiling)
+        ring = f",{self.teams}t{self.stages}s{'+l1' * self.through_l1}" if self.stages else ""
+        return f"{self.tiling}{ring}"
 
 
 def propose_forward(
@@ -49,13 +51,14 @@ def propose_forward(
         if tiling.packs <= 4 or not fp32_parameters
     )
     plans = [
-        plan_of(tiling, Sweep(tiling, ceil_div(rows, tiling.block_rows))) for tiling in tilings
+        plan_of(tiling, Sweep(tiling, ceil_div(rows, tiling.block_rows))) for tiling in tilings if tiling.packs <= 4 or not tiling.ragged
     ]
-    for tiling, stages in product(tilings, (1, 2, 3)):
+    for tiling, stages in product(tilings, (1, 2)):
         if tiling.packs >= 4 and tiling.exchange != Exchange.WORKSPACE:
             shared_bytes = stages * operands * tiling.block_threads * tiling.packs * PACK_BYTES
             if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes):
                 plans.append(plan_of(tiling, sweep, 0, shared_bytes))
+                plans.append(plan_of(tiling, sweep._replace(through_l1=False), 0, shared_bytes))
     plans.sort(key=lambda plan: _forward_rank(card, plan.config, itemsize))
     staged = list(_staged_plans(card, rows, width, itemsize, operands))
     return staged + plans if rows >= 256 * card.multiprocessors else plans + staged
@@ -66,7 +69,7 @@ def _staged_plans(
 ) -> Iterator[Plan]:
     """A thread for each short, ragged row, which it holds in shared memory and in no packs."""
     row_bytes = width * itemsize
-    for threads in (64, 128) if row_bytes % PACK_BYTES and row_bytes < 768 else ():
+    for threads in (128, 64) if row_bytes % PACK_BYTES and row_bytes < 512 else ():
         shared_bytes = operands * threads * row_bytes + 2 * width * _FLOAT_BYTES
         if shared_bytes <= card.shared_bytes:
             tiling = Tiling(rows, width, 1, width, 1, threads, 0, True, Exchange.NONE)
@@ -90,7 +93,8 @@ def propose_backward(
         if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes):
             partials = sums * sweep.teams * width * _FLOAT_BYTES
             plans.append(plan_of(tiling, sweep, partials, shared_bytes))
-    return sorted(plans, key=lambda plan: _backward_rank(plan.config, itemsize))
+            plans.append(plan_of(tiling, sweep._replace(through_l1=False), partials, shared_bytes))
+    return sorted(plans, key=lambda plan: _backward_rank(card, plan.config, itemsize))
 
 
 def _shared_bytes(tiling: Tiling, itemsize: int, operands: int, stages: int) -> int:
@@ -117,7 +121,7 @@ def _sweep(
     period = PACK_BYTES // gcd(PACK_BYTES, tiling.block_rows * tiling.width * itemsize)
     needed = ceil_div(tiling.rows, tiling.block_rows)
     teams = min(max(teams // period, 1) * period, needed)
-    return Sweep(tiling, teams, ceil_div(needed, teams), stages)
+    return Sweep(tiling, teams, ceil_div(needed, teams), stages, True)
 
 
 def _forward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
@@ -125,12 +129,15 @@ def _forward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     row_packs = ceil_div(tiling.width * itemsize, PACK_BYTES)
     # Until the card is full, the time is one thread's latency.
     small = tiling.rows * row_packs <= card.multiprocessors * 2048
-    packs = 2 if small or row_packs <= 8 else 4 if row_packs <= 1024 else 8
+    if small or row_packs <= 8:
+        packs = 2
+    else:
+        packs = 4 if row_packs <= (64 if tiling.ragged else 1024) else 8
     threads = 256 if tiling.parts > 1 and not small else 512
     return (
         tiling.exchange == Exchange.WORKSPACE,
         tiling.threads > 512,
-        bool(sweep.stages) != (tiling.ragged and row_packs > 2048 and not small),
+        bool(sweep.stages) != (tiling.ragged and not small),
         abs(tiling.packs - packs),
         tiling.threads > threads,
         tiling.parts,
@@ -138,11 +145,13 @@ def _forward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     )
 
 
-def _backward_rank(sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
+def _backward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     tiling = sweep.tiling
     packs = 2 if tiling.width * itemsize <= 512 * PACK_BYTES else 4
+    threads = sweep.teams * tiling.parts * tiling.block_threads
     return (
-        tiling.exchange,
+        tiling.exchange == Exchange.WORKSPACE,
+        sweep.steps > 1 and threads < 0.7 * _RESIDENT_THREADS * card.multiprocessors,
         tiling.parts,
         abs(tiling.packs - packs),
         abs(tiling.block_threads - 256),
