@@ -167,7 +167,8 @@ void launch_forward(const Context& context, const NormForwardParams& params) {
     launch_rows<kKernel, Moments>(context, tiling, teams, params.workspace, params,
                                   params.shared_bytes);
   };
-  constexpr int kMostPacks = sizeof(W) == sizeof(T) ? 8 : 4;
+  // What the registers hold; norm_plans.py has the same limits.
+  constexpr int kMostPacks = sizeof(W) > sizeof(T) ? 4 : kRagged ? 7 : 8;
   if (stages == 0) {
     dispatch_value<2, 4, kRagged ? 4 : kMostPacks>(tiling.packs, [&]<int kPacks>() {
       start.template operator()<norm_forward_kernel<T, W, kPacks, kRagged>>();

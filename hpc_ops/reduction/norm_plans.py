@@ -11,7 +11,6 @@ from hpc_ops.reduction.tiling import (
     Tiling,
     on_chip_tilings,
     plan_of,
-    register_tilings,
     split_tiling,
 )
 from hpc_ops.runtime.cards import Card
@@ -44,14 +43,21 @@ def propose_forward(
     card: Card, rows: int, width: int, itemsize: int, operands: int, fp32_parameters: bool
 ) -> list[Plan]:
     """`operands` counts the tensors of the input's size to read."""
+    ragged = width * itemsize % PACK_BYTES != 0
+    most_packs = 4 if fp32_parameters else 7 if ragged else 8  # What the registers hold.
     tilings = dict.fromkeys(
         # Rows that take a barrier cannot share a block: one of them may need a second pass.
         tiling._replace(block_threads=tiling.threads) if tiling.threads > WARP else tiling
-        for tiling in register_tilings(card, rows, width, itemsize)
-        if tiling.packs <= 4 or not fp32_parameters
+        for packs, block in product((2, 4, most_packs), (128, 256))
+        for tiling in (
+            *on_chip_tilings(card, rows, width, itemsize, packs, block, 1024),
+            split_tiling(rows, width, itemsize, packs, 256),
+        )
     )
     plans = [
-        plan_of(tiling, Sweep(tiling, ceil_div(rows, tiling.block_rows))) for tiling in tilings if tiling.packs <= 4 or not tiling.ragged
+        plan_of(tiling, Sweep(tiling, ceil_div(rows, tiling.block_rows)))
+        for tiling in tilings
+        if tiling.packs <= 4 or not ragged
     ]
     for tiling, stages in product(tilings, (1, 2)):
         if tiling.packs >= 4 and tiling.exchange != Exchange.WORKSPACE:
