@@ -105,27 +105,3 @@ def plan_of(tiling: Tiling, config: Any = None, scratch: int = 0, shared_bytes: 
 def inherited(algorithm: str | None) -> str | None:
     """The algorithm for backward, whose rows may not fit on chip where forward's did."""
     return "split" if algorithm is not None and algorithm.startswith("split") else None
-
-
-def register_tilings(card: Card, rows: int, width: int, itemsize: int) -> list[Tiling]:
-    """For kernels whose blocks each hold one set of rows in registers, best first."""
-    tilings = [
-        tiling
-        for packs in (2, 4, 8)
-        for block in (128, 256)
-        for tiling in on_chip_tilings(card, rows, width, itemsize, packs, block, 1024)
-    ]
-    tilings += [split_tiling(rows, width, itemsize, packs, 256) for packs in (2, 4, 8)]
-    return sorted(dict.fromkeys(tilings), key=lambda tiling: _rank(card, tiling, itemsize))
-
-
-def _rank(card: Card, tiling: Tiling, itemsize: int) -> tuple[Any, ...]:
-    row_packs = tiling.width * itemsize // PACK_BYTES
-    few = tiling.rows * row_packs <= card.multiprocessors * 2048
-    packs = 2 if few or row_packs <= 16 else 4 if row_packs <= 2048 else 8
-    return (
-        tiling.exchange == Exchange.WORKSPACE,
-        tiling.threads > 512,
-        abs(tiling.packs - packs),
-        tiling.parts,
-    )
