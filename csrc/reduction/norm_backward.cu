@@ -72,10 +72,9 @@ class Weights {
 // Adds up the sums of the block's rows in `scratch`, and writes them to its team's row of partials.
 // There, a second parameter's sums follow the first's.
 template <class T, int kPacks, bool kRagged, int kSums>
-__device__ __forceinline__ void write_partials(const RowShare<T, kPacks, kRagged>& share,
-                                               const NormBackwardParams& params,
-                                               const Pack<float, kPackSize<T>> (&sums)[kSums][kPacks],
-                                               float* scratch) {
+__device__ __forceinline__ void write_partials(
+    const RowShare<T, kPacks, kRagged>& share, const NormBackwardParams& params,
+    const Pack<float, kPackSize<T>> (&sums)[kSums][kPacks], float* scratch) {
   constexpr int kSize = kPackSize<T>, kRun = kRagged ? 1 : 4, kBatch = 4;
   using Run = Pack<float, kRun>;
   const RowTiling& tiling = params.sweep.tiling;
@@ -110,7 +109,8 @@ __device__ __forceinline__ void write_partials(const RowShare<T, kPacks, kRagged
         Run runs[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          runs[i] = first + i < groups ? Run::load(origin(first + i) + sum * pitch + offset) : Run{};
+          runs[i] =
+              first + i < groups ? Run::load(origin(first + i) + sum * pitch + offset) : Run{};
         }
         totals[sum] = totals[sum] + ((runs[0] + runs[1]) + (runs[2] + runs[3]));
       }
@@ -161,7 +161,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     }
   } else {
 #pragma unroll
-    for (int slot = 0; slot < kPacks; ++slot) loaded[slot][0] = load_parameter<T>(params.weight, 1.0f, share, slot);
+    for (int slot = 0; slot < kPacks; ++slot)
+      loaded[slot][0] = load_parameter<T>(params.weight, 1.0f, share, slot);
   }
 #pragma unroll 1
   for (int stage = 0; stage < params.sweep.stages; ++stage) refill(share.row - stage * stride);
@@ -214,10 +215,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     if (!reducer.only_measures()) {
       const Standardizer standardize(row.x, per_column, params.eps);
       const float scale = standardize.scale;
-      // The straight line through weight * grad, as a function of x - pivot, that the norm hides.
-      // In fp32, a product of rounded scales would show.
+      // The norm ignores a row's shift and scale, so the gradient is what remains of weight * grad
+      // after its straight-line fit to x. In fp32, the rounding in `scale` squared would show.
       const float covariance = (row.cross - standardize.excess * row.weighted) * per_column;
-      const float slope = sizeof(T) == 4 ? covariance / standardize.spread : covariance * scale * scale;
+      const float slope =
+          sizeof(T) == 4 ? covariance / standardize.spread : covariance * scale * scale;
       const float intercept = row.weighted * per_column - standardize.excess * slope;
       T* grad_x = share.part_of(params.grad_x, tiling);
       share.for_each_pack([&](int slot) {

@@ -17,7 +17,7 @@ from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div
 from hpc_ops.runtime.plans import Plan
 
-# At 128 registers each, the backward kernel's threads on one multiprocessor.
+# At 128 registers each, a persistent kernel's threads on one multiprocessor.
 _RESIDENT_THREADS = 512
 # For each block: the reducer's own shared memory, and what the driver keeps beyond the limit.
 _RESERVED_SHARED_BYTES = 3 * 1024
@@ -85,7 +85,7 @@ def _staged_plans(
 def propose_backward(
     card: Card, rows: int, width: int, itemsize: int, operands: int, sums: int
 ) -> list[Plan]:
-    """`operands` counts the tensors of the input's size to read, `sums` the parameter gradients."""
+    """`operands` counts the tensors of the input's size to read, `sums` the partial sums to keep."""
     tilings = [
         tiling
         for packs in (2, 4)

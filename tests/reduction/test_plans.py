@@ -35,13 +35,24 @@ def test_plans_cover_every_element():
 
 
 def test_chosen_plans():
-    shapes = [(64, 4096), (524288, 128), (500000, 65), (16384, 4096), (4096, 16384), (1024, 50257), (1024, 65536), (4, 1 << 22)]
+    shapes = [
+        (64, 4096),
+        (524288, 128),
+        (500000, 65),
+        (16384, 4096),
+        (4096, 16384),
+        (1024, 50257),
+        (1024, 65536),
+        (4, 1 << 22),
+    ]
     lines = [
         f"{rows}x{width}: {propose_forward(H100, rows, width, 2, 1, False)[0].name} "
         f"{propose_backward(H100, rows, width, 2, 2, 2)[0].name}"
         for rows, width in shapes
     ]
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 64x4096: on_chip:1x256x2/256 on_chip:1x256x2/256,64t2s+l1
 524288x128: on_chip:1x4x4/128 on_chip:1x8x2/256,264t2s+l1
 500000x65: on_chip:1x1x0/128 on_chip:1x8x2/256,264t2s+l1
@@ -49,4 +60,5 @@ def test_chosen_plans():
 4096x16384: on_chip:1x256x8/256 on_chip:1x512x4/512,132t2s+l1
 1024x50257: on_chip:4x256x7/256,64t1s+l1 on_chip:4x416x4/416,32t2s+l1
 1024x65536: on_chip:4x256x8/256 on_chip:4x512x4/512,32t2s+l1
-4x4194304: split:256x256x8/256 split:512x512x2/512,1t2s+l1""")
+4x4194304: split:256x256x8/256 split:512x512x2/512,1t2s+l1""",
+    )
