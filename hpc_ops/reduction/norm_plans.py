@@ -85,7 +85,7 @@ def _staged_plans(
 def propose_backward(
     card: Card, rows: int, width: int, itemsize: int, operands: int, sums: int
 ) -> list[Plan]:
-    """`operands` counts the tensors of the input's size to read, `sums` the partial sums to keep."""
+    """`operands` counts the tensors of the input's size to read, `sums` the column sums."""
     tilings = [
         tiling
         for packs in (2, 4)
