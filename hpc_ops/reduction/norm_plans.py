@@ -162,4 +162,5 @@ def _backward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
         abs(tiling.packs - packs),
         abs(tiling.block_threads - 256),
         sweep.stages,
+        sweep.through_l1 == (tiling.parts > 1 and tiling.packs == 4),
     )
