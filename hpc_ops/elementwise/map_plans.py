@@ -57,7 +57,7 @@ class MapLaunch(NamedTuple):
 
 def step_plan(card: Card, algorithm: str, tensors: Sequence[Placement], reason: str) -> Plan:
     """A teaching step, for tensors that are dense, aligned and laid out alike."""
-    # A card starts fewer than two blocks a nanosecond, so each must move 8 KB to keep memory busy.
+    # Hopper starts a block every 1.2 ns at best, so each must move 8 KB to keep memory busy.
     threads = 256 if len(tensors) > 1 else 512
     plan = _map_plan(card, algorithm, threads, 1, tensors, [])
     return Plan(algorithm, reason, MapLaunch(str(threads), plan, {}))
@@ -88,7 +88,7 @@ def turning_plans(card: Card, order: Sequence[int], tensors: Sequence[Placement]
         return
     across, area = crossing[0], _WARP_THREADS * _MOST_PACKS * pack_size
     reason = "an input runs across the output, so each warp turns a tile of it"
-    for lines in (32, 16, 64, 8):
+    for lines in (64, 32, 16, 8):
         if sizes[0] % (area // lines) or sizes[across] % lines:
             continue
         attempts = (

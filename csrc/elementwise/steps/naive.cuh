@@ -1,8 +1,9 @@
 // Step 1: a thread for each element.
 //
 // Neighbouring threads touch neighbouring addresses, so no fetched byte is wasted. Yet memory stays
-// partly idle: its bandwidth times its latency is tens of kilobytes for each multiprocessor, and
-// 2048 threads that wait for two bytes each have only four kilobytes on the way.
+// mostly idle. Hopper starts a block every 1.2 ns at best, and one of these moves only a kilobyte.
+// Larger blocks would not cure it: bandwidth times latency is tens of kilobytes a multiprocessor,
+// and 2048 threads that wait for two bytes each have only four kilobytes on the way.
 #pragma once
 
 #include "elementwise/steps/flat.cuh"

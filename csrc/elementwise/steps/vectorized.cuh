@@ -1,7 +1,7 @@
 // Step 2: a thread for each 16 bytes.
 //
-// One instruction now moves eight 16-bit elements, so the same threads keep eight times the bytes
-// on the way, which is enough to cover memory's latency. The price: the tensors must start on a
+// One instruction now moves eight 16-bit elements, so an eighth of the blocks keep eight times the
+// bytes on the way, which covers memory's latency. The price: the tensors must start on a
 // 16-byte boundary, and the few elements past the last whole pack need a path of their own.
 #pragma once
 
