@@ -131,9 +131,8 @@ struct GemmBlock {
       ++step;
     };
     const auto step_and_drain = [&]<Activation kKind, bool kAKMajor, bool kBKMajor>() {
-      // An activation's arithmetic is more than a step hides, so its pieces are spread over the
-      // whole tile, and the two warpgroups take their rests at different steps.
-      int credit = warp < 4 ? work.steps - 1 : 0;
+      // An activation's arithmetic is more than a step hides, so it is spread over the whole tile.
+      int credit = 0;
 #pragma unroll 1
       while (epilogue.is_pending() && step < work.steps) {
         credit += epilogue.kPieces;
