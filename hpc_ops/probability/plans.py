@@ -144,7 +144,7 @@ def _prefers_rows(card: Card, problem: Problem) -> bool:
     elif problem.row_bytes * problem.itemsize < 512:
         limit = _FEW_PACKS
     else:
-        limit = _FEW_PACKS * 8
+        limit = _FEW_PACKS * 5
     return problem.outer * problem.row_packs <= card.multiprocessors * limit
 
 
@@ -172,9 +172,11 @@ def _rows(
     if 2 < largest.parts <= card.cluster_sizes[-1]:
         tilings.append(largest._replace(exchange=Exchange.CLUSTER))
     # Many packs spread a thread's fixed costs, but a row needs enough threads to fill cache lines.
-    if problem.is_small(card) or problem.row_packs <= 8 or problem.row_packs == 16:
+    tidy = problem.row_bytes % _TIDY_ROW_BYTES == 0
+    fewest_threads = 1 if tidy or problem.row_packs <= 8 else 8
+    if problem.is_small(card) or problem.row_packs <= 8 or (tidy and problem.row_packs == 16):
         wanted = 2
-    elif problem.row_packs <= 2 * _MOST_PACKS:
+    elif problem.row_packs <= (2 if tidy else 8) * _MOST_PACKS:
         wanted = 4
     else:
         wanted = _MOST_PACKS
@@ -186,10 +188,11 @@ def _rows(
         idle_registers = _BUSY_THREADS % threads >= _BUSY_THREADS // 4
         return (
             is_split,
-            threads > 512,
+            not fewest_threads <= threads <= 512,
             abs(row.packs - packs),
             threads > 256,
             idle_registers,
+            not is_split and row.parts not in card.cluster_sizes,
             row.parts,
         )
 
@@ -205,7 +208,7 @@ def _staged_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     for thread_bytes in (160, 80):
         elements = thread_bytes // (inputs * itemsize)
         down = next_power_of_two(ceil_div(width, elements))
-        across = max(128 // down, WARP)
+        across = 256 if problem.row_bytes <= 8 else max(128 // down, WARP)
         # A thread takes several very short rows, unless the card would be short of threads.
         turns = min(
             elements // (2 * width), 8, ceil_div(rows, 4 * card.multiprocessors * _BUSY_THREADS)
