@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def test_without_a_gpu_it_trains_on_the_reference_path_and_says_so(without_gpu, 
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_on_a_gpu_it_trains_on_the_kernels(device, monkeypatch, capsys):
-    monkeypatch.setattr(demo, "compare", lambda steps, **_: compare(steps, wall=True, samples=1))
+    monkeypatch.setattr(demo, "compare", partial(compare, samples=1))
     assert main(["demo", *TINY, "--steps", "2"]) == 0
     printed = capsys.readouterr().out
     assert "15 linear on wgmma" in printed

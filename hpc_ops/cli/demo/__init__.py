@@ -92,7 +92,9 @@ def _compete(size: Size, steps: int, device: str) -> int:
     records = {name: _train(name, trainer, steps) for name, trainer in rivals.items()}
     errors = {name: _distance(record, exact) for name, record in records.items()}
     timings = compare(
-        {name: trainer.step for name, trainer in rivals.items()},
+        {name: lambda _, step=trainer.step: step() for name, trainer in rivals.items()},
+        torch.empty(0, device=device),  # tells the timer where the work is
+        copies=1,
         wall=True,
         # Long enough for the card to settle at the clock that each rival's power draw allows.
         sample_ms=300 if device == "cuda" else 1,
