@@ -31,7 +31,6 @@ class _Work(NamedTuple):
     # In megabytes.
     once: float  # Of tensors that every plan moves.
     again: float  # Read a second time, for want of room in the ring.
-    between: float  # Read by the whole card between the two reads of an element.
     sums: float  # Through the workspace.
     span: float  # Bytes that a block moves from adjacent addresses.
     shared_sectors: float  # Written in part by another block, for each byte.
@@ -72,7 +71,6 @@ class _Work(NamedTuple):
         return _Work(
             once=tensor * (operands + 1),
             again=again,
-            between=again * min(running * multiprocessors / blocks, 1) if tiling.fused else again,
             sums=problem.workspace_bytes(tiling) / 1e6,
             span=span,
             shared_sectors=(span % _SECTOR_BYTES != 0) / span,
@@ -93,34 +91,32 @@ class _Work(NamedTuple):
 class _Rates(NamedTuple):
     """Microseconds for each unit of `_Work`, and sizes at which an effect sets in."""
 
-    megabyte: float = 0.25
-    cached_share: float = 0.73
-    cache_megabytes: float = 230
-    sum_megabyte: float = 3.9
-    short_span: float = 27
-    edge: float = 63
-    shared_sector: float = 4.3
-    imbalance: float = 0.22
-    enough_in_flight: float = 12
-    warp: float = 0.015
-    warp_slot: float = 0.024
-    warp_step: float = 0.0015
-    warp_ragged_step: float = 0.0087
+    megabyte: float = 0.32
+    reread_share: float = 0.34
+    sum_megabyte: float = 7.6
+    short_span: float = 21
+    edge: float = 92
+    shared_sector: float = 4.5
+    imbalance: float = 0.16
+    enough_in_flight: float = 9.3
+    warp: float = 0.0082
+    warp_slot: float = 0.021
+    warp_step: float = 0.0022
+    warp_ragged_step: float = 0.0078
     wave: float = 1
-    wave_step: float = 0.023
-    wave_merge: float = 0.058
-    wave_cluster: float = 0.42
-    split: float = 1.9
-    launch: float = 1.6
+    wave_step: float = 0.013
+    wave_merge: float = 0.035
+    wave_cluster: float = 0.29
+    split: float = 1.3
+    launch: float = 2.2
 
 
-# Fitted to the times of every tiling of about a hundred shapes, on an H200.
+# Fitted to the times of every tiling of about a hundred shapes, on an H100 and an H200.
 _RATES = _Rates()
 
 
 def _microseconds(work: _Work, rates: _Rates) -> float:
-    missed = work.between**2 / (work.between**2 + rates.cache_megabytes**2)
-    megabytes = work.once + work.again * (rates.cached_share + (1 - rates.cached_share) * missed)
+    megabytes = work.once + work.again * rates.reread_share
     waste = (rates.short_span / work.span) ** 2 + work.edges * rates.edge
     waste += work.shared_sectors * rates.shared_sector
     starved = 1 + (rates.enough_in_flight / work.in_flight) ** 2

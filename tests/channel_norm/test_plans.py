@@ -79,8 +79,8 @@ def test_choices_on_an_h100():
     assert_expected_inline(
         "\n".join(lines),
         """\
-BatchNorm, large, channels last: split:columns,128c16d198p8r
-BatchNorm, large: fused:runs,1c512d8p13r
+BatchNorm, large, channels last: split:columns,128c32d66p8r
+BatchNorm, large: fused:runs,1c512d4p25r
 BatchNorm, 7x7: fused:columns,16c5d1p22r
 BatchNorm, RGB, channels last: split:folded,3c42d462p8r
 GroupNorm, channels last: fused:columns,160c25d4p21r""",
