@@ -23,15 +23,16 @@ __device__ __forceinline__ Pack<T> load_streaming(const T* address) {
 
 // Starts to copy a pack from global to shared memory. The way through L1 gets more bandwidth from
 // device memory, as long as shared memory leaves L1 the room for all that is on its way.
-__device__ __forceinline__ void copy_async(void* destination, const void* source,
-                                           bool through_l1 = false) {
-  asm volatile(
-      "{ .reg .pred l1; setp.ne.u32 l1, %2, 0;"
-      "@l1 cp.async.ca.shared.global.L2::128B [%0], [%1], 16;"
-      "@!l1 cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(
-          static_cast<unsigned>(__cvta_generic_to_shared(destination))),
-      "l"(source), "r"(unsigned{through_l1})
-      : "memory");
+template <bool kThroughL1 = false>
+__device__ __forceinline__ void copy_async(void* destination, const void* source) {
+  const unsigned address = __cvta_generic_to_shared(destination);
+  if constexpr (kThroughL1) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(source)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(source)
+                 : "memory");
+  }
 }
 
 // The compiler would otherwise fold a row's address into each slot's, in 64-bit arithmetic.

@@ -34,12 +34,12 @@ struct Moments {
 // Maps an element of a row to its value at zero mean and unit variance.
 struct Standardizer {
   float pivot, excess;  // The mean is their sum.
-  float spread, scale;  // The variance plus eps, and one over its root.
+  float scale;
 
   __device__ __forceinline__ Standardizer(const Moments& row, float per_column, float eps)
       : pivot(row.pivot), excess(row.sum * per_column) {
     const float variance = row.squares * per_column - excess * excess;
-    spread = (variance < 0 ? 0 : variance) + eps;  // fmaxf would drop a NaN.
+    const float spread = (variance < 0 ? 0 : variance) + eps;  // fmaxf would drop a NaN.
     scale = rsqrtf(spread);
   }
 

@@ -17,7 +17,6 @@ struct RowSweep {
   int64_t teams;
   int64_t steps;
   int stages;  // Of the `RowRing`. With none, forward takes a single step.
-  bool through_l1;
 };
 
 struct NormForwardParams {

@@ -28,6 +28,25 @@ struct GradientMoments {
   }
 };
 
+// In two floats: where a few elements make up most of a row, the fit cancels nearly all of them.
+struct Slope {
+  float high, low;
+};
+
+__device__ __forceinline__ Slope fit_slope(const GradientMoments& row,
+                                           const Standardizer& standardize,
+                                           const NormBackwardParams& params) {
+  const float cross = row.cross - standardize.excess * row.weighted;
+  const float squares = row.x.squares - standardize.excess * row.x.sum;
+  const float padding = params.eps * row.x.count;
+  const float inverse = standardize.scale * standardize.scale * params.per_column;
+  const auto error = [&](float slope) {
+    return fmaf(-slope, padding, fmaf(-slope, squares, cross)) * inverse;
+  };
+  const float rough = cross * inverse, high = __fadd_rn(rough, error(rough));
+  return {high, error(high)};
+}
+
 enum Operand { kX, kGrad, kGradTotal };
 
 // A thread's weights in fp32: in registers, or else in shared memory as [quad][thread].
@@ -216,11 +235,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       const Standardizer standardize(row.x, per_column, params.eps);
       const float scale = standardize.scale;
       // The norm ignores a row's shift and scale, so the gradient is what remains of weight * grad
-      // after its straight-line fit to x. In fp32, the rounding in `scale` squared would show.
-      const float covariance = (row.cross - standardize.excess * row.weighted) * per_column;
-      const float slope =
-          sizeof(T) == 4 ? covariance / standardize.spread : covariance * scale * scale;
-      const float intercept = row.weighted * per_column - standardize.excess * slope;
+      // after its straight-line fit to x.
+      const Slope slope = fit_slope(row, standardize, params);
+      const float intercept = row.weighted * per_column - standardize.excess * slope.high;
       T* grad_x = share.part_of(params.grad_x, tiling);
       share.for_each_pack([&](int slot) {
         const Pack<T> x = read(kX, slot), grad = read(kGrad, slot);
@@ -231,12 +248,12 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
           const float standard = kCentered ? standardize(x[i]) : x[i] * scale;
           const float product = __fmul_rn(weight[i], grad[i]);
           sums[0][slot].words[i] += grad[i] * standard;
-          if constexpr (kCentered) {
-            sums[1][slot].words[i] += grad[i];
-            result[i] = (product - intercept - (x[i] - standardize.pivot) * slope) * scale;
-          } else {
-            result[i] = (product - x[i] * slope) * scale;
-          }
+          if constexpr (kCentered) sums[1][slot].words[i] += grad[i];
+          const float deviation = kCentered ? x[i] - standardize.pivot : x[i];
+          float remainder = fmaf(-deviation, slope.high, kCentered ? product - intercept : product);
+          // A 16-bit LayerNorm has no time for it, and its intercept is no more exact.
+          if (!kCentered || sizeof(T) == 4) remainder = fmaf(-deviation, slope.low, remainder);
+          result[i] = remainder * scale;
         }
         if (params.grad_total.data) {
           const Pack<T> grad_total = ring.at(kGradTotal, slot);
@@ -259,7 +276,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }  // namespace
 
 void norm_backward(const Context& context, const NormBackwardParams& params) {
-  const auto& [tiling, teams, steps, stages, through_l1] = params.sweep;
+  const auto& [tiling, teams, steps, stages] = params.sweep;
   require(stages >= 2 && stages <= kMaxStages, "a ring that can hold the partial sums");
   dispatch_float(params.dtype, [&]<class T>() {
     dispatch_value<2, 4>(tiling.packs, [&]<int kPacks>() {

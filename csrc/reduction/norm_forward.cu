@@ -126,6 +126,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 template <class T, class W, int kPacks, bool kRagged>
 __global__ void __launch_bounds__(kMaxSweepingThreads, 1)
     norm_sweep_kernel(const __grid_constant__ NormForwardParams params, RowMeeting meeting) {
+  // The registers have no room for an eighth slot's parameters, which each row fetches anew.
+  constexpr int kKept = std::min(kPacks, 7);
   extern __shared__ float4 shared_memory[];
   const RowSweep& sweep = params.sweep;
   RowNormalizer<T, W, kPacks, kRagged> row(params, meeting);
@@ -143,26 +145,24 @@ __global__ void __launch_bounds__(kMaxSweepingThreads, 1)
 #pragma unroll 1
   for (int stage = 0; stage < sweep.stages; ++stage) refill(row.share.row + stage * stride);
 #pragma unroll
-  for (int slot = 0; slot < kPacks; ++slot) row.fetch_affine(slot);
+  for (int slot = 0; slot < kKept; ++slot) row.fetch_affine(slot);
   for (int steps = static_cast<int>(sweep.steps); steps > 0; --steps) {
     ring.await();
 #pragma unroll
-    for (int slot = 0; slot < kPacks; ++slot) {
-      row.x[slot] = ring.at(0, slot);
-    }
+    for (int slot = 0; slot < kPacks; ++slot) row.x[slot] = ring.at(0, slot);
     if (params.residual.data) {
       row.share.for_each_pack([&](int slot) { row.x[slot] = row.x[slot] + ring.at(1, slot); });
       row.store_total();
     }
     refill(row.share.row + sweep.stages * stride);
-    row.template normalize<kPacks>();
+    row.template normalize<kKept>();
     row.share.move_to(row.share.row + stride, sweep.tiling);
   }
 }
 
 template <class T, class W, bool kRagged>
 void launch_forward(const Context& context, const NormForwardParams& params) {
-  const auto& [tiling, teams, steps, stages, through_l1] = params.sweep;
+  const auto& [tiling, teams, steps, stages] = params.sweep;
   const auto start = [&]<auto kKernel>() {
     launch_rows<kKernel, Moments>(context, tiling, teams, params.workspace, params,
                                   params.shared_bytes);

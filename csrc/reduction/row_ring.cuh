@@ -23,8 +23,7 @@ class RowRing {
     const T* source = share.part_of(tensor, row);
 #pragma unroll
     for (int slot = 0; slot < kPacks; ++slot) {
-      if (share.covers(slot))
-        copy_async(&at(operand, slot), source + share.offset(slot), sweep_.through_l1);
+      if (share.covers(slot)) copy_async<true>(&at(operand, slot), source + share.offset(slot));
     }
   }
 

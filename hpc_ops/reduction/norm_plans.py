@@ -32,10 +32,9 @@ class Sweep(NamedTuple):
     teams: int  # Sets of `tiling.parts` blocks.
     steps: int = 1
     stages: int = 0  # Rows that a thread has in shared memory or on their way there.
-    through_l1: bool = False
 
     def __str__(self) -> str:
-        ring = f",{self.teams}t{self.stages}s{'+l1' * self.through_l1}" if self.stages else ""
+        ring = f",{self.teams}t{self.stages}s" if self.stages else ""
         return f"{self.tiling}{ring}"
 
 
@@ -64,7 +63,6 @@ def propose_forward(
             shared_bytes = stages * operands * tiling.block_threads * tiling.packs * PACK_BYTES
             if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes):
                 plans.append(plan_of(tiling, sweep, 0, shared_bytes))
-                plans.append(plan_of(tiling, sweep._replace(through_l1=False), 0, shared_bytes))
     plans.sort(key=lambda plan: _forward_rank(card, plan.config, itemsize))
     staged = list(_staged_plans(card, rows, width, itemsize, operands))
     return staged + plans if rows >= 256 * card.multiprocessors else plans + staged
@@ -75,7 +73,7 @@ def _staged_plans(
 ) -> Iterator[Plan]:
     """A thread for each short, ragged row, which it holds in shared memory and in no packs."""
     row_bytes = width * itemsize
-    for threads in (128, 64) if row_bytes % PACK_BYTES and row_bytes < 512 else ():
+    for threads in (128, 64) if row_bytes % PACK_BYTES and row_bytes < 400 else ():
         shared_bytes = operands * threads * row_bytes + 2 * width * _FLOAT_BYTES
         if shared_bytes <= card.shared_bytes:
             tiling = Tiling(rows, width, 1, width, 1, threads, 0, True, Exchange.NONE)
@@ -99,7 +97,6 @@ def propose_backward(
         if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes):
             partials = sums * sweep.teams * width * _FLOAT_BYTES
             plans.append(plan_of(tiling, sweep, partials, shared_bytes))
-            plans.append(plan_of(tiling, sweep._replace(through_l1=False), partials, shared_bytes))
     return sorted(plans, key=lambda plan: _backward_rank(card, plan.config, itemsize))
 
 
@@ -127,7 +124,12 @@ def _sweep(
     period = PACK_BYTES // gcd(PACK_BYTES, tiling.block_rows * tiling.width * itemsize)
     needed = ceil_div(tiling.rows, tiling.block_rows)
     teams = min(max(teams // period, 1) * period, needed)
-    return Sweep(tiling, teams, ceil_div(needed, teams), stages, True)
+    return Sweep(tiling, teams, ceil_div(needed, teams), stages)
+
+
+def _is_sparse(tiling: Tiling, itemsize: int) -> bool:
+    """Whether the row leaves so many slots empty that instructions, not bytes, set the time."""
+    return tiling.span * itemsize < 0.6 * tiling.threads * tiling.packs * PACK_BYTES
 
 
 def _forward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
@@ -135,32 +137,41 @@ def _forward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     row_packs = ceil_div(tiling.width * itemsize, PACK_BYTES)
     # Until the card is full, the time is one thread's latency.
     small = tiling.rows * row_packs <= card.multiprocessors * 2048
-    if small or row_packs <= 8:
-        packs = 2
-    else:
-        packs = 4 if row_packs <= (64 if tiling.ragged else 1024) else 8
+    packs = 2 if small or row_packs <= 8 else 4 if row_packs <= 1024 else 8
     threads = 256 if tiling.parts > 1 and not small else 512
+    # Persistent blocks lose about a tenth of the bandwidth, so fetching parameters must cost more.
+    if tiling.ragged:
+        sweeps = row_packs > 1024 or _is_sparse(tiling, itemsize)
+    else:
+        sweeps = row_packs > 16384
     return (
         tiling.exchange == Exchange.WORKSPACE,
         tiling.threads > 512,
-        bool(sweep.stages) != (tiling.ragged and not small),
+        bool(sweep.stages) != (sweeps and not small),
         abs(tiling.packs - packs),
         tiling.threads > threads,
         tiling.parts,
-        sweep.stages,
+        -tiling.block_threads if sweep.stages else 0,
+        abs(sweep.stages - (2 if tiling.threads <= WARP else 1)),
     )
 
 
 def _backward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     tiling = sweep.tiling
-    packs = 2 if tiling.width * itemsize <= 512 * PACK_BYTES else 4
-    threads = sweep.teams * tiling.parts * tiling.block_threads
+    row_packs = ceil_div(tiling.width * itemsize, PACK_BYTES)
+    # Four packs take fewer instructions for each byte, but longer to start and to finish.
+    long = tiling.rows * row_packs >= card.multiprocessors * 32768 and row_packs >= 16
+    packs = 4 if long and not tiling.ragged else 2
+    fills_card = tiling.rows * tiling.threads > card.multiprocessors * 256
+    if fills_card and (tiling.ragged or tiling.threads > 128):
+        block = 512
+    else:
+        block = 128 if packs == 4 and tiling.threads < WARP else 256
     return (
         tiling.exchange == Exchange.WORKSPACE,
-        sweep.steps > 1 and threads < 0.7 * _RESIDENT_THREADS * card.multiprocessors,
         tiling.parts,
+        tiling.packs == 2 and long and _is_sparse(tiling, itemsize),
         abs(tiling.packs - packs),
-        abs(tiling.block_threads - 256),
+        abs(tiling.block_threads - block),
         sweep.stages,
-        sweep.through_l1 == (tiling.parts > 1 and tiling.packs == 4),
     )
