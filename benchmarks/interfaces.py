@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import hpc_ops
-from benchmarks import gemm, reduction
+from benchmarks import channel_norm, elementwise, gemm, probability, reduction, selection
 from benchmarks.runner.case import PASSES, Case, Function
 
 
@@ -24,14 +24,16 @@ def _call_module(module: torch.nn.Module) -> Function:
     return call
 
 
-def through_each(case: Case, module: str, *args: Any) -> Iterator[Case]:
+def through_each(case: Case, module: str | None = None, *args: Any) -> Iterator[Case]:
     """`case` through every interface; `module` and `args` build its module in both libraries."""
     base = replace(case, clock="wall", peers={})
-    ours, stock = (
-        _call_module(getattr(nn, module)(*args, device="meta")) for nn in (hpc_ops.nn, torch.nn)
-    )
     yield replace(base, name=f"{case.name} function")
-    yield replace(base, name=f"{case.name} module", ours=ours, stock=stock)
+    if module:
+        with torch.device("meta"):
+            ours, stock = (
+                _call_module(getattr(nn, module)(*args)) for nn in (hpc_ops.nn, torch.nn)
+            )
+        yield replace(base, name=f"{case.name} module", ours=ours, stock=stock)
     yield replace(base, name=f"{case.name} compile", interface="compile")
     yield replace(base, name=f"{case.name} graph", interface="graph")
 
@@ -49,4 +51,23 @@ CASES = [
             )
         ),
     )
+]
+
+UNTUNED = [
+    case
+    for backward in PASSES
+    for op in (
+        (elementwise.mapped("gelu", (8192, 3072), backward=backward), "GELU"),
+        (elementwise.dropout((8192, 3072), backward=backward), "Dropout", elementwise.DROPPED),
+        (probability.softmax((8192, 4096), backward=backward), "Softmax", -1),
+        (probability.cross_entropy((2048, 32000), backward=backward),),
+        (
+            channel_norm.norm((8, 256, 64, 64), "nhwc", groups=32, backward=backward),
+            "GroupNorm",
+            32,
+            256,
+        ),
+        (selection.topk(8192, 512, 8, backward=backward),),
+    )
+    for case in through_each(*op)
 ]
