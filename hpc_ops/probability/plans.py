@@ -178,6 +178,9 @@ def _rows(
         wanted = 2
     elif problem.row_packs <= (2 if tidy else 8) * _MOST_PACKS:
         wanted = 4
+    elif 2 in choices and tidy and problem.row_packs.bit_count() == 1 and problem.row_packs <= 512:
+        # With no lane idle, softmax gains a little from more threads. The loss does not.
+        wanted = 4
     else:
         wanted = _MOST_PACKS
 

@@ -160,7 +160,7 @@ def test_default_plans():
 (100000, 10, 1): staged:1x128/128 staged:1x128/128
 (100000, 197, 1): staged:4x32/32 staged:4x32/32
 (524288, 128, 1): on_chip:1x8x2/128 on_chip:1x4x4/128
-(16384, 4096, 1): on_chip:1x64x9/128 on_chip:1x64x9/128
+(16384, 4096, 1): on_chip:1x128x4/128 on_chip:1x64x9/128
 (2048, 50257, 1): on_chip:4x192x9/192 split:3x256x9/256
 (1024, 131072, 1): on_chip:8x256x9/256 split:8x256x9/256
 (8, 131072, 1): on_chip:8x512x4/512 split:16x256x4/256
