@@ -159,19 +159,15 @@ def _forward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
 def _backward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     tiling = sweep.tiling
     row_packs = ceil_div(tiling.width * itemsize, PACK_BYTES)
-    # Four packs take fewer instructions for each byte, but longer to start and to finish.
+    # Four packs take fewer instructions for each byte, which pays only on long, sparse sweeps.
     long = tiling.rows * row_packs >= card.multiprocessors * 32768 and row_packs >= 16
-    packs = 4 if long and not tiling.ragged else 2
     fills_card = tiling.rows * tiling.threads > card.multiprocessors * 256
-    if fills_card and (tiling.ragged or tiling.threads > 128):
-        block = 512
-    else:
-        block = 128 if packs == 4 and tiling.threads < WARP else 256
+    block = 512 if fills_card and (tiling.ragged or tiling.threads > 128) else 256
     return (
         tiling.exchange == Exchange.WORKSPACE,
         tiling.parts,
         tiling.packs == 2 and long and _is_sparse(tiling, itemsize),
-        abs(tiling.packs - packs),
+        tiling.packs,
         abs(tiling.block_threads - block),
         sweep.stages,
     )

@@ -54,9 +54,9 @@ def test_chosen_plans():
         "\n".join(lines),
         """\
 64x4096: on_chip:1x256x2/256 on_chip:1x256x2/256,64t2s
-524288x128: on_chip:1x4x4/128 on_chip:1x4x4/128,528t2s
+524288x128: on_chip:1x4x4/128 on_chip:1x8x2/256,264t2s
 500000x65: on_chip:1x1x0/128 on_chip:1x8x2/512,132t2s
-16384x4096: on_chip:1x128x4/128 on_chip:1x128x4/256,264t2s
+16384x4096: on_chip:1x128x4/128 on_chip:1x256x2/512,132t2s
 4096x16384: on_chip:1x256x8/256 on_chip:1x512x4/512,132t2s
 1024x50257: on_chip:4x256x7/256,64t1s on_chip:4x416x4/416,32t2s
 1024x65536: on_chip:4x256x8/256 on_chip:4x512x4/512,32t2s
