@@ -6,6 +6,7 @@ from torch import Tensor
 from hpc_ops.channel_norm import reference
 from hpc_ops.channel_norm.ops import Running, channel_norm, check_vector
 from hpc_ops.channel_norm.planning import ALGORITHMS
+from hpc_ops.elementwise import transpose_copy
 from hpc_ops.runtime.errors import bad_argument, check_broadcasts
 from hpc_ops.runtime.routing import is_traced, public, widening_of
 
@@ -62,7 +63,8 @@ def group_norm(
 ) -> Tensor:
     """`activation(torch.nn.functional.group_norm(input, ...) + residual)`.
 
-    The result keeps the input's memory format. `weight` and `bias` may have other dtypes than it.
+    With either fusion the result keeps the input's memory format. Without, it has the format that
+    torch gives it. `weight` and `bias` may have other dtypes than the input.
     """
     if not isinstance(num_groups, (int, torch.SymInt)):
         kind = type(num_groups).__name__
@@ -77,6 +79,9 @@ def group_norm(
     )
     if residual is not None and added is None:
         return reference.finish("group_norm", out, residual, activation)
+    if residual is None and activation is None and out.is_cuda and not out.is_contiguous():
+        # On a GPU torch's result is always contiguous, and callers may `view` it.
+        return transpose_copy(out.movedim(1, -1).flatten(1, -2), 1, 2).view(out.shape)
     return out
 
 

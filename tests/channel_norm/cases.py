@@ -71,6 +71,7 @@ CASES = [
         "bare", lambda make: Call(image(make, (3, 4, 5, 2, 3)), None, None, training=True), ()
     ),
     group_norm("first_odd", group_norm_call((3, 12, 9, 13), 4, residual=True)),
+    group_norm("last", group_norm_call((3, 24, 5, 7), 3, last=True), backend="inductor"),
     # Stock torch keeps this format on the CPU, but not on a GPU.
     group_norm(
         "last_silu",

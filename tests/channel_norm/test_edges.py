@@ -123,9 +123,10 @@ def test_gradient_and_residual_in_the_other_format(training, last, device):
 @pytest.mark.parametrize("shape", [(2, 8, 3, 5), (2, 8, 3, 5, 2)])
 def test_channels_stay_last(shape, device):
     x = image(Make(device, torch.float32), shape, last=True)
-    assert hpc_ops.group_norm(x, 2).stride() == x.stride()
+    assert hpc_ops.group_norm(x, 2).stride() == F.group_norm(x, 2).stride()
+    assert hpc_ops.group_norm(x, 2, activation="relu").stride() == x.stride()
     assert hpc_ops.batch_norm(x, None, None, training=True).stride() == x.stride()
-    assert hpc_ops.group_norm(x[:, :4], 2).stride(1) == 1
+    assert hpc_ops.group_norm(x[:, :4], 2, activation="relu").stride(1) == 1
 
 
 @pytest.mark.parametrize(
