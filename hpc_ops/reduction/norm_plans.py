@@ -23,6 +23,8 @@ _RESIDENT_THREADS = 512
 _RESERVED_SHARED_BYTES = 3 * 1024
 _DRIVER_SHARED_BYTES = 1024
 _FLOAT_BYTES = 4
+# What a team's start costs, with the fetch of its parameters, in the time of a row.
+_START_ROWS = 2
 
 
 class Sweep(NamedTuple):
@@ -61,7 +63,7 @@ def propose_forward(
     for tiling, stages in product(tilings, (1, 2)):
         if tiling.packs >= 4 and tiling.exchange != Exchange.WORKSPACE:
             shared_bytes = stages * operands * tiling.block_threads * tiling.packs * PACK_BYTES
-            if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes):
+            if sweep := _sweep(card, tiling, itemsize, stages, shared_bytes, in_waves=True):
                 plans.append(plan_of(tiling, sweep, 0, shared_bytes))
     plans.sort(key=lambda plan: _forward_rank(card, plan.config, itemsize))
     staged = list(_staged_plans(card, rows, width, itemsize, operands))
@@ -108,9 +110,14 @@ def _shared_bytes(tiling: Tiling, itemsize: int, operands: int, stages: int) -> 
 
 
 def _sweep(
-    card: Card, tiling: Tiling, itemsize: int, stages: int, shared_bytes: int
+    card: Card,
+    tiling: Tiling,
+    itemsize: int,
+    stages: int,
+    shared_bytes: int,
+    in_waves: bool = False,
 ) -> Sweep | None:
-    """With as many teams as run at once, if a block fits at all."""
+    """With as many teams as run at once, if a block fits at all; `in_waves` allows more."""
     block_bytes = shared_bytes + _RESERVED_SHARED_BYTES + _DRIVER_SHARED_BYTES
     fitting = (card.shared_bytes + _DRIVER_SHARED_BYTES) // block_bytes
     resident = min(_RESIDENT_THREADS // tiling.block_threads, fitting)
@@ -123,8 +130,12 @@ def _sweep(
     # A thread keeps its columns only if all its rows start equally far from a pack's boundary.
     period = PACK_BYTES // gcd(PACK_BYTES, tiling.block_rows * tiling.width * itemsize)
     needed = ceil_div(tiling.rows, tiling.block_rows)
-    teams = min(max(teams // period, 1) * period, needed)
-    return Sweep(tiling, teams, ceil_div(needed, teams), stages)
+    choices = [min(max(waves * teams // period, 1) * period, needed) for waves in range(1, 9)]
+    best = choices[0]
+    if in_waves and best < 0.75 * teams:
+        # Whole periods would leave much of the card idle, which several waves even out.
+        best = min(choices, key=lambda n: ceil_div(n, teams) * (needed / n + _START_ROWS))
+    return Sweep(tiling, best, ceil_div(needed, best), stages)
 
 
 def _is_sparse(tiling: Tiling, itemsize: int) -> bool:

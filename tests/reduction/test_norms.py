@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpc_ops
+from hpc_ops.profiling.accuracy import assert_accurate
 from tests.contract import opinfo
 from tests.contract.case import FLOATS, Call, Case, Make
 from tests.contract.trial import Trial
@@ -73,6 +74,19 @@ def test_gradient_survives_a_large_mean(device):
     (expected,) = torch.autograd.grad(F.layer_norm(wide, (40000,)), wide, grad.double())
     (result,) = torch.autograd.grad(hpc_ops.layer_norm(x, (40000,)), x, grad)
     torch.testing.assert_close(result, expected.float())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [101, 333])
+def test_wide_odd_rows_in_several_waves(rows, device):
+    make = Make(device, torch.bfloat16)
+    x, weight, bias = (make(*shape).detach() for shape in ((rows, 120001), (120001,), (120001,)))
+    assert_accurate(
+        hpc_ops.layer_norm(x, weight.shape, weight, bias),
+        F.layer_norm(x, weight.shape, weight, bias),
+        F.layer_norm(x.double(), weight.shape, weight.double(), bias.double()),
+        "output",
+    )
 
 
 def test_squares_are_summed_in_fp32(device):
