@@ -10,7 +10,8 @@ struct ProductSize {
   int batch, m, n, k;
 };
 
-// Filled from `Tiling` in hpc_ops/gemm/tilings.py. A patch is the tiles of one cluster.
+// Filled from `Tiling` in hpc_ops/gemm/routes/dense/tilings.py. A patch is the tiles of one
+// cluster.
 struct Tiling {
   int tile_m, tile_n;
   int cluster_m, cluster_n;  // Powers of two. A cluster's blocks share their loads.

@@ -6,12 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpc_ops.gemm.planning import ALGORITHMS
+from hpc_ops.gemm.planning import ALGORITHMS, SPECIALISTS
 from hpc_ops.gemm.product import product
-from hpc_ops.runtime import cards
 from hpc_ops.runtime.activations import activation_named
 from hpc_ops.runtime.errors import bad_argument, check_broadcasts, check_dtype
-from hpc_ops.runtime.routing import HALF_DTYPES, Unsupported, public
+from hpc_ops.runtime.routing import Unsupported, public
+
+_OUT_IS_GIVEN = Unsupported("`out=` is given")
 
 
 def _stock_linear(
@@ -30,7 +31,7 @@ def _stock_linear(
     return activate(out)
 
 
-@public(_stock_linear, algorithms=ALGORITHMS, dtypes=HALF_DTYPES, autocast="lower")
+@public(_stock_linear, algorithms=ALGORITHMS, specialists=SPECIALISTS, autocast="lower")
 def linear(
     input: Tensor,
     weight: Tensor,
@@ -41,8 +42,6 @@ def linear(
     algorithm: str | None = None,
 ) -> Tensor | Unsupported:
     """`activation(input @ weight.T + bias + residual)`; a drop-in for `F.linear`."""
-    if refusal := _refusal(input):
-        return refusal
     if weight.dim() != 2 or (bias is not None and (bias.dim() != 1 or bias.numel() == 1)):
         return _irregular_linear(input, weight, bias, activation, residual, algorithm)
     return _regular_linear(input, weight, bias, activation, residual, algorithm)
@@ -71,7 +70,7 @@ def _regular_linear(
         and torch.is_grad_enabled()
         and any(t is not None and t.requires_grad for t in (x, weight, bias, residual))
     )
-    return product(x, weight, bias, residual, 1.0, 1.0, activation, keep, algorithm)[0]
+    return product(x, weight, bias, residual, 1.0, 1.0, activation, keep, None, algorithm)[0]
 
 
 def _irregular_linear(
@@ -101,13 +100,13 @@ def _irregular_linear(
     return _regular_linear(x, weight, bias, activation, residual, algorithm)
 
 
-@public(torch.matmul, algorithms=ALGORITHMS, dtypes=HALF_DTYPES, autocast="lower")
+@public(torch.matmul, algorithms=ALGORITHMS, specialists=SPECIALISTS, autocast="lower")
 def matmul(
     input: Tensor, other: Tensor, *, out: Tensor | None = None, algorithm: str | None = None
 ) -> Tensor | Unsupported:
     """A drop-in for `torch.matmul`: vectors, matrices and broadcast batches."""
-    if refusal := _refusal(input, out):
-        return refusal
+    if out is not None:
+        return _OUT_IS_GIVEN
     _check_factors("matmul", "input", input, "other", other)
     if other.dim() == 1:
         return _times_transposed(input, other.unsqueeze(0), algorithm).squeeze(-1)
@@ -139,7 +138,7 @@ def _batched(left: Tensor, right: Tensor, algorithm: str | None) -> Tensor:
     return out.view(*batch, m, n)
 
 
-@public(torch.addmm, algorithms=ALGORITHMS, dtypes=HALF_DTYPES, autocast="lower")
+@public(torch.addmm, algorithms=ALGORITHMS, specialists=SPECIALISTS, autocast="lower")
 def addmm(
     input: Tensor,
     mat1: Tensor,
@@ -152,16 +151,15 @@ def addmm(
     algorithm: str | None = None,
 ) -> Tensor | Unsupported:
     """`beta * input + alpha * mat1 @ mat2`; a drop-in for `torch.addmm`."""
-    if refusal := _refusal(mat1, out):
-        return refusal
-    if out_dtype not in (None, mat1.dtype):
-        return Unsupported("there is no kernel for an output wider than the inputs")
+    if out is not None:
+        return _OUT_IS_GIVEN
     for argument, matrix in (("mat1", mat1), ("mat2", mat2)):
         if matrix.dim() != 2:
             raise bad_argument("addmm", argument, "be a matrix", f"shape {list(matrix.shape)}")
     _check_factors("addmm", "mat1", mat1, "mat2", mat2)
     shape = (mat1.shape[0], mat2.shape[1])
-    check_dtype("addmm", "input", input, mat1.dtype)
+    check_dtype("addmm", "input", input, mat1.dtype, out_dtype or mat1.dtype)
+    input = input.to(out_dtype or mat1.dtype)
     check_broadcasts("addmm", "input", input, shape)
     if alpha == 0:  # As in BLAS, the factors are then not read.
         mat1, mat2 = mat1[:, :0], mat2[:0]
@@ -171,15 +169,7 @@ def addmm(
     else:
         residual = input.expand(shape)
     scales = float(alpha), float(beta)
-    return product(mat1, mat2.mT, bias, residual, *scales, None, False, algorithm)[0]
-
-
-def _refusal(operand: Tensor, out: Tensor | None = None) -> Unsupported | None:
-    if out is not None:
-        return Unsupported("`out=` is given")
-    if operand.is_cuda and not cards.is_hopper(operand.get_device()):
-        return Unsupported("the card is not a Hopper")
-    return None
+    return product(mat1, mat2.mT, bias, residual, *scales, None, False, out_dtype, algorithm)[0]
 
 
 def _check_factors(op: str, left_name: str, left: Tensor, right_name: str, right: Tensor) -> None:
@@ -193,4 +183,4 @@ def _check_factors(op: str, left_name: str, left: Tensor, right_name: str, right
 
 
 def _times_transposed(left: Tensor, right: Tensor, algorithm: str | None) -> Tensor:
-    return product(left, right, None, None, 1.0, 1.0, None, False, algorithm)[0]
+    return product(left, right, None, None, 1.0, 1.0, None, False, None, algorithm)[0]

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from hpc_ops.runtime.layout import merged_stride, round_up
+from hpc_ops.gemm.problem import Placement
+from hpc_ops.runtime.layout import PACK_BYTES, merged_stride, round_up
 
 # Addresses and strides must be multiples of 16 bytes.
 ALIGNED_ELEMENTS = 8
@@ -21,10 +23,22 @@ class Layout(NamedTuple):
     row_major: bool
 
 
+ABSENT = None, Layout(0, 0, True)
+
+
 class Operand(NamedTuple):
     layout: Layout
     # The size of the copy that `repacked` must first make, or zero if the tensor serves as it is.
     copied_elements: int
+
+
+def placement(tensor: Tensor) -> Placement:
+    return tensor.shape, tensor.stride(), tensor.data_ptr() % PACK_BYTES == 0
+
+
+def allows_tf32() -> bool:
+    """The one switch that reflects all of torch's, and never raises."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def describe(

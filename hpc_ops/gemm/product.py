@@ -14,10 +14,10 @@ from torch.utils.flop_counter import register_flop_formula
 
 from hpc_ops.gemm.epilogue_gradient import epilogue_gradient
 from hpc_ops.gemm.execution import run_product
+from hpc_ops.gemm.planning import for_other_shapes
 from hpc_ops.runtime.activations import ACTIVATIONS, activation_named
 from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
 from hpc_ops.runtime.op import Gradient, Op
-from hpc_ops.runtime.planner import without_config
 
 # The second is the activation's input, if `keep` asks for it.
 Outputs = tuple[Tensor, Tensor | None]
@@ -32,6 +32,7 @@ def _outputs(
     beta: float,
     activation: str | None,
     keep: bool,
+    out_dtype: torch.dtype | None,
     algorithm: str | None,
 ) -> Outputs:
     shape, weight_shape, dtype = [*x.shape], weight.shape, x.dtype
@@ -45,6 +46,10 @@ def _outputs(
         raise bad_argument("linear", "input", expected, f"shape {shape}")
     check_dtype("linear", "weight", weight, dtype)
     shape[-1] = weight_shape[-2]
+    if out_dtype is not None:
+        if out_dtype not in (dtype, torch.float32):
+            raise bad_argument("linear", "out_dtype", f"be {dtype} or torch.float32", out_dtype)
+        dtype = out_dtype
     if bias is not None:
         check_dtype("linear", "bias", bias, dtype)
         check_shape("linear", "bias", bias, (shape[-1],))
@@ -56,7 +61,8 @@ def _outputs(
     elif keep:
         raise bad_argument("linear", "keep", "be False where there is no activation", keep)
     # torch parses separate sizes in half the time of a sequence.
-    return x.new_empty(*shape), x.new_empty(*shape) if keep else None
+    out = x.new_empty(*shape) if out_dtype is None else x.new_empty(*shape, dtype=dtype)
+    return out, torch.empty_like(out) if keep else None
 
 
 def _reference(
@@ -68,9 +74,10 @@ def _reference(
     beta: float,
     activation: str | None,
     keep: bool,
+    out_dtype: torch.dtype | None,
     algorithm: str | None,
 ) -> Outputs:
-    if bias is None and residual is None and alpha == 1:
+    if bias is None and residual is None and alpha == 1 and out_dtype is None:
         total = x @ weight.mT
     else:
         # One rounding, as in the kernel.
@@ -80,13 +87,13 @@ def _reference(
             total = total + bias
         if residual is not None and beta != 0:
             total = torch.add(total, residual, alpha=beta)
-        total = total.to(x.dtype)
+        total = total.to(out_dtype or x.dtype)
     return ACTIVATIONS[activation].stock(total), total if keep else None
 
 
 def _save(ctx: Any, inputs: Any, outputs: Outputs) -> None:
-    x, weight, bias, residual, alpha, beta, activation, keep, algorithm = inputs
-    ctx.constants = alpha, beta, activation, algorithm, weight.stride()
+    x, weight, bias, residual, alpha, beta, activation, keep, out_dtype, algorithm = inputs
+    ctx.constants = alpha, beta, activation, x.dtype, out_dtype, algorithm, weight.stride()
     if activation is None:
         activation_needs = None
     elif not ACTIVATIONS[activation].saves_input:
@@ -105,15 +112,20 @@ def _save(ctx: Any, inputs: Any, outputs: Outputs) -> None:
 def _backward(ctx: Any, grad: Tensor | None, kept_grad: Tensor | None) -> tuple[Any, ...]:
     x, weight, saved, *addends = ctx.saved_tensors
     needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
-    alpha, beta, activation, algorithm, weight_strides = ctx.constants
-    algorithm = without_config(algorithm)
+    alpha, beta, activation, dtype, out_dtype, algorithm, weight_strides = ctx.constants
+    algorithm = for_other_shapes(algorithm)
 
     def times_transposed(left: Tensor, right: Tensor) -> Tensor:
-        return product.in_backward(left, right, None, None, alpha, 1.0, None, False, algorithm)[0]
+        plain = None, None, alpha, 1.0, None, False, None
+        return product.in_backward(left, right, *plain, algorithm)[0]
 
     if addends:
-        saved, _ = product.in_backward(x, weight, *addends, alpha, beta, None, False, algorithm)
+        unactivated = *addends, alpha, beta, None, False, out_dtype
+        saved, _ = product.in_backward(x, weight, *unactivated, algorithm)
     grad, bias_grad = _before_activation(grad, kept_grad, saved, activation, needs_bias)
+    residual_grad = (grad if beta == 1 else grad * beta) if needs_residual else None
+    if out_dtype is not None:
+        grad = grad.to(dtype)
     x_grad = times_transposed(grad, weight.mT) if needs_x else None
     weight_grad = None
     if needs_weight:
@@ -123,8 +135,7 @@ def _backward(ctx: Any, grad: Tensor | None, kept_grad: Tensor | None) -> tuple[
         weight_grad = (
             times_transposed(right, left).mT if transposed else times_transposed(left, right)
         )
-    residual_grad = (grad if beta == 1 else grad * beta) if needs_residual else None
-    return x_grad, weight_grad, bias_grad, residual_grad, None, None, None, None, None
+    return x_grad, weight_grad, bias_grad, residual_grad, None, None, None, None, None, None
 
 
 def _before_activation(
@@ -148,7 +159,7 @@ def _as_matrix(tensor: Tensor) -> Tensor:
 
 product = Op(
     "linear(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, float alpha, float beta, "
-    "str? activation, bool keep, str? algorithm) -> (Tensor, Tensor?)",
+    "str? activation, bool keep, ScalarType? out_dtype, str? algorithm) -> (Tensor, Tensor?)",
     outputs=_outputs,
     kernel=run_product,
     reference=_reference,

@@ -113,6 +113,7 @@ def public(
     stock: Callable[..., Any],
     *,
     algorithms: Sequence[str],
+    specialists: Sequence[str] = (),
     dtypes: Collection[torch.dtype] = FLOAT_DTYPES,
     autocast: Literal["lower", "fp32"] | None = None,
 ) -> Callable[[Callable[P, R | Unsupported]], Callable[P, R]]:
@@ -120,6 +121,7 @@ def public(
 
     The body sees only dense CUDA tensors on one card, already cast for autocast, the first of
     them in one of `dtypes`. Every other call goes to `stock`, without its `algorithm=`.
+    `specialists` are algorithms for some shapes only, which `hpc_ops.algorithms` does not list.
     """
 
     def decorate(body: Callable[P, R | Unsupported]) -> Callable[P, R]:
@@ -131,7 +133,7 @@ def public(
                 return handle_torch_function(routed, values, *args, **kwargs)
             if kwargs and (algorithm := kwargs.get("algorithm")) is not None:
                 known = without_config(algorithm) if isinstance(algorithm, str) else algorithm
-                check_choice(name, "algorithm", known, algorithms)
+                check_choice(name, "algorithm", known, (*algorithms, *specialists))
             reason = obstacle(values)
             if reason is None:
                 first = args[0] if args and isinstance(args[0], Tensor) else _first_tensor(values)
@@ -155,6 +157,7 @@ def public(
         # Dynamo counts recompilations by code object, so the functions must not share one.
         routed.__code__ = routed.__code__.replace(co_name=name)
         routed.algorithms = tuple(algorithms)  # type: ignore[attr-defined]
+        routed.specialists = tuple(specialists)  # type: ignore[attr-defined]
         wraps(body)(routed)
         return routed
 

@@ -22,7 +22,7 @@ def test_schemas():
     assert_expected_inline(
         "\n".join(str(op.default._schema) for op in ops),
         """\
-hpc_ops::linear(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, float alpha, float beta, str? activation, bool keep, str? algorithm) -> (Tensor, Tensor?)
+hpc_ops::linear(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, float alpha, float beta, str? activation, bool keep, ScalarType? out_dtype, str? algorithm) -> (Tensor, Tensor?)
 hpc_ops::linear_epilogue_backward(Tensor grad, Tensor? saved, str? activation, bool sums) -> (Tensor?, Tensor?)""",
     )
 

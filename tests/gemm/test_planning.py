@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from hpc_ops.gemm.operands import describe, repacked
 from hpc_ops.gemm.planning import planner
-from hpc_ops.gemm.tilings import BLOCK
+from hpc_ops.gemm.routes.dense import DenseLaunch
+from hpc_ops.gemm.routes.dense.tilings import BLOCK
 from hpc_ops.runtime.layout import ceil_div
 from tests.contract.planning import CARDS, H100, assert_plans_fit
 
@@ -25,7 +26,7 @@ def dense(*shape):
 
 
 def problem(m, n, k, batch=()):
-    return dense(*batch, m, k), dense(*batch, n, k), None
+    return dense(*batch, m, k), dense(*batch, n, k), None, *[torch.bfloat16] * 2, *[False] * 3
 
 
 def test_every_card_has_a_plan_that_fits():
@@ -36,7 +37,7 @@ def test_every_card_has_a_plan_that_fits():
 @pytest.mark.parametrize("card", CARDS)
 def test_only_hopper_is_offered_the_kernel(card):
     plans = list(planner.propose(card, *problem(4096, 4096, 4096)))
-    assert any(not plan.vendor for plan in plans) == card.is_hopper
+    assert any(plan.algorithm == "wgmma" for plan in plans) == card.is_hopper
 
 
 @pytest.mark.parametrize("size", [(2**31, 8, 8), (8, 2**31, 8), (8, 8, 2**31), (2**23, 2**23, 8)])
@@ -47,7 +48,8 @@ def test_sizes_past_32_bit_coordinates_go_to_cublas(size):
 @settings(max_examples=100)
 @given(st.sampled_from(HOPPERS), st.sampled_from([1, 3, 200]), SIDES, SIDES, SIDES)
 def test_every_tiling_meets_the_kernels_terms(card, batch, m, n, k):
-    plans = [plan for plan in planner.propose(card, *problem(m, n, k, (batch,))) if not plan.vendor]
+    plans = planner.propose(card, *problem(m, n, k, (batch,)))
+    plans = [plan for plan in plans if isinstance(plan.config, DenseLaunch)]
     assert plans
     for plan in plans:
         tiling, steps = plan.config.tiling, ceil_div(k, BLOCK)

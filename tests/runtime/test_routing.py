@@ -158,7 +158,9 @@ def test_mixed_devices_are_an_error(x):
 @pytest.mark.gpu
 def test_a_registered_op_refuses_a_tensor_on_another_device(x):
     with pytest.raises(RuntimeError, match="expected `weight` to be on cuda:0, got cpu"):
-        torch.ops.hpc_ops.linear(x.half(), x.half().cpu(), None, None, 1, 1, None, False, None)
+        torch.ops.hpc_ops.linear(
+            x.half(), x.half().cpu(), None, None, 1, 1, None, False, None, None
+        )
 
 
 def test_a_call_from_a_new_thread(x):

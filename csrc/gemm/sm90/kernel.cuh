@@ -39,7 +39,7 @@ struct GemmBlock {
   static constexpr int kStrips = kTileN / kSquareSide;
   static constexpr int kStageStrips = kStageBytes / kABytes;
 
-  // The stages follow it. hpc_ops/gemm/tilings.py knows the sizes.
+  // The stages follow it. hpc_ops/gemm/routes/dense/tilings.py knows the sizes.
   struct alignas(1024) Shared {
     WarpScratch<kTileN> scratch[kConsumerWarps];
     PipelineBarriers barriers;

@@ -3,20 +3,12 @@
 They rank the tilings, and say where cuBLAS is the faster.
 """
 
-from typing import NamedTuple
-
-from hpc_ops.gemm.tilings import BLOCK, Tiling
+from hpc_ops.gemm.problem import Size
+from hpc_ops.gemm.routes.dense.tilings import BLOCK, Tiling
 from hpc_ops.runtime.layout import ceil_div
 
 _MEMORY_BYTES_PER_US = 3.5e6
 _PRODUCTS_PER_US = 4.05e8
-
-
-class Size(NamedTuple):
-    batch: int
-    m: int
-    n: int
-    k: int
 
 
 def kernel_time(size: Size, tiling: Tiling, patches: int) -> float:
