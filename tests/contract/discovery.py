@@ -10,10 +10,10 @@ _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "f
 _CHECKS_OF_LARGE_CASES = ("values", "plans", "portable")
 _CHECKS_IN_EVERY_DTYPE = ("values", "plans")
 
-FAMILIES = {
-    path.parent.name: importlib.import_module(f"tests.{path.parent.name}.cases").CASES
-    for path in sorted(Path(__file__).parents[1].glob("*/cases.py"))
-}
+FAMILIES = {}
+for path in sorted(Path(__file__).parents[1].glob("*/cases*.py")):
+    module = importlib.import_module(f"tests.{path.parent.name}.{path.stem}")
+    FAMILIES.setdefault(path.parent.name, []).extend(module.CASES)
 
 
 def for_each_case(check):
