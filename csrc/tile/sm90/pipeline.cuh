@@ -27,11 +27,11 @@ class Pipeline {
       : barriers_(barriers), stages_(stages), cluster_size_(cluster_size) {}
 
   // For every thread of the cluster, before any other use.
-  __device__ __forceinline__ void initialize(int warp, int producers, int consumer_warps) {
+  __device__ __forceinline__ void initialize(int warp, int full_arrivals, int consumer_warps) {
     // Barriers are set up one at a time, even by a whole warp, so two warps share the work.
     if (warp < 2 && cute::elect_one_sync()) {
       uint64_t* barriers = warp ? barriers_.empty : barriers_.full;
-      const int arrivals = warp ? consumer_warps * cluster_size_ : producers;
+      const int arrivals = warp ? consumer_warps * cluster_size_ : full_arrivals;
 #pragma unroll
       for (int i = 0; i < kMaxStages; ++i) Barrier::init(&barriers[i], arrivals);
       cutlass::arch::fence_barrier_init();
@@ -44,6 +44,7 @@ class Pipeline {
   }
 
   __device__ __forceinline__ int stage() const { return stage_; }
+  __device__ __forceinline__ uint32_t phase() const { return phase_; }
 
   __device__ __forceinline__ void advance() {
     previous_ = stage_;
@@ -53,20 +54,25 @@ class Pipeline {
     }
   }
 
+  __device__ __forceinline__ void await_empty() {
+    Barrier::wait(&barriers_.empty[stage_], phase_ ^ 1);
+  }
+
+  // For a producer that arrives in a way of its own, after `await_empty`.
+  __device__ __forceinline__ uint64_t* full_barrier() const { return &barriers_.full[stage_]; }
+
   // Producer: waits until the stage is free, and returns the barrier that its loads must signal.
   __device__ __forceinline__ uint64_t* acquire(int bytes) {
-    Barrier::wait(&barriers_.empty[stage_], phase_ ^ 1);
-    Barrier::arrive_and_expect_tx(&barriers_.full[stage_], bytes);
-    return &barriers_.full[stage_];
+    await_empty();
+    Barrier::arrive_and_expect_tx(full_barrier(), bytes);
+    return full_barrier();
   }
 
   // Producer: keeps the block alive until its neighbours have stopped signalling it.
   __device__ __forceinline__ void retire() {
     if (cluster_size_ == 1) return;
 #pragma unroll 1
-    for (int i = 0; i < stages_; ++i, advance()) {
-      Barrier::wait(&barriers_.empty[stage_], phase_ ^ 1);
-    }
+    for (int i = 0; i < stages_; ++i, advance()) await_empty();
   }
 
   __device__ __forceinline__ void await_full() { Barrier::wait(&barriers_.full[stage_], phase_); }
