@@ -1,144 +1,80 @@
-"""`linear`, `matmul` and `addmm`: torch's argument rules, mapped onto the one product op."""
+"""`matmul` and its relatives: torch's argument rules, mapped onto the product op."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from hpc_ops.gemm.destination import Multiply, into
 from hpc_ops.gemm.planning import ALGORITHMS, SPECIALISTS
 from hpc_ops.gemm.product import product
-from hpc_ops.runtime.activations import activation_named
+from hpc_ops.gemm.widening import widened, wider_dtype
 from hpc_ops.runtime.errors import bad_argument, check_broadcasts, check_dtype
-from hpc_ops.runtime.routing import Unsupported, public
+from hpc_ops.runtime.routing import public
 
-_OUT_IS_GIVEN = Unsupported("`out=` is given")
-
-
-def _stock_linear(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-) -> Tensor:
-    activate = activation_named("linear", activation).stock
-    out = F.linear(input, weight, bias)
-    if residual is not None:
-        check_broadcasts("linear", "residual", residual, out.shape)
-        out = out + residual
-    return activate(out)
+_public = partial(public, algorithms=ALGORITHMS, specialists=SPECIALISTS, autocast="lower")
 
 
-@public(_stock_linear, algorithms=ALGORITHMS, specialists=SPECIALISTS, autocast="lower")
-def linear(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-    algorithm: str | None = None,
-) -> Tensor | Unsupported:
-    """`activation(input @ weight.T + bias + residual)`; a drop-in for `F.linear`."""
-    if weight.dim() != 2 or (bias is not None and (bias.dim() != 1 or bias.numel() == 1)):
-        return _irregular_linear(input, weight, bias, activation, residual, algorithm)
-    return _regular_linear(input, weight, bias, activation, residual, algorithm)
+def _stock(function: Callable[..., Tensor], *names: str) -> Callable[..., Tensor]:
+    """torch's function of the tensors `names`, which `out_dtype` follows."""
+
+    def call(*args: Any, out_dtype: torch.dtype | None = None, **keywords: Any) -> Tensor:
+        if len(args) > len(names) and isinstance(args[-1], torch.dtype | None):
+            args, out_dtype = args[:-1], args[-1]
+        if out_dtype is None:
+            return function(*args, **keywords)
+        args += tuple(keywords.pop(name) for name in names[len(args) :])
+        return widened(function.__name__, function, out_dtype, *args, **keywords)
+
+    return call
 
 
-def _regular_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    residual: Tensor | None,
-    algorithm: str | None,
-) -> Tensor:
-    if residual is not None:
-        shape = (*x.shape[:-1], weight.shape[0])
-        if residual.shape != shape:
-            check_broadcasts("linear", "residual", residual, shape)
-            residual = residual.expand(shape)
-        if residual.dtype != x.dtype:
-            # Type promotion keeps an fp32 residual stream in fp32, which the epilogue cannot.
-            plain = _regular_linear(x, weight, bias, None, None, algorithm)
-            return activation_named("linear", activation).stock(plain + residual)
-    keep = (
-        activation is not None
-        and activation_named("linear", activation).saves_input
-        and torch.is_grad_enabled()
-        and any(t is not None and t.requires_grad for t in (x, weight, bias, residual))
-    )
-    return product(x, weight, bias, residual, 1.0, 1.0, activation, keep, None, algorithm)[0]
-
-
-def _irregular_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None,
-    residual: Tensor | None,
-    algorithm: str | None,
-) -> Tensor:
-    """A vector for a weight, or a bias that broadcasts."""
-    if weight.dim() not in (1, 2):
-        raise bad_argument("linear", "weight", "have 1 or 2 dimensions", list(weight.shape))
-    shape = (*x.shape[:-1], *weight.shape[:-1])
-    for argument, addend in (("bias", bias), ("residual", residual)):
-        if addend is not None:
-            check_broadcasts("linear", argument, addend, shape)
-    if weight.dim() == 1:
-        bias, residual = (None if t is None else t.unsqueeze(-1) for t in (bias, residual))
-        column = _irregular_linear(x, weight.unsqueeze(0), bias, activation, residual, algorithm)
-        return column.squeeze(-1)
-    if bias is not None and bias.shape != shape[-1:]:
-        # A scalar too, whose gradient would otherwise be a sum of rounded column sums.
-        check_dtype("linear", "bias", bias, x.dtype)
-        residual = bias if residual is None else bias.expand(shape) + residual
-        bias = None
-    return _regular_linear(x, weight, bias, activation, residual, algorithm)
-
-
-@public(torch.matmul, algorithms=ALGORITHMS, specialists=SPECIALISTS, autocast="lower")
+@_public(_stock(torch.matmul, "input", "other"))
 def matmul(
-    input: Tensor, other: Tensor, *, out: Tensor | None = None, algorithm: str | None = None
-) -> Tensor | Unsupported:
+    input: Tensor,
+    other: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    algorithm: str | None = None,
+) -> Tensor:
     """A drop-in for `torch.matmul`: vectors, matrices and broadcast batches."""
-    if out is not None:
-        return _OUT_IS_GIVEN
     _check_factors("matmul", "input", input, "other", other)
-    if other.dim() == 1:
-        return _times_transposed(input, other.unsqueeze(0), algorithm).squeeze(-1)
-    if other.dim() == 2:
-        return _times_transposed(input, other.mT, algorithm)
-    if input.dim() == 1:
-        return _times_transposed(other.mT, input.unsqueeze(0), algorithm).squeeze(-1)
-    return _batched(input, other, algorithm)
+    return _multiplied("matmul", input, other, out_dtype, out, algorithm)
 
 
-def _batched(left: Tensor, right: Tensor, algorithm: str | None) -> Tensor:
-    batch = left.shape[:-2]
-    if batch != right.shape[:-2]:
-        pairs = zip(reversed(batch), reversed(right.shape[:-2]), strict=False)
-        if any(one != two and one != 1 and two != 1 for one, two in pairs):
-            expected = f"have batch dimensions that broadcast with {list(batch)}"
-            raise bad_argument("matmul", "other", expected, list(right.shape[:-2]))
-        batch = torch.broadcast_shapes(batch, right.shape[:-2])
-    (m, k), n, count = left.shape[-2:], right.shape[-1], math.prod(batch)
-    # A matrix shared by the whole batch makes one large product, and gets one gradient.
-    if math.prod(right.shape[:-2]) == 1:
-        out = _times_transposed(left, right.reshape(k, n).mT, algorithm)
-    elif math.prod(left.shape[:-2]) == 1 and (left.requires_grad or n == 1):
-        out = _times_transposed(right.mT, left.reshape(m, k), algorithm).mT.contiguous()
-    else:
-        left = left.expand(*batch, m, k).reshape(count, m, k)
-        right = right.expand(*batch, k, n).reshape(count, k, n)
-        out = _times_transposed(left, right.mT, algorithm)
-    return out.view(*batch, m, n)
+@_public(_stock(torch.mm, "input", "mat2"))
+def mm(
+    input: Tensor,
+    mat2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+    algorithm: str | None = None,
+) -> Tensor:
+    """The product of two matrices; a drop-in for `torch.mm`."""
+    _check_matrices("mm", 2, "input", input, "mat2", mat2)
+    return _multiplied("mm", input, mat2, out_dtype, out, algorithm)
 
 
-@public(torch.addmm, algorithms=ALGORITHMS, specialists=SPECIALISTS, autocast="lower")
+@_public(_stock(torch.bmm, "input", "mat2"))
+def bmm(
+    input: Tensor,
+    mat2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+    algorithm: str | None = None,
+) -> Tensor:
+    """The products of two batches of matrices; a drop-in for `torch.bmm`."""
+    _check_matrices("bmm", 3, "input", input, "mat2", mat2)
+    return _added("bmm", None, input, mat2, 1, 1, out_dtype, out, algorithm)
+
+
+@_public(_stock(torch.addmm, "input", "mat1", "mat2"))
 def addmm(
     input: Tensor,
     mat1: Tensor,
@@ -149,27 +85,122 @@ def addmm(
     alpha: float = 1,
     out: Tensor | None = None,
     algorithm: str | None = None,
-) -> Tensor | Unsupported:
+) -> Tensor:
     """`beta * input + alpha * mat1 @ mat2`; a drop-in for `torch.addmm`."""
-    if out is not None:
-        return _OUT_IS_GIVEN
-    for argument, matrix in (("mat1", mat1), ("mat2", mat2)):
-        if matrix.dim() != 2:
-            raise bad_argument("addmm", argument, "be a matrix", f"shape {list(matrix.shape)}")
-    _check_factors("addmm", "mat1", mat1, "mat2", mat2)
-    shape = (mat1.shape[0], mat2.shape[1])
-    check_dtype("addmm", "input", input, mat1.dtype, out_dtype or mat1.dtype)
-    input = input.to(out_dtype or mat1.dtype)
-    check_broadcasts("addmm", "input", input, shape)
-    if alpha == 0:  # As in BLAS, the factors are then not read.
-        mat1, mat2 = mat1[:, :0], mat2[:0]
-    bias, residual = None, None
-    if beta == 1 and input.shape in (shape[1:], (1, shape[1])):
-        bias = input.flatten()
+    _check_matrices("addmm", 2, "mat1", mat1, "mat2", mat2)
+    return _added("addmm", input, mat1, mat2, beta, alpha, out_dtype, out, algorithm)
+
+
+@_public(_stock(torch.baddbmm, "input", "batch1", "batch2"))
+def baddbmm(
+    input: Tensor,
+    batch1: Tensor,
+    batch2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    out: Tensor | None = None,
+    algorithm: str | None = None,
+) -> Tensor:
+    """`beta * input + alpha * batch1 @ batch2`; a drop-in for `torch.baddbmm`."""
+    _check_matrices("baddbmm", 3, "batch1", batch1, "batch2", batch2)
+    return _added("baddbmm", input, batch1, batch2, beta, alpha, out_dtype, out, algorithm)
+
+
+def _multiplied(
+    op: str,
+    left: Tensor,
+    right: Tensor,
+    out_dtype: torch.dtype | None,
+    out: Tensor | None,
+    algorithm: str | None,
+) -> Tensor:
+    rest = None, None, 1.0, 1.0, None, False, wider_dtype(op, out_dtype, left), algorithm
+    if out is None:
+        return _broadcast_product(left, right, rest, product)
+    return into(op, out, partial(_broadcast_product, left, right, rest), left, right)
+
+
+def _broadcast_product(
+    left: Tensor, right: Tensor, rest: tuple[Any, ...], multiply: Multiply
+) -> Tensor:
+    """`rest` is the product op's arguments after the factors."""
+    if right.dim() == 2:
+        return multiply(left, right.mT, *rest)[0]
+    if right.dim() == 1:
+        return multiply(left, right.unsqueeze(0), *rest)[0].squeeze(-1)
+    if left.dim() == 1:
+        return multiply(right.mT, left.unsqueeze(0), *rest)[0].squeeze(-1)
+    batch = _broadcast_batch(left.shape[:-2], right.shape[:-2])
+    (m, k), n, count = left.shape[-2:], right.shape[-1], math.prod(batch)
+    # A matrix shared by the whole batch makes one large product, and gets one gradient.
+    if math.prod(right.shape[:-2]) == 1:
+        result = multiply(left, right.reshape(k, n).mT, *rest)[0]
+    elif math.prod(left.shape[:-2]) == 1 and (left.requires_grad or n == 1):
+        result = multiply(right.mT, left.reshape(m, k), *rest)[0].mT.contiguous()
     else:
-        residual = input.expand(shape)
+        left = left.expand(*batch, m, k).reshape(count, m, k)
+        right = right.expand(*batch, k, n).reshape(count, k, n)
+        result = multiply(left, right.mT, *rest)[0]
+    return result.view(*batch, m, n)
+
+
+def _broadcast_batch(left: torch.Size, right: torch.Size) -> torch.Size:
+    if left == right:
+        return left
+    pairs = zip(reversed(left), reversed(right), strict=False)
+    if any(one != two and one != 1 and two != 1 for one, two in pairs):
+        expected = f"have batch dimensions that broadcast with {list(left)}"
+        raise bad_argument("matmul", "other", expected, list(right))
+    batch: torch.Size = torch.broadcast_shapes(left, right)
+    return batch
+
+
+def _added(
+    op: str,
+    addend: Tensor | None,
+    left: Tensor,
+    right: Tensor,
+    beta: float,
+    alpha: float,
+    out_dtype: torch.dtype | None,
+    out: Tensor | None,
+    algorithm: str | None,
+) -> Tensor:
+    out_dtype = wider_dtype(op, out_dtype, left)
+    bias, residual = None, None
+    if addend is not None:
+        shape, dtype = (*left.shape[:-1], right.shape[-1]), out_dtype or left.dtype
+        check_dtype(op, "input", addend, left.dtype, dtype)
+        check_broadcasts(op, "input", addend, shape)
+        if addend.dtype != dtype:
+            addend = addend.to(dtype)
+        if beta == 1 and addend.shape in (shape[-1:], (1, shape[-1]), (1, 1, shape[-1])):
+            bias = addend.flatten()
+        else:
+            residual = addend.expand(shape)
+    if alpha == 0:  # As in BLAS, the factors are then not read.
+        left, right = left[..., :0], right[..., :0, :]
     scales = float(alpha), float(beta)
-    return product(mat1, mat2.mT, bias, residual, *scales, None, False, out_dtype, algorithm)[0]
+    args = left, right.mT, bias, residual, *scales, None, False, out_dtype, algorithm
+    if out is None:
+        return product(*args)[0]
+    inputs = (left, right) if addend is None else (left, right, addend)
+    return into(op, out, lambda multiply: multiply(*args)[0], *inputs)
+
+
+def _check_matrices(
+    op: str, dimensions: int, left_name: str, left: Tensor, right_name: str, right: Tensor
+) -> None:
+    for argument, factor in ((left_name, left), (right_name, right)):
+        if factor.dim() != dimensions:
+            expected = "be a matrix" if dimensions == 2 else "be a batch of matrices"
+            raise bad_argument(op, argument, expected, f"shape {list(factor.shape)}")
+    if dimensions == 3 and left.shape[0] != right.shape[0]:
+        expected = f"have {left.shape[0]} matrices, as `{left_name}` has"
+        raise bad_argument(op, right_name, expected, f"shape {list(right.shape)}")
+    _check_factors(op, left_name, left, right_name, right)
 
 
 def _check_factors(op: str, left_name: str, left: Tensor, right_name: str, right: Tensor) -> None:
@@ -180,7 +211,3 @@ def _check_factors(op: str, left_name: str, left: Tensor, right_name: str, right
     if left.shape[-1] != right.shape[-min(right.dim(), 2)]:
         expected = f"have {left.shape[-1]} rows, since `{left_name}` has shape {list(left.shape)}"
         raise bad_argument(op, right_name, expected, f"shape {list(right.shape)}")
-
-
-def _times_transposed(left: Tensor, right: Tensor, algorithm: str | None) -> Tensor:
-    return product(left, right, None, None, 1.0, 1.0, None, False, None, algorithm)[0]

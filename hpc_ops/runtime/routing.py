@@ -138,7 +138,7 @@ def public(
             if reason is None:
                 first = args[0] if args and isinstance(args[0], Tensor) else _first_tensor(values)
                 cast_to = None
-                if autocast and _is_any_autocast_enabled():
+                if autocast and _is_any_autocast_enabled() and _may_cast(autocast, values, kwargs):
                     cast_to = _autocast_dtype(autocast, first.device.type)
                 dtype = cast_to if cast_to and _is_castable(first) else first.dtype
                 if dtype not in dtypes:
@@ -174,6 +174,13 @@ def _is_overridden(values: Iterable[Any]) -> bool:
 
 def _first_tensor(values: Iterable[Any]) -> Tensor:
     return [value for value in values if isinstance(value, Tensor)][0]  # noqa: RUF015
+
+
+def _may_cast(policy: str, values: Iterable[Any], kwargs: dict[str, Any]) -> bool:
+    """As in torch, a product that is told its output, or its output's dtype, is not cast."""
+    if policy != "lower":
+        return True
+    return kwargs.get("out") is None and not any(isinstance(v, torch.dtype) for v in values)
 
 
 def _autocast_dtype(policy: str, device_type: str) -> torch.dtype | None:

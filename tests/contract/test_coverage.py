@@ -1,6 +1,5 @@
 """No public function and no op escapes the contract."""
 
-import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -9,7 +8,6 @@ from tests.contract.case import Make
 from tests.contract.discovery import FAMILIES
 from tests.contract.memory import twin
 from tests.contract.trial import OpRecorder, on_kernels, run
-from tests.gemm.cases import lacks_kernel
 
 
 class FunctionRecorder(TorchFunctionMode):
@@ -37,7 +35,6 @@ def test_every_public_function_has_a_case(device):
     assert public and not {function.__name__ for function in public - recorder.functions}
 
 
-@pytest.mark.skipif(lacks_kernel(), reason="some ops need a Hopper card")
 def test_every_op_is_reached_by_a_case(device):
     with OpRecorder() as recorder:
         _run_every_case(device)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import hpc_ops
 from hpc_ops.profiling.accuracy import assert_accurate
-from tests.contract import Make
-from tests.gemm.cases import lacks_kernel
+from tests.contract import FLOATS, Make
+from tests.gemm.cases import whole
 
 NAN = float("nan")
 
@@ -17,9 +17,9 @@ def make(device):
     return Make(device, torch.bfloat16)
 
 
-def whole(make, *shape):
-    """Small whole numbers, whose short products are exact in any order."""
-    return make.integers(-2, 3, *shape, dtype=make.dtype).detach()
+@pytest.fixture(params=FLOATS, ids=str)
+def make_any(device, request):
+    return Make(device, request.param)
 
 
 def test_an_empty_sum_leaves_the_scaled_input(make):
@@ -34,6 +34,25 @@ def test_an_empty_sum_leaves_the_activated_bias(make):
     out = hpc_ops.linear(make(5, 0), make(8, 0), bias, activation="gelu")
     assert torch.equal(out, F.gelu(bias).expand(5, 8))
     assert torch.equal(hpc_ops.matmul(make(2, 5, 0), make(2, 0, 8)), bias.new_zeros(2, 5, 8))
+
+
+def test_batches_follow_the_same_degenerate_rules(make_any):
+    make = make_any
+    c, a, b = make(3, 5, 8), whole(make, 3, 5, 16), whole(make, 3, 16, 8)
+    assert torch.equal(hpc_ops.baddbmm(c, a[..., :0], b[:, :0], beta=3), 3 * c)
+    assert torch.equal(hpc_ops.baddbmm(c * NAN, a, b, beta=0), a @ b)
+    assert torch.equal(hpc_ops.baddbmm(c, a * NAN, b, alpha=0), c)
+    assert hpc_ops.bmm(a[:0], b[:0]).shape == (0, 5, 8)
+
+
+def test_an_empty_sum_with_a_wider_output(make):
+    c = make(5, 8, dtype=torch.float32)
+    assert torch.equal(hpc_ops.addmm(c, make(5, 0), make(0, 8), torch.float32, beta=3), 3 * c)
+
+
+def test_a_wider_output_is_not_rounded_on_the_way(make):
+    a, b = make.tensor([[256, 1]]), make.tensor([[1], [1]])
+    assert hpc_ops.mm(a, b, torch.float32).item() == 257
 
 
 def test_beta_zero_ignores_nan_in_the_input(make):
@@ -64,7 +83,8 @@ def test_no_columns_give_a_zero_input_gradient(make):
     assert torch.equal(x.grad, torch.zeros_like(x))
 
 
-def test_nan_and_inf_stay_in_their_own_rows(make):
+def test_nan_and_inf_stay_in_their_own_rows(make_any):
+    make = make_any
     x, weight = whole(make, 70, 72), whole(make, 40, 72)
     x[3, 71], x[69, 0] = NAN, float("inf")
     expected = (x.double() @ weight.double().T).to(x.dtype)
@@ -110,7 +130,7 @@ def test_a_frozen_weight_does_not_keep_the_input(make):
     saved, x, weight = [], make(5, 16), make(8, 16).detach()
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape), lambda t: t):
         hpc_ops.linear(x, weight)
-    assert x.shape not in saved or lacks_kernel()
+    assert x.shape not in saved
 
 
 def test_autocast_keeps_an_fp32_residual_stream(device):
@@ -122,9 +142,20 @@ def test_autocast_keeps_an_fp32_residual_stream(device):
     assert torch.equal(out, x @ weight.T + skip)
 
 
-def test_more_batches_than_a_grid_dimension_holds(make):
-    a, b = whole(make, 65537, 2, 8), whole(make, 65537, 8, 8)
-    assert torch.equal(hpc_ops.matmul(a, b), (a.float() @ b.float()).to(a.dtype))
+def _on_each_algorithm(function, *args, **kwargs):
+    """Each algorithm's first plan has its own index arithmetic."""
+    if not args[0].is_cuda:
+        yield function(*args, **kwargs)
+        return
+    plans = hpc_ops.candidates(function, *args, **kwargs)
+    for name in dict.fromkeys(plan.algorithm for plan in plans if not plan.vendor):
+        yield function(*args, **kwargs, algorithm=name)
+
+
+def test_more_batches_than_a_grid_dimension_holds(make_any):
+    a, b = whole(make_any, 65537, 2, 8), whole(make_any, 65537, 8, 8)
+    for out in _on_each_algorithm(hpc_ops.bmm, a, b):
+        assert torch.equal(out, (a.float() @ b.float()).to(a.dtype))
 
 
 @pytest.mark.gpu
@@ -132,8 +163,10 @@ def test_rows_more_than_2_to_the_31_elements_apart(make):
     buffer = torch.empty(2**31 + 64, device=make.device, dtype=make.dtype)
     x = buffer.as_strided((3, 64), (2**30, 1)).copy_(whole(make, 3, 64))
     weight = whole(make, 64, 64)
-    assert torch.equal(hpc_ops.linear(x, weight, residual=x), F.linear(x.clone(), weight) + x)
-    assert torch.equal(hpc_ops.matmul(x.mT, weight[:3]), x.clone().mT @ weight[:3])
+    for out in _on_each_algorithm(hpc_ops.linear, x, weight, residual=x):
+        assert torch.equal(out, F.linear(x.clone(), weight) + x)
+    for out in _on_each_algorithm(hpc_ops.matmul, x.mT, weight[:3]):
+        assert torch.equal(out, x.clone().mT @ weight[:3])
 
 
 @pytest.mark.gpu
@@ -147,8 +180,6 @@ def test_an_output_of_more_than_2_to_the_31_elements(make):
 
 
 def _split_product(make, m, k):
-    if lacks_kernel():
-        pytest.skip("needs a Hopper card")
     x, weight = make(m, k).detach(), make(m, k).detach()
     plans = hpc_ops.candidates(hpc_ops.linear, x, weight)
     name = next(plan.name for plan in plans if plan.workspace_bytes)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpc_ops
-from tests.contract import HALVES, Make
+from tests.contract import FLOATS, Make
 from tests.contract.memory import offset, sliced, stepped, transposed
 from tests.contract.opinfo import check_samples
 from tests.contract.trial import Trial
@@ -13,13 +13,15 @@ from tests.gemm import cases
 
 SIDES = st.sampled_from([1, 2, 7, 8, 17, 50, 63, 64, 65, 128, 136, 257])
 LAYOUTS = st.sampled_from([lambda tensor: tensor, transposed, sliced, stepped, offset])
-DTYPES = st.sampled_from(HALVES)
+DTYPES = st.sampled_from(FLOATS)
 BATCHES = st.sampled_from([(), (1,), (3,), (2, 1), (2, 3), (1, 1)])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.parametrize("name", ["nn.functional.linear", "matmul", "addmm"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    "name", ["nn.functional.linear", "matmul", "mm", "addmm", "bmm", "baddbmm"]
+)
 def test_opinfo_samples(name, dtype, device):
     check_samples(name, getattr(hpc_ops, name.rpartition(".")[2]), device, dtype)
 
@@ -54,3 +56,11 @@ def test_addmm_in_any_shape_and_layout(device, data, m, n, k):
     beta, alpha = (data.draw(st.sampled_from([1, 0, -2, 0.5])) for _ in range(2))
     inputs = cases.shaped(added, (m, k), (k, n), beta=beta, alpha=alpha)
     _check(data, cases.addmm("drawn", inputs), device)
+
+
+@given(data=st.data(), batch=st.sampled_from([1, 3, 70]), m=SIDES, n=SIDES, k=SIDES)
+def test_baddbmm_in_any_shape_and_layout(device, data, batch, m, n, k):
+    added = data.draw(st.sampled_from([(), (n,), (m, n), (batch, 1, n), (batch, m, n)]))
+    beta, alpha = (data.draw(st.sampled_from([1, 0, -2, 0.5])) for _ in range(2))
+    inputs = cases.shaped(added, (batch, m, k), (batch, k, n), beta=beta, alpha=alpha)
+    _check(data, cases.baddbmm("drawn", inputs), device)

@@ -122,13 +122,10 @@ def card_of(monkeypatch):
     ("capability", "ours"),
     [
         ((7, 5), []),
-        ((8, 6), ["rms_norm"]),
-        ((9, 0), ["rms_norm", "linear"]),
-        ((10, 0), ["rms_norm"]),
-        ((12, 0), ["rms_norm"]),
+        *((known, ["rms_norm", "linear"]) for known in ((8, 6), (9, 0), (10, 0), (12, 0))),
     ],
 )
-def test_hopper_kernels_run_on_hopper_alone(card_of, capability, ours):
+def test_kernels_run_from_ampere_on(card_of, capability, ours):
     card_of(capability)
     with FakeTensorMode(), hpc_ops.explain() as calls:
         x = torch.empty(8, 8, device="cuda", dtype=torch.bfloat16)

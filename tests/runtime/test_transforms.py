@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import hpc_ops
 from hpc_ops.profiling.accuracy import assert_accurate, upcast
 from tests.contract import Make
-from tests.gemm.cases import lacks_kernel, stock_linear
+from tests.gemm.cases import stock_linear
 
 
 def ours(x, weight):
@@ -122,7 +122,7 @@ def test_a_program_exported_for_inference_can_be_saved_resized_and_trained(input
     shapes = {0: torch.export.Dim("rows")}, None
     program = torch.export.export(Network(), examples, dynamic_shapes=shapes, strict=strict)
     assert "hpc_ops.rms_norm" in str(program.graph)
-    assert "hpc_ops.linear" in str(program.graph) or lacks_kernel()
+    assert "hpc_ops.linear" in str(program.graph)
     torch.export.save(program, file := io.BytesIO())
     x, weight = inputs
     assert_as_stock(
