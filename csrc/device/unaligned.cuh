@@ -19,6 +19,18 @@ class UnalignedPack {
     }
   }
 
+  // Touches only the accesses that hold the first `count` elements, which may be none or more than
+  // all. The pack's other elements are then arbitrary.
+  __device__ __forceinline__ void load_first(const T* address, int count) {
+    skipped_ = reinterpret_cast<uintptr_t>(address) % kChunkBytes;
+    const auto* aligned = reinterpret_cast<const uint32_t*>(address - skipped_ / sizeof(T));
+    const int bytes = count > 0 ? skipped_ + min(count, kSize) * sizeof(T) : 0;
+#pragma unroll
+    for (int i = 0; i <= kChunks; ++i) {
+      if (i * kChunkBytes < bytes) chunks_[i] = Chunk::load(aligned + i * kChunkWords);
+    }
+  }
+
   __device__ __forceinline__ Pack<T, kSize> get() const {
     auto all = bits_as<Words<kWords + kChunkWords>>(chunks_);
 #pragma unroll

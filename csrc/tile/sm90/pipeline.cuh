@@ -23,8 +23,12 @@ class Pipeline {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
  public:
-  __device__ Pipeline(PipelineBarriers& barriers, int stages, int cluster_size)
-      : barriers_(barriers), stages_(stages), cluster_size_(cluster_size) {}
+  // A block of a cluster that shares no loads gives a size of 1, and its own rank as the first.
+  __device__ Pipeline(PipelineBarriers& barriers, int stages, int cluster_size, int first_rank = 0)
+      : barriers_(barriers),
+        stages_(stages),
+        cluster_size_(cluster_size),
+        first_rank_(first_rank) {}
 
   // For every thread of the cluster, before any other use.
   __device__ __forceinline__ void initialize(int warp, int full_arrivals, int consumer_warps) {
@@ -86,13 +90,13 @@ class Pipeline {
         "mapa.shared::cluster.u32 remote, %0, %1;\n"
         "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(
             cute::cast_smem_ptr_to_uint(&barriers_.empty[previous_])),
-        "r"(lane & (cluster_size_ - 1)), "r"(int{exists && lane < cluster_size_})
+        "r"(first_rank_ + (lane & (cluster_size_ - 1))), "r"(int{exists && lane < cluster_size_})
         : "memory");
   }
 
  private:
   PipelineBarriers& barriers_;
-  const int stages_, cluster_size_;
+  const int stages_, cluster_size_, first_rank_;
   int stage_ = 0, previous_ = 0;
   uint32_t phase_ = 0;
 };
