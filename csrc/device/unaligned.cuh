@@ -10,12 +10,15 @@ namespace hpc {
 template <class T, int kSize>
 class UnalignedPack {
  public:
-  __device__ __forceinline__ void load(const T* address) {
+  // Only the first `count` elements need exist. The others come out as anything.
+  __device__ __forceinline__ void load(const T* address, int count = kSize) {
     skipped_ = reinterpret_cast<uintptr_t>(address) % kChunkBytes;
     const auto* aligned = reinterpret_cast<const uint32_t*>(address - skipped_ / sizeof(T));
 #pragma unroll
     for (int i = 0; i <= kChunks; ++i) {
-      if (i < kChunks || skipped_) chunks_[i] = Chunk::load(aligned + i * kChunkWords);
+      if (i == 0 || skipped_ + count * sizeof(T) > i * kChunkBytes) {
+        chunks_[i] = Chunk::load(aligned + i * kChunkWords);
+      }
     }
   }
 

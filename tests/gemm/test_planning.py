@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpc_ops.gemm.operands import describe, repacked
+from hpc_ops.gemm.operands import describe
 from hpc_ops.gemm.planning import planner
 from hpc_ops.gemm.routes.dense import DenseLaunch
 from hpc_ops.gemm.routes.dense.tilings import BLOCK
@@ -76,7 +76,14 @@ def test_aligned_slices_are_not_copied_in_either_major_order(transpose):
     tensor = torch.empty(3, 40, 96, device="meta")[:, 3:, 8:29]
     tensor = tensor.mT if transpose else tensor
     operand = describe(tensor.shape, tensor.stride(), True, tensor.shape)
-    assert operand == ((96, 40 * 96, not transpose), 0)
+    assert operand == ((96, 40 * 96, not transpose), 0, None)
+
+
+def copy_of(tensor, lines):
+    """What the kernel makes of these lines."""
+    shape = lines.groups, lines.group_lines, lines.length
+    source = tensor.as_strided(shape, (lines.group_stride, lines.stride, lines.step))
+    return torch.cat([source, source.new_zeros(*shape[:2], lines.target_stride - lines.length)], -1)
 
 
 DIMENSIONS = st.tuples(st.sampled_from([1, 2, 5, 8]), st.sampled_from([0, 1, 2, 8, 16, 40, 64]))
@@ -91,7 +98,7 @@ def test_any_operand_is_read_as_its_own_values(dimensions, batched, aligned, tra
     operand = describe(shape, strides, aligned, size, transposable=transposable)
     stride, batch_stride, row_major = operand.layout
     assert stride > 0 and stride % 8 == batch_stride % 8 == 0 and (row_major or transposable)
-    source = repacked(tensor, operand, size) if operand.copied_elements else tensor
-    assert source.storage_offset() == 0
+    source = copy_of(tensor, operand.source) if operand.copied_elements else tensor
+    assert source.storage_offset() == 0 and operand.copied_elements in (0, source.numel())
     seen = source.as_strided(size, (batch_stride, *((stride, 1) if row_major else (1, stride))))
     assert torch.equal(seen, tensor.reshape(size))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from hpc_ops.gemm.operands import ABSENT, Operand, describe, repacked
+from hpc_ops.gemm.operands import ABSENT, Operand, describe, repack_time, repacked
 from hpc_ops.gemm.problem import Offer, Problem, Product, Size
 from hpc_ops.gemm.routes.dense.costs import kernel_time
 from hpc_ops.gemm.routes.dense.tilings import BLOCK, Tiling, tilings
@@ -23,19 +23,18 @@ class DenseLaunch(NamedTuple):
     weight: Operand
     residual: Operand | None
     tiling: Tiling
+    repacks: bool
 
     def __str__(self) -> str:
         return str(self.tiling)
 
     def run(self, device: int, product: Product) -> None:
         out, kept, x, weight, bias, residual, alpha, beta, activation = product
-        size, x_operand, weight_operand, residual_operand, tiling = self
-        if x_operand.copied_elements:
-            x = repacked(x, x_operand, (size.batch, size.m, size.k))
-        if weight_operand.copied_elements:
-            weight = repacked(weight, weight_operand, (size.batch, size.n, size.k))
-        if residual is not None and residual_operand and residual_operand.copied_elements:
-            residual = repacked(residual, residual_operand, (size.batch, size.m, size.n))
+        size, x_operand, weight_operand, residual_operand, tiling, repacks = self
+        if repacks:
+            x, weight, residual = repacked(
+                device, (x, x_operand), (weight, weight_operand), (residual, residual_operand)
+            )
         epilogue = (
             out,
             kept,
@@ -65,10 +64,12 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
         describe(*residual, (batch, m, n), transposable=False) if residual else None,
     )
     copied = sum(operand.copied_elements for operand in operands if operand)
+    copying = repack_time(*operands)
     for microseconds, tiling in _ranked(card, batch, *(ceil_div(side, BLOCK) for side in size[1:])):
+        microseconds += copying
         reason = f"modelled at {microseconds:.1f} us" + (", after a repacking" if copied else "")
         workspace = 2 * copied + 4 * tiling.partial_sums
-        config = DenseLaunch(size, *operands, tiling)
+        config = DenseLaunch(size, *operands, tiling, bool(copied))
         yield Offer(microseconds, Plan("wgmma", reason, config, workspace, tiling.shared_bytes))
 
 
