@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kLanes* kBlockRows, kResidentBlocks)
 
 void epilogue_gradient(const Context& context, const EpilogueGradientParams& params) {
   const int64_t chunks = ceil_div(params.rows, params.chunk_rows);
-  dispatch_half(params.dtype, [&]<class T>() {
+  dispatch_float(params.dtype, [&]<class T>() {
     dispatch_value<1, kPackSize<T>>(params.packed ? kPackSize<T> : 1, [&]<int kSize>() {
       const int64_t strips = ceil_div(params.width, kLanes * kSize);
       launch<epilogue_gradient_kernel<T, kSize>>(context, {strips * chunks, kLanes * kBlockRows},

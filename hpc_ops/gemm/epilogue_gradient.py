@@ -6,10 +6,17 @@ from torch import Tensor
 from hpc_ops.runtime import cards
 from hpc_ops.runtime.activations import ACTIVATIONS, activation_named
 from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
-from hpc_ops.runtime.layout import DTYPE_CODES, as_rows, ceil_div, round_up, rows_are_packed
+from hpc_ops.runtime.layout import (
+    DTYPE_CODES,
+    PACK_BYTES,
+    as_rows,
+    ceil_div,
+    round_up,
+    rows_are_packed,
+)
 from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.op import Op
-from hpc_ops.runtime.routing import HALF_DTYPES
+from hpc_ops.runtime.routing import FLOAT_DTYPES
 
 Outputs = tuple[Tensor | None, Tensor | None]
 
@@ -37,7 +44,7 @@ def _outputs(grad: Tensor, saved: Tensor | None, activation: str | None, sums: b
 def _kernel(
     outputs: Outputs, grad: Tensor, saved: Tensor | None, activation: str | None, _: bool
 ) -> None:
-    check_dtype(_NAME, "grad", grad, *HALF_DTYPES)
+    check_dtype(_NAME, "grad", grad, *FLOAT_DTYPES)
     sums = outputs[1]
     if grad.numel() == 0:
         if sums is not None:
@@ -47,9 +54,8 @@ def _kernel(
     rows = grad.numel() // width
     operands = as_rows(grad, 1, width), as_rows(saved, 1, width)
     packed = rows_are_packed(width, grad.itemsize, *operands)
-    chunk_rows = _chunk_rows(
-        device, rows, width // 8 if packed else width, 1 if saved is None else 2
-    )
+    packs = width * grad.itemsize // PACK_BYTES if packed else width
+    chunk_rows = _chunk_rows(device, rows, packs, 1 if saved is None else 2)
     partials = None
     if sums is not None and chunk_rows < rows:
         partials = grad.new_empty(ceil_div(rows, chunk_rows) * width, dtype=torch.float32)
