@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -35,6 +36,7 @@ class Case:
     upstream: Callable[[Args], list[Tensor]] | None = None
     clock: Literal["device", "wall", "host"] = "device"
     interface: Literal["eager", "compile", "graph"] = "eager"
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 def randn(dtype: str, *shapes: tuple[int, ...], grad: bool = False) -> Callable[[], Args]:

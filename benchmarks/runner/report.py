@@ -1,5 +1,6 @@
 """Rows as Markdown tables, for the terminal and for the docs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from benchmarks.runner.results import DEFAULT, OURS, Row, load
 
 BEGIN, END = "<!-- results:begin -->", "<!-- results:end -->"
+_UNTUNED = ", untuned"
 
 
 def cells(row: Row) -> dict[str, str]:
@@ -61,22 +63,23 @@ def describe(setup: dict[str, Any]) -> str:
 
 
 def write_docs(page: Path, results: Iterable[Path]) -> None:
-    """Replaces the page's tables. For a case on the same card, the later file wins."""
+    """Replaces the tables that these results have rows for. For a case, the later file wins."""
     tables: dict[tuple[str, bool, str], dict[str, tuple[str, Row]]] = defaultdict(dict)
     for path in results:
         setup, rows = load(path)
         for row in rows:
             tables[setup["card"], row.untuned, row.family][row.name] = (describe(setup), row)
 
-    parts = []
-    for (card, untuned, family), entries in sorted(tables.items()):
-        command = f"python -m benchmarks {family}{' --untuned' if untuned else ''}"
-        parts.append(f"### {family}{', untuned' if untuned else ''} ({card})\n\n`{command}`")
-        parts += dict.fromkeys(description for description, _ in entries.values())
-        parts.append(table(row for _, row in entries.values()))
-
     head, _, rest = page.read_text().partition(BEGIN)
-    _, found, tail = rest.partition(END)
+    body, found, tail = rest.partition(END)
     if not found:
         raise ValueError(f"{page}: expected the markers {BEGIN} and {END}, got a page without them")
-    page.write_text(head + "\n\n".join([BEGIN, *parts, END]) + tail)
+    sections = dict(re.findall(r"^### (.*?)\n\n(.*?)\s*(?=^### |\Z)", body, re.S | re.M))
+    for (card, untuned, family), entries in tables.items():
+        parts = [f"`python -m benchmarks {family}{' --untuned' if untuned else ''}`"]
+        parts += dict.fromkeys(description for description, _ in entries.values())
+        parts.append(table(row for _, row in entries.values()))
+        sections[f"{family}{_UNTUNED if untuned else ''} ({card})"] = "\n\n".join(parts)
+    titles = sorted(sections, key=lambda title: (_UNTUNED in title, title))
+    shown = [f"### {title}\n\n{sections[title]}" for title in titles]
+    page.write_text(head + "\n\n".join([BEGIN, *shown, END]) + tail)

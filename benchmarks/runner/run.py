@@ -38,7 +38,8 @@ def run_case(family: str, case: Case, untuned: bool, options: Options) -> Row:
     """Never raises: a failure goes into the row, so that the other cases still run."""
     row = Row(family, case.name, untuned, case.clock, case.target)
     try:
-        _fill(row, case, options)
+        with case.context():
+            _fill(row, case, options)
     except Exception as error:
         traceback.print_exc()
         row.error = _summary(error)

@@ -50,9 +50,10 @@ def _run_peers(
     config.autotune_local_cache = False
     case = next(case for case in cases_of(family, untuned) if case.name == name)
     args = make_args(case, device)
-    for step in peer_steps(case, peers).values():
-        step(*args)
-    if case.interface == "compile":
-        interface_step(case, case.ours)(*args)
+    with case.context():
+        for step in peer_steps(case, peers).values():
+            step(*args)
+        if case.interface == "compile":
+            interface_step(case, case.ours)(*args)
     del args
     torch.cuda.empty_cache()  # the workers share one card

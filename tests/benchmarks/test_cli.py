@@ -14,7 +14,7 @@ QUICK = ["--device", "cpu", "--peaks", "1", "1", "--samples", "1", "--sample-ms"
 @pytest.fixture
 def page(tmp_path, monkeypatch):
     path = tmp_path / "benchmarks.md"
-    path.write_text(cli.PAGE.read_text() + "tail\n")
+    path.write_text(cli.PAGE.read_text().replace("host with", "earlier with") + "tail\n")
     monkeypatch.setattr(cli, "PAGE", path)
     return path
 
@@ -25,11 +25,13 @@ def test_a_run_reaches_the_docs(tmp_path, page, capsys):
     assert "0 of 2 cases failed" in capsys.readouterr().out
     assert json.loads(results.read_text())["setup"]["versions"]["torch"] == torch.__version__
 
+    before = page.read_text()
     assert cli.main(["--docs", str(results)]) == 0
     once = page.read_text()
     assert once.count("| rms_norm host with grad") == 1 and once.endswith("tail\n")
     cli.main(["--docs", str(results), str(results)])
     assert page.read_text() == once
+    assert set(before.splitlines()) <= set(once.splitlines()), "another card's tables are kept"
 
 
 def test_a_failure_sets_the_exit_status_and_stops_nothing(tmp_path, monkeypatch):
