@@ -3,9 +3,9 @@
 #pragma once
 
 #include "gemm/sm90/gemm.h"
-#include "tile/scheduler.cuh"
 #include "tile/sm90/block.cuh"
 #include "tile/sm90/epilogue.cuh"
+#include "tile/sm90/patch_walk.cuh"
 #include "tile/split_sum.cuh"
 
 namespace hpc::sm90 {
@@ -18,9 +18,8 @@ struct GemmArguments {
   float* partials;
 };
 
-// The grid has no more clusters than units of work.
 template <class T, int kTileM, int kTileN>
-class DenseJob : public BlockShape<T, kTileM, kTileN> {
+class DenseJob : public BlockShape<T, kTileM, kTileN>, public PatchWalk {
   using Shape = BlockShape<T, kTileM, kTileN>;
   using JobRing = Ring<Shape::kStageBytes>;
   using JobEpilogue = WarpEpilogue<T, kTileN>;
@@ -29,32 +28,16 @@ class DenseJob : public BlockShape<T, kTileM, kTileN> {
   using Shape::kABytes;
   using typename Shape::Sum;
   using Arguments = GemmArguments;
-  using Work = hpc::Work;
   struct Shared {
     WarpScratch<kTileN> scratch[Shape::kConsumerWarps];
   };
 
   __device__ DenseJob(const Arguments& arguments, Shared& shared)
-      : arguments_(arguments), shared_(shared) {}
-
-  __device__ __forceinline__ int stages() const { return scheduler_.tiling().stages; }
-  __device__ __forceinline__ int cluster_size() const { return scheduler_.cluster_size(); }
+      : PatchWalk(arguments.scheduler), arguments_(arguments), shared_(shared) {}
 
   __device__ __forceinline__ void prepare(int producer) const {
     if (producer == 0) arguments_.a.prefetch_map();
     if (producer == 1) arguments_.b.prefetch_map();
-  }
-
-  __device__ __forceinline__ bool first(Work& work) {
-    unit_ = scheduler_.cluster_of(blockIdx.x);
-    work = scheduler_.work(unit_, seat_);
-    await_prior_kernels();
-    return true;
-  }
-
-  __device__ __forceinline__ bool next(Work& work) {
-    work = scheduler_.next(unit_, seat_);
-    return work.steps != 0;
   }
 
   __device__ __forceinline__ void produce(int producer, JobRing& ring) {
@@ -93,20 +76,6 @@ class DenseJob : public BlockShape<T, kTileM, kTileN> {
 
   __device__ __forceinline__ bool has_residual(const Work& work) const {
     return arguments_.epilogue.residual.data && work.partial < 0;
-  }
-
-  // Blocks in one row of the cluster share A, and those in one column share B.
-  __device__ __forceinline__ Share a_share() const {
-    const Tiling& tiling = scheduler_.tiling();
-    uint16_t receivers = 0;
-#pragma unroll 1
-    for (int i = 0; i < tiling.cluster_n; ++i) receivers |= 1 << (i * tiling.cluster_m + seat_.row);
-    return {seat_.column, receivers};
-  }
-
-  __device__ __forceinline__ Share b_share() const {
-    const int rows = scheduler_.tiling().cluster_m;
-    return {seat_.row, static_cast<uint16_t>(((1 << rows) - 1) << (seat_.column * rows))};
   }
 
   template <bool kIsA>
@@ -157,9 +126,6 @@ class DenseJob : public BlockShape<T, kTileM, kTileN> {
 
   const Arguments& arguments_;
   Shared& shared_;
-  const Scheduler& scheduler_ = arguments_.scheduler;
-  const Seat seat_ = scheduler_.seat_of(blockIdx.x);
-  int unit_;
 };
 
 template <class T, int kTileM, int kTileN>

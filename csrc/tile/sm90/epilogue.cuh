@@ -7,17 +7,14 @@
 
 #include "tile/output.cuh"
 #include "tile/scheduler.cuh"
+#include "tile/sm90/held_sum.cuh"
 #include "tile/sm90/mma.cuh"
 
 namespace hpc::sm90 {
 
-constexpr int kWarpRows = 16;
-constexpr int kPieceRows = 8, kPieceColumns = 64;
-constexpr int kPackRowStep = 4;  // Between a thread's two packs of a piece.
-
 template <int kTileN>
 struct WarpScratch {
-  cute::uint128_t staged[kPieceRows * kPieceColumns / 8];
+  StagedPiece staged;
   cute::uint128_t bias[kTileN / 8];
 };
 
@@ -26,7 +23,7 @@ class WarpEpilogue {
   using Sum = Accumulator<T, kTileN>;
 
  public:
-  static constexpr int kPieces = kWarpRows / kPieceRows * kTileN / kPieceColumns;
+  static constexpr int kPieces = HeldSum<kTileN>::kPieces;
 
   __device__ WarpEpilogue(const Epilogue& params, const ProductSize& size,
                           WarpScratch<kTileN>& scratch, int warp)
@@ -142,20 +139,12 @@ class WarpEpilogue {
     cute::SM75_U32x4_LDSM_N::copy(line, pairs[0], pairs[1], pairs[2], pairs[3]);
   }
 
-  // Shared memory turns pairs of columns into packs of eight, and picks the piece's registers.
   __device__ __forceinline__ void fetch(int piece) {
     __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 2 * kPieces; ++i) {
-      store_fragments_if(i / 2 == piece, &rounded_[4 * i],
-                         staged(lane() % 8, i % 2 * 4 + lane() / 8));
-    }
+    held_.stage(piece, scratch_.staged);
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      packs_[i] =
-          Pack<T>::load(reinterpret_cast<T*>(&staged(lane() / 8 + i * kPackRowStep, lane() % 8)));
-    }
+    for (int i = 0; i < 2; ++i) packs_[i] = scratch_.staged.template own_pack<T>(i);
   }
 
   __device__ __forceinline__ OutputPlace place_of(unsigned piece) const {
@@ -167,22 +156,6 @@ class WarpEpilogue {
     const OutputPlace place = place_of(piece).moved(pack * kPackRowStep);
     if (kKind != Activation::kNone) place.store_whole(params_.kept, packs_[pack], params_.kept);
     place.store_whole(params_.out, activated<kKind>(packs_[pack]));
-  }
-
-  // Given a branch, the compiler would index the registers at run time, in local memory.
-  static __device__ __forceinline__ void store_fragments_if(bool condition, const uint32_t* pairs,
-                                                            cute::uint128_t& line) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
-        "@p stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(
-            cute::cast_smem_ptr_to_uint(&line)),
-        "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(int{condition})
-        : "memory");
-  }
-
-  // Swizzled, so that the eight rows of a group do not meet in a bank.
-  __device__ __forceinline__ cute::uint128_t& staged(int row, int group) {
-    return scratch_.staged[8 * row + (group ^ row)];
   }
 
   // `total` takes a sum and, if it wants it, the column's bias.
@@ -197,7 +170,7 @@ class WarpEpilogue {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const float* values = &sum.values[4 * group + 2 * half];
-        uint32_t& pair = rounded_[8 * (group / 8 * 2 + half) + group % 8];
+        uint32_t& pair = held_.pair(group, half);
         if constexpr (kBiased) {
           const float2 bias = unpack_pair<T>(biases[group % 4]);
           pair = pack_pair<T>(total(values[0], bias.x), total(values[1], bias.y));
@@ -212,7 +185,7 @@ class WarpEpilogue {
   const ProductSize& size_;
   WarpScratch<kTileN>& scratch_;
   const int first_row_;
-  uint32_t rounded_[Sum::kValues / 2];  // Piece by piece.
+  HeldSum<kTileN> held_;
   Pack<T> packs_[2];
   OutputPlace place_;
   int drained_ = kPieces;
