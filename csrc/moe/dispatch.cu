@@ -44,7 +44,9 @@ struct TokenPack {
   int column;
 
   __device__ __forceinline__ TokenPack(const ExpertOrder& order, int width)
-      : offset(thread_index() * kSize), first_slot(offset / width * order.k), column(offset % width) {}
+      : offset(thread_index() * kSize),
+        first_slot(offset / width * order.k),
+        column(offset % width) {}
 
   // Calls `visit(first, rows)` for each few of the token's slots. Those past its last have no row.
   template <class Visit>
@@ -54,7 +56,8 @@ struct TokenPack {
     for (int first = first_slot; first < end; first += kSlotsInFlight) {
       int rows[kSlotsInFlight];
 #pragma unroll
-      for (int i = 0; i < kSlotsInFlight; ++i) rows[i] = first + i < end ? order.rows[first + i] : -1;
+      for (int i = 0; i < kSlotsInFlight; ++i)
+        rows[i] = first + i < end ? order.rows[first + i] : -1;
       visit(first, rows);
     }
   }
@@ -93,7 +96,8 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const CombineParams p
     Pack<T, kSize> packs[kSlotsInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
-      if (rows[i] >= 0) packs[i] = Pack<T, kSize>::load(column + int64_t{rows[i]} * params.by_row.width);
+      if (rows[i] >= 0)
+        packs[i] = Pack<T, kSize>::load(column + int64_t{rows[i]} * params.by_row.width);
     }
 #pragma unroll
     for (int i = 0; i < kSlotsInFlight; ++i) {
@@ -105,7 +109,9 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const CombineParams p
       for (int j = 0; j < kSize; ++j) sums[j] = fmaf(factors[i], packs[i][j], sums[j]);
     }
   });
-  Pack<T, kSize>::from([&](int j) { return sums[j]; }).store(static_cast<T*>(by_token) + own.offset);
+  Pack<T, kSize>::from([&](int j) {
+    return sums[j];
+  }).store(static_cast<T*>(by_token) + own.offset);
 }
 
 template <class T, int kSize>
@@ -114,7 +120,8 @@ __global__ void __launch_bounds__(kThreads) clear_kernel(const ClearParams param
   await_prior_kernels();
   const int64_t start = int64_t{order.ends[order.experts - 1]} * by_row.width;
   const int64_t end = int64_t{order.slots} * by_row.width;
-  for (int64_t i = start + thread_index() * kSize; i < end; i += kClearingBlocks * kThreads * kSize) {
+  for (int64_t i = start + thread_index() * kSize; i < end;
+       i += kClearingBlocks * kThreads * kSize) {
     Pack<T, kSize>{}.store(static_cast<T*>(by_row.data) + i);
   }
 }

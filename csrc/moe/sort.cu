@@ -14,7 +14,8 @@ constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kRoundsInFlight = 4;
 constexpr int kNoExpert = -1;
 
-// Calls `visit(slot, expert)` as a whole warp, 32 slots at a time. Slots past the run have no expert.
+// Calls `visit(slot, expert)` as a whole warp, 32 slots at a time. Slots past the run have no
+// expert.
 template <class Visit>
 __device__ __forceinline__ void visit_run(const SortParams& params, Visit visit) {
   const ExpertOrder& order = params.order;
@@ -126,7 +127,8 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const SortParams params
 }  // namespace
 
 void moe_sort(const Context& context, const SortParams& params) {
-  const LaunchShape shape{params.blocks, kThreads, kWarps * params.order.experts * int{sizeof(int)}};
+  const LaunchShape shape{params.blocks, kThreads,
+                          kWarps * params.order.experts * int{sizeof(int)}};
   if (params.blocks > 1) launch<count_kernel>(context, shape, params);
   launch<place_kernel>(context, shape, params);
 }
