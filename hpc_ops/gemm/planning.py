@@ -2,6 +2,7 @@
 
 import math
 from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -22,7 +23,7 @@ _ROUTES = dense, wide, few_rows, small, pipelined, ladder
 _SIZE_LIMIT = 2**31 - 1024
 
 
-def propose(
+def ranked_offers(
     card: Card,
     x: Placement,
     weight: Placement,
@@ -32,17 +33,22 @@ def propose(
     tf32: bool,
     biased: bool,
     activated: bool,
-) -> list[Plan]:
+) -> list[Offer]:
     *batches, n, k = weight[0]
     batch = math.prod(batches)
     size = Size(batch, math.prod(x[0][:-1]) // batch, n, k)
     if max(*size, batch * ceil_div(size.m, 64) * ceil_div(n, 64)) > _SIZE_LIMIT:
-        return [Plan("cublas", "a size is past the kernels' limit of 2^31", vendor=True)]
+        reason = "a size is past the kernels' limit of 2^31"
+        return [Offer(math.inf, Plan("cublas", reason, vendor=True))]
     problem = Problem(size, x, weight, residual, dtype, out_dtype, tf32, biased, activated)
     offers = [offer for route in _ROUTES for offer in route.offers(card, problem)]
     time = cublas.likely_time(problem)
     offers.append(Offer(time, Plan("cublas", f"modelled at {time:.1f} us", vendor=True)))
-    return [offer.plan for offer in sorted(offers, key=attrgetter("microseconds"))]
+    return sorted(offers, key=attrgetter("microseconds"))
+
+
+def propose(card: Card, *problem: Any) -> list[Plan]:
+    return [offer.plan for offer in ranked_offers(card, *problem)]
 
 
 def for_other_shapes(algorithm: str | None) -> str | None:

@@ -6,6 +6,7 @@
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -114,11 +115,6 @@ def _backward(ctx: Any, grad: Tensor | None, kept_grad: Tensor | None) -> tuple[
     needs_x, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
     alpha, beta, activation, dtype, out_dtype, algorithm, weight_strides = ctx.constants
     algorithm = for_other_shapes(algorithm)
-
-    def times_transposed(left: Tensor, right: Tensor) -> Tensor:
-        plain = None, None, alpha, 1.0, None, False, None
-        return product.in_backward(left, right, *plain, algorithm)[0]
-
     if addends:
         unactivated = *addends, alpha, beta, None, False, out_dtype
         saved, _ = product.in_backward(x, weight, *unactivated, algorithm)
@@ -126,16 +122,26 @@ def _backward(ctx: Any, grad: Tensor | None, kept_grad: Tensor | None) -> tuple[
     residual_grad = (grad if beta == 1 else grad * beta) if needs_residual else None
     if out_dtype is not None:
         grad = grad.to(dtype)
-    x_grad = times_transposed(grad, weight.mT) if needs_x else None
-    weight_grad = None
-    if needs_weight:
-        batched, transposed = len(weight_strides) == 3, weight_strides[-1] != 1
-        left, right = (grad.mT, x.mT) if batched else (_as_matrix(grad).mT, _as_matrix(x).mT)
-        # In the weight's own layout, or autograd would copy it into that.
-        weight_grad = (
-            times_transposed(right, left).mT if transposed else times_transposed(left, right)
-        )
+    x_grad = _times_transposed(grad, weight.mT, alpha, algorithm) if needs_x else None
+    weight_grad = (
+        weight_gradient(grad, x, weight_strides, alpha, algorithm) if needs_weight else None
+    )
     return x_grad, weight_grad, bias_grad, residual_grad, None, None, None, None, None, None
+
+
+def _times_transposed(left: Tensor, right: Tensor, alpha: float, algorithm: str | None) -> Tensor:
+    return product.in_backward(left, right, None, None, alpha, 1.0, None, False, None, algorithm)[0]
+
+
+def weight_gradient(
+    grad: Tensor, x: Tensor, strides: Sequence[int], alpha: float, algorithm: str | None
+) -> Tensor:
+    """In the order of the weight's `strides`, or autograd would copy it into that."""
+    batched = len(strides) == 3
+    left, right = (grad.mT, x.mT) if batched else (_as_matrix(grad).mT, _as_matrix(x).mT)
+    if strides[-1] != 1:
+        return _times_transposed(right, left, alpha, algorithm).mT
+    return _times_transposed(left, right, alpha, algorithm)
 
 
 def _before_activation(

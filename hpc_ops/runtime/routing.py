@@ -192,6 +192,12 @@ def _autocast_dtype(policy: str, device_type: str) -> torch.dtype | None:
     return torch.float32 if device_type == "cuda" else None
 
 
+def lowered(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The policy "lower", for a function that applies it to only some of its tensors."""
+    dtype = _is_any_autocast_enabled() and _autocast_dtype("lower", tensors[0].device.type)
+    return tuple(_cast(tensor, dtype) for tensor in tensors) if dtype else tensors
+
+
 def _is_castable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
 
