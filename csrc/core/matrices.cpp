@@ -6,7 +6,7 @@
 namespace hpc {
 
 CUtensorMap tensor_map(const Matrices& matrices, int element_bytes, int batch, int rows,
-                       int columns, int box_lines) {
+                       int columns, int box_lines, bool rounds_to_tf32) {
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       driver_function("cuTensorMapEncodeTiled"));
   const auto [stride, batch_stride, row_major] = matrices.layout;
@@ -17,7 +17,8 @@ CUtensorMap tensor_map(const Matrices& matrices, int element_bytes, int batch, i
                                 cuuint64_t((batch_stride ? batch_stride : stride) * element_bytes)};
   const cuuint32_t box[] = {cuuint32_t(kBoxBytes / element_bytes), cuuint32_t(box_lines), 1};
   const cuuint32_t steps[] = {1, 1, 1};
-  const auto type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+  const auto type = rounds_to_tf32       ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                    : element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                          : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap map;

@@ -27,6 +27,6 @@ constexpr int kBoxBytes = 128;
 // zeros beyond the edges. Coordinates are (along a line, line, batch). The address and the strides
 // must be multiples of 16 bytes.
 CUtensorMap tensor_map(const Matrices& matrices, int element_bytes, int batch, int rows,
-                       int columns, int box_lines);
+                       int columns, int box_lines, bool rounds_to_tf32 = false);
 
 }  // namespace hpc

@@ -5,7 +5,7 @@
 //    accumulator, and then adds that to its total with an ordinary addition. Tensor cores truncate,
 //    so a long sum left to them would drift.
 // 3. It passes the total through `unscaled`.
-// 4. It replaces each sum that is not finite by `exact_fragment`'s.
+// 4. It passes any fragment that may hold a sum that is not finite through `mended`.
 //
 // Values are scaled up before they are cut, so no part of a subnormal is lost, and no product that
 // matters underflows. All trouble is thereby moved to where it shows: inf, NaN, a value from 2^105
@@ -66,9 +66,11 @@ struct StridedFactor {
 
 // For a whole warp: the 16 x 8 sums of a @ b.T at (row, column) over K in [begin, end), in fp64 and
 // straight from memory. They are laid out as the tensor cores' accumulators are: lane l has the
-// columns 2 * (l % 4) and the next one, in row l / 4 and then in row l / 4 + 8.
+// columns 2 * (l % 4) and the next one, in row l / 4 and then in row l / 4 + 8. Only
+// the sums that have their bit set in `wanted` mean anything.
 __device__ __forceinline__ float4 exact_fragment(const StridedFactor& a, const StridedFactor& b,
-                                                 int row, int column, int begin, int end) {
+                                                 int row, int column, int begin, int end,
+                                                 unsigned wanted = 0xf) {
   constexpr int kDepth = 4, kInFlight = 8;
   const int lane = threadIdx.x % kWarpSize;
   const float* lines[] = {a.row(row + lane / 4), a.row(row + lane / 4 + 8),
@@ -91,11 +93,31 @@ __device__ __forceinline__ float4 exact_fragment(const StridedFactor& a, const S
                    : "+d"(sums[i % 2 * 2]), "+d"(sums[i % 2 * 2 + 1])
                    : "d"(double{values[i / 2][i % 2]}), "d"(double{values[i / 2][2]}));
     }
-    // A run that has diverged is all NaN, and should not be slow as well.
-    const bool is_lost = isnan(sums[0]) && isnan(sums[1]) && isnan(sums[2]) && isnan(sums[3]);
-    if (__all_sync(kFullWarp, is_lost)) break;
+    // NaN is final, and mostly comes in whole rows, which should not be slow as well.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) wanted &= ~(isnan(sums[i]) << i);
+    if (!__any_sync(kFullWarp, wanted)) break;
   }
   return make_float4(sums[0], sums[1], sums[2], sums[3]);
+}
+
+// For a whole warp: the fragment, with each sum that is not finite computed anew.
+__device__ __forceinline__ float4 mended(const float4& sums, const StridedFactor& a,
+                                         const StridedFactor& b, int row, int column, int begin,
+                                         int end) {
+  const int lane = threadIdx.x % kWarpSize;
+  const float values[] = {sums.x, sums.y, sums.z, sums.w};
+  unsigned wanted = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const bool inside =
+        row + lane / 4 + i / 2 * 8 < a.rows && column + lane % 4 * 2 + i % 2 < b.rows;
+    wanted |= (inside && !isfinite(values[i])) << i;
+  }
+  if (!__any_sync(kFullWarp, wanted)) return sums;
+  const float4 exact = exact_fragment(a, b, row, column, begin, end, wanted);
+  return {wanted & 1 ? exact.x : sums.x, wanted & 2 ? exact.y : sums.y,
+          wanted & 4 ? exact.z : sums.z, wanted & 8 ? exact.w : sums.w};
 }
 
 }  // namespace hpc

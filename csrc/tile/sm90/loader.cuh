@@ -1,8 +1,8 @@
-// Loads tiles of a 16-bit operand, [rows, K] in either major order, through the copy engine.
+// Loads tiles of an operand, [rows, K] in either major order, through the copy engine.
 //
-// In shared memory a tile is a stack of 64 x 64 squares with the 128-byte swizzle; a line of a
-// square runs along the operand's dense side. The blocks of a cluster that need the same tile each
-// fetch a slice of it, and multicast that to the others.
+// In shared memory a tile is a stack of squares with the 128-byte swizzle, 64 x 64 for 16-bit
+// elements; a line of a square runs along the operand's dense side. The blocks of a cluster that
+// need the same tile each fetch a slice of it, and multicast that to the others.
 #pragma once
 
 #include <algorithm>
@@ -32,17 +32,21 @@ struct Share {
 };
 
 // Must be (part of) a __grid_constant__ kernel parameter.
-class TileSource {
+template <int kElementBytes>
+class BasicTileSource {
  public:
-  TileSource() = default;
-  TileSource(const Matrices& matrices, int batch, int rows, int depth, int tile_rows, int sharers)
+  static constexpr int kSide = kBoxBytes / kElementBytes;
+
+  BasicTileSource() = default;
+  BasicTileSource(const Matrices& matrices, int batch, int rows, int depth, int tile_rows,
+                  int sharers, bool rounds_to_tf32 = false)
       : slice_lines_(matrices.layout.row_major ? slice_rows(rows, tile_rows, sharers)
-                                               : kSquareSide / sharers),
+                                               : kSide / sharers),
         tile_bytes_((matrices.layout.row_major ? slice_lines_ * sharers : tile_rows) * kBoxBytes),
         k_major_(matrices.layout.row_major),
         batched_(matrices.layout.batch_stride != 0),
         multicast_(sharers > 1) {
-    map_ = tensor_map(matrices, kBoxBytes / kSquareSide, batch, rows, depth, slice_lines_);
+    map_ = tensor_map(matrices, kElementBytes, batch, rows, depth, slice_lines_, rounds_to_tf32);
   }
 
   __device__ __forceinline__ bool k_major() const { return k_major_; }
@@ -61,9 +65,9 @@ class TileSource {
     with_flags(k_major_, multicast_, [&]<bool kKMajor, bool kMulticast>() {
       loop([&](char* tile, uint64_t* barrier, int k) {
 #pragma unroll
-        for (int box = 0; box < (kKMajor ? 1 : kRows / kSquareSide); ++box) {
-          char* target = tile + box * kSquareBytes + line * kBoxBytes;
-          const int x = kKMajor ? k : row + box * kSquareSide, y = (kKMajor ? row : k) + line;
+        for (int box = 0; box < (kKMajor ? 1 : kRows / kSide); ++box) {
+          char* target = tile + (box * kSide + line) * kBoxBytes;
+          const int x = kKMajor ? k : row + box * kSide, y = (kKMajor ? row : k) + line;
           if constexpr (kMulticast) {
             cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map_, barrier, share.receivers, kHint, target,
                                                    x, y, z);
@@ -87,5 +91,7 @@ class TileSource {
   int slice_lines_, tile_bytes_;
   bool k_major_, batched_, multicast_;
 };
+
+using TileSource = BasicTileSource<2>;
 
 }  // namespace hpc::sm90
