@@ -39,8 +39,9 @@ class UnalignedPack {
 #pragma unroll
     for (int step = kChunkWords / 2; step > 0; step /= 2) {
 #pragma unroll
-      for (int i = 0; i < kWords + step; ++i) {
-        all.words[i] = skipped_ & step * 4 ? all.words[i + step] : all.words[i];
+      for (int i = 0; i < kWords + kChunkWords / 2; ++i) {
+        if (i < kWords + step)
+          all.words[i] = skipped_ & step * 4 ? all.words[i + step] : all.words[i];
       }
     }
     Words<kWords> own;

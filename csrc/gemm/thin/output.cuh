@@ -12,6 +12,20 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Has the values worked out here, while the prior kernel runs, and not where they are first used.
+template <class... Values>
+__device__ __forceinline__ void settle(Values&... values) {
+  const auto one = []<class Value>(Value& value) {
+    if constexpr (sizeof(Value) == 8) {
+      asm volatile("" : "+l"(value));
+    } else {
+      asm volatile("" : "+r"(value));
+    }
+    if constexpr (std::is_pointer_v<Value>) __builtin_assume(__isGlobal(value));
+  };
+  (one(values), ...);
+}
+
 // Calls body<Out>() for the output's type, given the factors'.
 template <class T, class Body>
 __device__ __forceinline__ void with_output_type(const Output& output, Body body) {
@@ -28,17 +42,25 @@ class OutputRun {
   using Values = Pack<Out, kSize>;
 
   __device__ __forceinline__ OutputRun(const Output& output, int batch, int row, int column)
-      : output_(output), batch_(batch), row_(row), column_(column) {}
+      : output_(output),
+        first_bias_(output.bias.at<Out>(0, 0, column)),
+        first_residual_(output.residual.at<Out>(batch, row, column)),
+        offset_((int64_t{batch} * output.size.m + row) * output.size.n + column),
+        column_(column) {}
+
+  __device__ __forceinline__ void settle_addresses() {
+    settle(first_bias_, first_residual_, offset_);
+  }
 
   __device__ __forceinline__ void prefetch_addends() const {
-    if (output_.bias.data) prefetch_to_l2(bias());
-    if (output_.residual.data) prefetch_to_l2(residual());
+    if (output_.bias.data) prefetch_to_l2(first_bias_);
+    if (output_.residual.data) prefetch_to_l2(first_residual_);
   }
 
   // Apart from `finish`, so that the loads can be on their way meanwhile.
   __device__ __forceinline__ void load_addends() {
-    if (output_.bias.data) load(bias(), output_.bias.strides.column, bias_);
-    if (output_.residual.data) load(residual(), output_.residual.strides.column, residual_);
+    if (output_.bias.data) load(first_bias_, output_.bias.strides.column, bias_);
+    if (output_.residual.data) load(first_residual_, output_.residual.strides.column, residual_);
   }
 
   __device__ __forceinline__ void finish(const Pack<float, kSize>& sums) const {
@@ -67,15 +89,9 @@ class OutputRun {
   }
 
  private:
-  __device__ __forceinline__ const Out* bias() const {
-    return output_.bias.at<Out>(0, 0, column_);
+  __device__ __forceinline__ bool has(int j) const {
+    return j == 0 || column_ + j < output_.size.n;
   }
-
-  __device__ __forceinline__ const Out* residual() const {
-    return output_.residual.at<Out>(batch_, row_, column_);
-  }
-
-  __device__ __forceinline__ bool has(int j) const { return j == 0 || column_ + j < output_.size.n; }
 
   __device__ __forceinline__ void load(const Out* first, int64_t stride, Out (&values)[kSize]) {
 #pragma unroll
@@ -85,8 +101,7 @@ class OutputRun {
   }
 
   __device__ __forceinline__ Out* place_in(void* matrix) const {
-    const ProductSize& size = output_.size;
-    return static_cast<Out*>(matrix) + (int64_t{batch_} * size.m + row_) * size.n + column_;
+    return static_cast<Out*>(matrix) + offset_;
   }
 
   __device__ __forceinline__ void store(void* matrix, const Values& values) const {
@@ -99,7 +114,9 @@ class OutputRun {
   }
 
   const Output& output_;
-  int batch_, row_, column_;
+  const Out *first_bias_, *first_residual_;
+  int64_t offset_;
+  int column_;
   Out bias_[kSize] = {}, residual_[kSize] = {};
 };
 

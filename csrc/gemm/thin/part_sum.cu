@@ -16,13 +16,15 @@ template <class Out>
 __global__ void __launch_bounds__(kThreads)
     part_sum_kernel(const float4* partials, int parts, int quads, int shift,
                     const __grid_constant__ Output output) {
-  const int lane = threadIdx.x % kWarpSize, warp = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
+  const int lane = threadIdx.x % kWarpSize,
+            warp = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
   const int first_part = lane >> shift, part_step = kWarpSize >> shift;
   const int quad = (warp << shift) + lane - (first_part << shift);
   const unsigned row_quads = ceil_div(output.size.n, kQuad), row = quad / row_quads;
   OutputRun<Out, kQuad> run(output, row / output.size.m, row % output.size.m,
                             quad % row_quads * kQuad);
   const bool finishes = quad < quads && first_part == 0;
+  run.settle_addresses();
   await_prior_kernels();
   if (finishes) run.load_addends();
   float4 sum = {};

@@ -54,6 +54,7 @@ class StagedTile {
     // The blocks of a cluster take turns, warp by warp.
     const int warp = threadIdx.x / kWarpSize * cut.cluster + piece.rank;
     first_quad_ = warp * kWarpSize + threadIdx.x % kWarpSize;
+    settle(first_row_, first_column_, line_quads_, quads_, first_quad_);
   }
 
   __device__ __forceinline__ void prefetch_addends() const {

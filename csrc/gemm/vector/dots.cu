@@ -26,8 +26,10 @@ __device__ __forceinline__ float sum_over(int lanes, float sum) {
   const auto within_warp = [&](int count) {
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance >= count) break;
-      sum += __shfl_xor_sync(kFullWarp, sum, distance);
+      // A branch takes about as long as a shuffle.
+      if ((distance == 1 || distance == 4) && distance >= count) break;
+      const float other = __shfl_xor_sync(kFullWarp, sum, distance);
+      if (distance < count) sum += other;
     }
   };
   within_warp(lanes);
@@ -50,8 +52,8 @@ __global__ void __launch_bounds__(kMostThreads)
   const int batch = arguments.rows.divmod(row, arguments.columns.divmod(column, index));
   const T* x = arguments.x.at<T>(batch, row, lane);
   const T* weight = arguments.weight.at<T>(batch, column, lane);
-  const int64_t x_step = arguments.x.strides.column * lanes;
-  const int64_t weight_step = arguments.weight.strides.column * lanes;
+  int64_t x_step = arguments.x.strides.column * lanes;
+  int64_t weight_step = arguments.weight.strides.column * lanes;
   const bool exists = index < arguments.outputs, finishes = exists && lane == 0;
   int left = exists ? (arguments.output.size.k - lane + lanes - 1) >> arguments.lane_shift : 0;
   OutputRun<Out, 1> run(arguments.output, batch, row, column);
@@ -63,6 +65,8 @@ __global__ void __launch_bounds__(kMostThreads)
     }
     if (finishes) run.prefetch_addends();
   }
+  run.settle_addresses();
+  settle(x, weight, x_step, weight_step, left);
   await_prior_kernels();
   if (finishes) run.load_addends();
   float sum = 0;

@@ -60,7 +60,11 @@ class AlongDepth {
   static __host__ __device__ int depth(const Team&) { return 4 * kRun; }
 
   __device__ __forceinline__ AlongDepth(const Corner<T>& corner, const Team&, bool)
-      : corner_(corner), line_(threadIdx.x % kWarpSize / 4), start_(threadIdx.x % 4 * kRun) {}
+      : corner_(corner), line_(threadIdx.x % kWarpSize / 4), start_(threadIdx.x % 4 * kRun) {
+    large_ = corner.large + line_ * corner.large_strides.row + start_;
+    thin_ = corner.thin + line_ * corner.thin_strides.row + start_ * corner.thin_strides.column;
+    settle(large_, thin_);
+  }
 
   __device__ __forceinline__ void prefetch(int k) const {
     if (k + start_ >= corner_.k) return;
@@ -124,16 +128,17 @@ class AlongDepth {
   static constexpr int kRun = 16;
 
   __device__ __forceinline__ const T* large(int half, int k) const {
-    return corner_.large + (line_ + 8 * half) * corner_.large_strides.row + start_ + k;
+    return large_ + 8 * half * corner_.large_strides.row + k;
   }
 
   __device__ __forceinline__ const T* thin(int group, int k) const {
     const Strides& strides = corner_.thin_strides;
-    return corner_.thin + (line_ + 8 * group) * strides.row + (start_ + k) * strides.column;
+    return thin_ + 8 * group * strides.row + k * strides.column;
   }
 
   const Corner<T>& corner_;
   const int line_, start_;
+  const T *large_, *thin_;
   float sums_[kGroups][4] = {};
 };
 
@@ -146,7 +151,11 @@ class AlongRows {
   static __host__ __device__ int depth(const Team&) { return 4 * kDepths; }
 
   __device__ __forceinline__ AlongRows(const Corner<T>& corner, const Team&, bool)
-      : corner_(corner), line_(threadIdx.x % kWarpSize / 4), start_(threadIdx.x % 4 * kDepths) {}
+      : corner_(corner), line_(threadIdx.x % kWarpSize / 4), start_(threadIdx.x % 4 * kDepths) {
+    large_ = corner.large + kRun * line_ + start_ * corner.large_strides.column;
+    thin_ = corner.thin + line_ * corner.thin_strides.row + start_ * corner.thin_strides.column;
+    settle(large_, thin_);
+  }
 
   __device__ __forceinline__ void prefetch(int k) const {
     const int left = corner_.k - k - start_;
@@ -201,16 +210,17 @@ class AlongRows {
   static constexpr int kRun = 8, kDepths = 4;
 
   __device__ __forceinline__ const T* large(int k) const {
-    return corner_.large + kRun * line_ + (start_ + k) * corner_.large_strides.column;
+    return large_ + k * corner_.large_strides.column;
   }
 
   __device__ __forceinline__ const T* thin(int group, int k) const {
     const Strides& strides = corner_.thin_strides;
-    return corner_.thin + (line_ + 8 * group) * strides.row + (start_ + k) * strides.column;
+    return thin_ + 8 * group * strides.row + k * strides.column;
   }
 
   const Corner<T>& corner_;
   const int line_, start_;
+  const T *large_, *thin_;
   float sums_[kGroups][kRun / 2][4] = {};
 };
 
@@ -265,7 +275,8 @@ class FullPrecision {
     }
     if (start_) return;
 #pragma unroll
-    for (int i = 0; i < kRows * kTokens; ++i) put(row_ + i % kRows * row_lanes_, i / kRows, sums_[i]);
+    for (int i = 0; i < kRows * kTokens; ++i)
+      put(row_ + i % kRows * row_lanes_, i / kRows, sums_[i]);
   }
 
  private:
