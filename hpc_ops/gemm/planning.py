@@ -42,7 +42,7 @@ def ranked_offers(
         return [Offer(math.inf, Plan("cublas", reason, vendor=True))]
     problem = Problem(size, x, weight, residual, dtype, out_dtype, tf32, biased, activated)
     offers = [offer for route in _ROUTES for offer in route.offers(card, problem)]
-    time = cublas.likely_time(problem)
+    time = cublas.likely_time(card, problem)
     offers.append(Offer(time, Plan("cublas", f"modelled at {time:.1f} us", vendor=True)))
     return sorted(offers, key=attrgetter("microseconds"))
 
