@@ -10,7 +10,7 @@
 //                             counts the producer warps, and is negative in the others.
 //   first(work), next(work)   Set the block's work, or return false. `first` awaits prior kernels.
 //   produce(producer, ring)   For every thread of the producer warps. See `Ring::feed`.
-//   with_majors(work, body)   Calls body<kAKMajor, kBKMajor>().
+//   with_majors(work, body)   Calls body<kAKMajor, kBKMajor>(). A third argument narrows the sum.
 //   with_activation(body)     Calls body<kKind>(), for the epilogue's `drain`.
 //   epilogue(warp)            A `WarpEpilogue`, or whatever has the members that `consume` calls.
 //   finish(work, sum, epilogue, ring)   Takes the finished sum, as a rule by `capture`.
@@ -101,17 +101,17 @@ struct Block {
     const TileAddress b = TileAddress::of(ring.start()).offset(Job::kABytes);
     typename Job::Work work{}, next;
     int step = 0;
-    const auto take_step = [&]<bool kAKMajor, bool kBKMajor>(auto meanwhile) {
+    const auto take_step = [&]<bool kAKMajor, bool kBKMajor, int kWidth>(auto meanwhile) {
       ring.await_full();
-      sum.template multiply<kAKMajor, kBKMajor>(a.offset(Job::kStageBytes, ring.stage()),
-                                                b.offset(Job::kStageBytes, ring.stage()), step > 0,
-                                                meanwhile);
+      sum.template multiply<kAKMajor, kBKMajor, kWidth>(a.offset(Job::kStageBytes, ring.stage()),
+                                                        b.offset(Job::kStageBytes, ring.stage()),
+                                                        step > 0, meanwhile);
       sum.await_all_but_last();
       ring.release_previous(step > 0);
       ring.advance();
       ++step;
     };
-    const auto step_and_drain = [&]<Activation kKind, bool kAKMajor, bool kBKMajor>() {
+    const auto step_and_drain = [&]<Activation kKind, bool kAKMajor, bool kBKMajor, int kWidth>() {
       // An activation's arithmetic is more than a step hides, so it is spread over the whole tile.
       int credit = 0;
 #pragma unroll 1
@@ -119,10 +119,10 @@ struct Block {
         credit += epilogue.kPieces;
         if (kKind == Activation::kNone || credit >= work.steps) {
           credit -= work.steps;
-          take_step.template operator()<kAKMajor, kBKMajor>(
+          take_step.template operator()<kAKMajor, kBKMajor, kWidth>(
               [&](int phase) { epilogue.template drain<kKind>(phase); });
         } else {
-          take_step.template operator()<kAKMajor, kBKMajor>([](int) {});
+          take_step.template operator()<kAKMajor, kBKMajor, kWidth>([](int) {});
         }
       }
     };
@@ -130,11 +130,11 @@ struct Block {
     for (;; step = 0) {
       epilogue.request_bias(work);
       if (epilogue.is_pending() && epilogue.has_whole_packs()) {
-        job.with_majors(work, [&]<bool kAKMajor, bool kBKMajor>() {
+        job.with_majors(work, [&]<bool kAKMajor, bool kBKMajor, int kWidth = Job::kTileN>() {
           // To spare code, an activation is hidden only for a linear layer's usual layout.
           job.with_activation([&]<Activation kKind>() {
             if constexpr (kKind == Activation::kNone || (kAKMajor && kBKMajor)) {
-              step_and_drain.template operator()<kKind, kAKMajor, kBKMajor>();
+              step_and_drain.template operator()<kKind, kAKMajor, kBKMajor, kWidth>();
             }
           });
         });
@@ -142,9 +142,10 @@ struct Block {
       epilogue.flush();
       epilogue.aim_at(work);
       const bool has_next = job.next(next);
-      job.with_majors(work, [&]<bool kAKMajor, bool kBKMajor>() {
+      job.with_majors(work, [&]<bool kAKMajor, bool kBKMajor, int kWidth = Job::kTileN>() {
 #pragma unroll 1
-        while (step < work.steps) take_step.template operator()<kAKMajor, kBKMajor>([](int) {});
+        while (step < work.steps)
+          take_step.template operator()<kAKMajor, kBKMajor, kWidth>([](int) {});
       });
       sum.await_all();
       const bool is_empty = Job::kHasEmptySums && step == 0;

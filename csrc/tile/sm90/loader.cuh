@@ -25,6 +25,8 @@ __device__ __forceinline__ void with_flags(bool first, bool second, Body body) {
   }
 }
 
+using CacheHint = cute::TMA::CacheHintSm90;
+
 // A block's part in loading a shared tile.
 struct Share {
   int slice;
@@ -56,23 +58,26 @@ class BasicTileSource {
 
   __device__ __forceinline__ void prefetch_map() const { cute::prefetch_tma_descriptor(&map_); }
 
-  // Calls `loop(load)`, where `load(tile, barrier, k)` fetches kRows rows from depth k. The
-  // branches stay outside the loop, because a lone thread pays about 20 cycles for each.
+  // Calls `loop(load)`, where `load(tile, barrier, k, further)` fetches kRows rows from depth k and
+  // row `row + further`. The branches stay outside the loop, because a lone thread pays about 20
+  // cycles for each.
   template <int kRows, class Loop>
-  __device__ __forceinline__ void stream(int batch, int row, const Share& share, Loop loop) const {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  __device__ __forceinline__ void stream(int batch, int row, const Share& share, Loop loop,
+                                         CacheHint cache = CacheHint::EVICT_NORMAL) const {
+    const auto hint = static_cast<uint64_t>(cache);
     const int z = batched_ ? batch : 0, line = share.slice * slice_lines_;
     with_flags(k_major_, multicast_, [&]<bool kKMajor, bool kMulticast>() {
-      loop([&](char* tile, uint64_t* barrier, int k) {
+      loop([&](char* tile, uint64_t* barrier, int k, int further = 0) {
 #pragma unroll
         for (int box = 0; box < (kKMajor ? 1 : kRows / kSide); ++box) {
           char* target = tile + (box * kSide + line) * kBoxBytes;
-          const int x = kKMajor ? k : row + box * kSide, y = (kKMajor ? row : k) + line;
+          const int first = row + further + box * kSide;
+          const int x = kKMajor ? k : first, y = (kKMajor ? first : k) + line;
           if constexpr (kMulticast) {
-            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map_, barrier, share.receivers, kHint, target,
-                                                   x, y, z);
+            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map_, barrier, share.receivers, hint, target, x,
+                                                   y, z);
           } else {
-            cute::SM90_TMA_LOAD_3D::copy(&map_, barrier, kHint, target, x, y, z);
+            cute::SM90_TMA_LOAD_3D::copy(&map_, barrier, hint, target, x, y, z);
           }
         }
       });

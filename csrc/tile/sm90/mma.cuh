@@ -38,11 +38,12 @@ struct Accumulator {
 
   // Starts adding the product of two tiles to the sum, or replacing the sum by it. A warp stalls
   // on each of the four instructions until the one before has run, so `meanwhile(i)` follows each.
-  template <bool kAKMajor, bool kBKMajor, class Meanwhile>
+  // Only the first kWidth columns take part.
+  template <bool kAKMajor, bool kBKMajor, int kWidth = kTileN, class Meanwhile>
   __device__ __forceinline__ void multiply(TileAddress a, TileAddress b, bool add,
                                            Meanwhile meanwhile) {
     using Element = std::conditional_t<std::is_same_v<T, bf16>, cute::bfloat16_t, cute::half_t>;
-    using Shape = cute::tuple<cute::Int<64>, cute::Int<kTileN>, cute::Int<kInstructionDepth>>;
+    using Shape = cute::tuple<cute::Int<64>, cute::Int<kWidth>, cute::Int<kInstructionDepth>>;
     using cute::SM90::GMMA::Major;
     using Instruction =
         decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape,
@@ -53,7 +54,7 @@ struct Accumulator {
     for (int k = 0; k < kSquareSide; k += kInstructionDepth) {
       issue<Instruction>(a.offset(k * (kAKMajor ? sizeof(T) : kBoxBytes)).descriptor(),
                          b.offset(k * (kBKMajor ? sizeof(T) : kBoxBytes)).descriptor(),
-                         add || k > 0, std::make_index_sequence<kValues>());
+                         add || k > 0, std::make_index_sequence<kWidth / 2>());
       if (k + kInstructionDepth == kSquareSide) cute::warpgroup_commit_batch();
       meanwhile(k / kInstructionDepth);
     }
