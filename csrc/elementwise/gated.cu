@@ -5,15 +5,6 @@
 namespace hpc::elementwise {
 namespace {
 
-// The activations that gate: their gradients all come from the input.
-template <class Body>
-__device__ __forceinline__ void with_gate(Activation kind, Body&& body) {
-  using enum Activation;
-  if (kind == kSilu) return body.template operator()<kSilu>();
-  if (kind == kGelu) return body.template operator()<kGelu>();
-  body.template operator()<kGeluTanh>();
-}
-
 template <class T>
 struct Gate {
   Activation kind;
@@ -22,7 +13,7 @@ struct Gate {
   __device__ __forceinline__ Packs<T, kSize> apply(int64_t, Pack<T, kSize> gate,
                                                    Pack<T, kSize> up) const {
     Pack<T, kSize> y;
-    with_gate(kind, [&]<Activation kKind>() {
+    with_activation(kind, [&]<Activation kKind>() {
       y = Pack<T, kSize>::from([&](int i) { return activate<kKind, T>(gate[i]) * up[i]; });
     });
     return {y};
@@ -38,9 +29,11 @@ struct GateGradients {
                                                       Pack<T, kSize> up,
                                                       Pack<T, kSize> grad) const {
     Pack<T, kSize> grad_gate, grad_up;
-    with_gate(kind, [&]<Activation kKind>() {
-      grad_gate = Pack<T, kSize>::from(
-          [&](int i) { return activation_gradient<kKind, T>(gate[i], grad[i] * up[i]); });
+    with_activation(kind, [&]<Activation kKind>() {
+      grad_gate = Pack<T, kSize>::from([&](int i) {
+        const float saved = kKind == Activation::kSigmoid ? logistic<T>(gate[i]) : gate[i];
+        return activation_gradient<kKind, T>(saved, grad[i] * up[i]);
+      });
       grad_up = Pack<T, kSize>::from([&](int i) { return activate<kKind, T>(gate[i]) * grad[i]; });
     });
     return {grad_gate, grad_up};

@@ -18,6 +18,8 @@ from hpc_ops.runtime.routing import FLOAT_DTYPES, Unsupported, public
 # Where `up` is None, `gate` holds both: its last dimension is the gates, then the ups.
 Gradients = tuple[Tensor, Tensor | None]
 
+GATES = tuple(name for name in ACTIVATIONS if name)
+
 _forward_map, _backward_map = Map("gated"), Map("gated_backward")
 
 
@@ -33,7 +35,7 @@ def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
 
 def _check(gate: Tensor, up: Tensor | None, kind: str) -> Tensor:
     """Returns the gates."""
-    check_choice("gated", "kind", kind, ("silu", "gelu", "gelu_tanh"))
+    check_choice("gated", "kind", kind, GATES)
     check_dtype("gated", "gate", gate, *FLOAT_DTYPES)
     gate, up = _halves(gate, up)
     check_alike("gated", "up", up, gate)
@@ -44,11 +46,11 @@ def _outputs(gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None) 
     return torch.empty_like(_check(gate, up, kind))
 
 
-def _kernel(y: Tensor, gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None) -> None:
+def run_gate(y: Tensor, gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None) -> None:
     _forward_map(y, _halves(gate, up), algorithm, ACTIVATIONS[kind].code)
 
 
-def _reference(gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None = None) -> Tensor:
+def stock_gate(gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None = None) -> Tensor:
     gate, up = _halves(gate, up)
     return ACTIVATIONS[kind].stock(gate) * up
 
@@ -60,14 +62,18 @@ def _save(ctx: Any, inputs: Any, _: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return *_gradients.in_backward(grad, *ctx.saved_tensors, ctx.kind, ctx.algorithm), None, None
+    return (
+        *gate_gradients.in_backward(grad, *ctx.saved_tensors, ctx.kind, ctx.algorithm),
+        None,
+        None,
+    )
 
 
 _gated = Op(
     "gated(Tensor gate, Tensor? up, str kind, str? algorithm) -> Tensor",
     outputs=_outputs,
-    kernel=_kernel,
-    reference=_reference,
+    kernel=run_gate,
+    reference=stock_gate,
     gradient=Gradient(_save, _backward),
 )
 
@@ -92,20 +98,22 @@ def _gradients_kernel(
     _backward_map(gate_grad, inputs, algorithm, ACTIVATIONS[kind].code, second_output=up_grad)
 
 
-def _gradients_reference(
-    grad: Tensor, gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None
+def stock_gate_gradients(
+    grad: Tensor, gate: Tensor, up: Tensor | None, kind: str, algorithm: str | None = None
 ) -> Gradients:
     activation, (gates, ups) = ACTIVATIONS[kind], _halves(gate, up)
-    pair = activation.stock_gradient(grad * ups, gates), grad * activation.stock(gates)
+    active = activation.stock(gates)
+    saved = gates if activation.saves_input else active
+    pair = activation.stock_gradient(grad * ups, saved), grad * active
     return (torch.cat(pair, -1), None) if up is None else pair
 
 
-_gradients = Op(
+gate_gradients = Op(
     "gated_backward(Tensor grad, Tensor gate, Tensor? up, str kind, str? algorithm)"
     " -> (Tensor, Tensor?)",
     outputs=_gradients_outputs,
     kernel=_gradients_kernel,
-    reference=_gradients_reference,
+    reference=stock_gate_gradients,
 )
 
 
@@ -122,7 +130,7 @@ def _gate(
 
 
 def _stock_swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    return _reference(gate, up, "silu")
+    return stock_gate(gate, up, "silu")
 
 
 @public(_stock_swiglu, algorithms=ALGORITHMS)
@@ -137,7 +145,7 @@ def swiglu(
 
 
 def _stock_geglu(gate: Tensor, up: Tensor | None = None, approximate: str = "none") -> Tensor:
-    return _reference(gate, up, gelu_kind("geglu", approximate))
+    return stock_gate(gate, up, gelu_kind("geglu", approximate))
 
 
 @public(_stock_geglu, algorithms=ALGORITHMS)

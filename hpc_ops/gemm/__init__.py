@@ -1,12 +1,14 @@
 """Dense matrix products."""
 
 from hpc_ops.gemm.functions import addmm, baddbmm, bmm, matmul, mm
+from hpc_ops.gemm.gated import gated_linear
 from hpc_ops.gemm.layer import linear
 
 __all__ = [
     "addmm",
     "baddbmm",
     "bmm",
+    "gated_linear",
     "linear",
     "matmul",
     "mm",
