@@ -10,6 +10,15 @@ namespace hpc {
 template <class T, int kSize>
 class UnalignedPack {
  public:
+  UnalignedPack() = default;
+
+  // From two aligned packs that have been read already.
+  __device__ __forceinline__ UnalignedPack(Pack<uint32_t, 4> first, Pack<uint32_t, 4> second,
+                                           unsigned skipped_bytes)
+      : chunks_{first, second}, skipped_(skipped_bytes) {
+    static_assert(sizeof(Pack<T, kSize>) == 16);
+  }
+
   // Only the first `count` elements need exist. The others come out as anything.
   __device__ __forceinline__ void load(const T* address, int count = kSize) {
     skipped_ = reinterpret_cast<uintptr_t>(address) % kChunkBytes;
