@@ -1,4 +1,4 @@
-// The last part of every epilogue: the activation, and the stores to a matrix of any width.
+// The last part of every epilogue: the activation, and stores that stay inside the matrix.
 #pragma once
 
 #include "device/activation.cuh"
@@ -6,6 +6,38 @@
 #include "tile/params.h"
 
 namespace hpc {
+
+// With no branch. Given a plain assignment, the compiler also splits the store in four.
+template <class T>
+__device__ __forceinline__ void store_if(bool condition, T* address, const Pack<T>& pack) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
+      "@p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+      "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]),
+      "r"(int{condition}));
+}
+
+template <class T>
+__device__ __forceinline__ void store_if(bool condition, T* address, uint16_t bits) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(address),
+               "h"(bits), "r"(int{condition}));
+}
+
+// What a thread may store of a tile: some of the 16 rows from its first, and a range of columns.
+struct OutputWindow {
+  int64_t offset;  // Of that row's start in the tile.
+  unsigned row_mask;
+  int first_column, end_column;
+
+  // Rows are counted from the thread's first.
+  static __device__ __forceinline__ unsigned mask_of(int first_row, int end_row) {
+    return ~0u << min(max(first_row, 0), 16) & ~(~0u << min(max(end_row, 0), 16));
+  }
+
+  __device__ __forceinline__ bool holds(int row, int column, int columns) const {
+    return (row_mask >> row & 1) & (column >= first_column) & (column + columns <= end_column);
+  }
+};
 
 // Where a thread's pack goes, and how far the matrix reaches from there (maybe not at all).
 struct OutputPlace {
@@ -25,50 +57,19 @@ struct OutputPlace {
 
   __device__ __forceinline__ bool is_inside() const { return rows_left > 0 && columns_left > 0; }
 
-  // For rows of whole packs. Given a plain assignment, the compiler splits the store in four.
+  // For rows of whole packs.
   template <class T>
   __device__ __forceinline__ void store_whole(void* matrix, const Pack<T>& pack,
                                               bool wanted = true) const {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
-        "@p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(static_cast<T*>(matrix) + offset),
-        "r"(pack.words[0]), "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]),
-        "r"(int{wanted && is_inside()}));
-  }
-
-  template <class T>
-  __device__ __forceinline__ void store(void* matrix, const Pack<T>& pack) const {
-    if (width % kPackSize<T> == 0) return store_whole(matrix, pack);
-#pragma unroll
-    for (int j = 0; j < kPackSize<T>; ++j) {
-      const uint16_t bits = pack.words[j / 2] >> (j % 2 * 16);
-      if (rows_left > 0 && j < columns_left) static_cast<T*>(matrix)[offset + j] = bits_as<T>(bits);
-    }
+    store_if(wanted && is_inside(), static_cast<T*>(matrix) + offset, pack);
   }
 };
 
 // The activation sees rounded sums, as it does after torch's own product.
-template <Activation kKind, class T>
-__device__ __forceinline__ Pack<T> activated(const Pack<T>& pack) {
+template <Activation kKind, class T, int kSize>
+__device__ __forceinline__ Pack<T, kSize> activated(const Pack<T, kSize>& pack) {
   if constexpr (kKind == Activation::kNone) return pack;
-  return Pack<T>::from([&](int j) { return activate<kKind, T>(pack[j]); });
-}
-
-// For any epilogue and width. The second pack lies `row_step` rows below the first.
-template <class T>
-__device__ __forceinline__ void activate_and_store(const Epilogue& epilogue,
-                                                   const OutputPlace& place, int row_step,
-                                                   Pack<T> first, Pack<T> second) {
-  const auto store = [&](void* matrix) {
-    place.store(matrix, first);
-    place.moved(row_step).store(matrix, second);
-  };
-  if (epilogue.kept) store(epilogue.kept);
-  with_activation(epilogue.activation, [&]<Activation kKind>() {
-    first = activated<kKind>(first);
-    second = activated<kKind>(second);
-  });
-  store(epilogue.out);
+  return Pack<T, kSize>::from([&](int j) { return activate<kKind, T>(pack[j]); });
 }
 
 }  // namespace hpc

@@ -1,6 +1,7 @@
 // Deals the tiles of a product to a persistent grid. A unit of work is a patch (one tile for each
 // block of a cluster) with a range of K; cluster c takes units c, c + clusters, and so on. In a
 // split last wave, one cluster takes each patch's first part, and those left over take the rest.
+// Those have the lowest block indices, so they are running by the time that anyone waits for them.
 #pragma once
 
 #include <cutlass/fast_math.h>
@@ -20,7 +21,10 @@ struct Seat {
 struct Work {
   int batch, row, column;  // Of the tile's first element.
   int first_step, steps;   // Along K.
-  int partial;             // The tile of the workspace that takes a partial sum, or -1.
+  int partial;             // The tile of the workspace that takes a later part's sum, or -1.
+  int gathered = -1;       // For a first part, the tile that holds the second one's sum.
+  // A tile that has moved back from an edge leaves so many to its neighbours.
+  int skipped_rows = 0, skipped_columns = 0;
 };
 
 class Scheduler {
@@ -48,8 +52,12 @@ class Scheduler {
 
   __host__ __device__ const Tiling& tiling() const { return tiling_; }
   __host__ __device__ int cluster_size() const { return cluster_size_.divisor; }
-  __device__ int first_split_unit() const { return whole_patches_; }
-  __device__ int cluster_of(int block) const { return cluster_size_.divide(block); }
+  // Between the workspace's tiles for one tile's parts.
+  __host__ __device__ int part_stride() const { return tiling_.split_patches * cluster_size(); }
+
+  __device__ int first_unit(int block) const {
+    return tiling_.clusters - 1 - cluster_size_.divide(block);
+  }
 
   __device__ Seat seat_of(int block) const {
     Seat seat;
@@ -63,8 +71,10 @@ class Scheduler {
     int patch = unit;
     if (unit >= whole_patches_) {
       // Neighbouring units share a range of K, and so their operands in L2.
-      work.partial = (unit - whole_patches_) * cluster_size() + seat.rank;
       const int part = split_patches_.divmod(patch, unit - whole_patches_);
+      const int tile = (unit - whole_patches_) * cluster_size() + seat.rank;
+      work.partial = part ? tile - part_stride() : -1;
+      work.gathered = part ? -1 : tile;
       work.first_step = part ? tiling_.first_steps + (part - 1) * split_steps_ : 0;
       work.steps = part ? min(split_steps_, steps_ - work.first_step) : tiling_.first_steps;
       patch += whole_patches_;
@@ -76,8 +86,12 @@ class Scheduler {
     // Odd bands run backward, to start on the columns that L2 still holds.
     if (band % 2) column = columns_ - 1 - column;
     row += band * band_rows_.divisor;
-    work.row = min((row * tiling_.cluster_m + seat.row) * tiling_.tile_m, last_row_);
-    work.column = min((column * tiling_.cluster_n + seat.column) * tiling_.tile_n, last_column_);
+    row = (row * tiling_.cluster_m + seat.row) * tiling_.tile_m;
+    column = (column * tiling_.cluster_n + seat.column) * tiling_.tile_n;
+    work.row = min(row, last_row_);
+    work.column = min(column, last_column_);
+    work.skipped_rows = row - work.row;
+    work.skipped_columns = column - work.column;
     return work;
   }
 
@@ -91,7 +105,6 @@ class Scheduler {
 
  private:
   // Loads past an edge are slow, so a tile that would cross one moves back, to a 16-byte boundary.
-  // Where tiles then overlap they store the same bits, or the split one is stored later.
   static int last_start(int size, int tile) { return 8 * ceil_div(std::max(size - tile, 0), 8); }
 
   Tiling tiling_;

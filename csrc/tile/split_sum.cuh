@@ -1,85 +1,85 @@
-// Finishes the tiles that were split along K. It adds their parts in order, so results repeat.
+// Adds up a sum that several blocks have split along K. The warp with the first part waits for the
+// others and adds them in order, so results repeat. Those others never wait.
 #pragma once
 
-#include "core/launch.cuh"
-#include "tile/output.cuh"
-#include "tile/scheduler.cuh"
+#include <random>
+
+#include "device/pack.cuh"
 
 namespace hpc {
 
-constexpr int kSplitSumThreads = 64;
-// A thread's sums: eight columns of two rows that lie eight apart.
-constexpr int kThreadSums = 16;
-constexpr int kReservedSharedBytes = 1024;  // By the driver, for each block.
+// A slab is one warp's part, laid out as its registers hold it, and has a flag. The workspace is
+// never cleared: a flag is raised when it holds a random 64-bit token, and its reader lowers it.
+class SplitSums {
+ public:
+  static constexpr int kMaxParts = kWarpSize;
 
-// `partials` holds fp32 tiles, indexed by Work::partial. A tile is laid out as the tensor cores
-// hold it, which stores fastest: [16 rows][8 columns][lane][4 values].
-template <class T>
-__global__ void __launch_bounds__(kSplitSumThreads)
-    split_sum_kernel(const float* partials, const __grid_constant__ Scheduler scheduler,
-                     ProductSize size, const __grid_constant__ Epilogue epilogue) {
-  const Tiling& tiling = scheduler.tiling();
-  const int tile_size = tiling.tile_m * tiling.tile_n, groups = tiling.tile_n / 8;
-  const int thread = blockIdx.x * kSplitSumThreads + threadIdx.x;
-  const int tile = thread * kThreadSums / tile_size;
-  const int fragment = thread * kThreadSums % tile_size / (16 * 8);
-  const Work work = scheduler.work(scheduler.first_split_unit() + scheduler.cluster_of(tile),
-                                   scheduler.seat_of(tile));
-  const int row = work.row + fragment / groups * 16 + thread % 8;
-  const int column = work.column + fragment % groups * 8;
-  const auto place = OutputPlace::at(size, work.batch, row, column);
-  await_prior_kernels();
-  if (!place.is_inside()) return;
+  // The workspace has `slab_floats` for each slab, and then two more for each.
+  SplitSums(float* workspace, int slabs, int slab_floats)
+      : slabs_(reinterpret_cast<float4*>(workspace)),
+        flags_(reinterpret_cast<uint64_t*>(workspace + int64_t{slabs} * slab_floats)),
+        token_(process_token()) {}
 
-  const auto* bias = static_cast<const T*>(epilogue.bias);
-  const auto* residual = static_cast<const T*>(epilogue.residual.data);
-  const MatrixLayout& layout = epilogue.residual.layout;
-  float addends[2][8] = {};
+  template <int kValues>
+  __device__ __forceinline__ void publish(const float (&values)[kValues], int slab) const {
+    float4* quads = own_quads<kValues>(slab);
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int64_t first = work.batch * layout.batch_stride + (row + 8 * half) * layout.stride;
+    for (int i = 0; i < kValues; i += 4) {
+      __stcg(quads + i / 4 * kWarpSize, {values[i], values[i + 1], values[i + 2], values[i + 3]});
+    }
+    __syncwarp();
+    if (lane() == 0) {
+      asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flags_ + slab), "l"(token_)
+                   : "memory");
+    }
+  }
+
+  template <int kValues>
+  __device__ __forceinline__ void gather(float (&values)[kValues], int first_slab, int stride,
+                                         int parts) const {
+    // The whole warp loops together, or the compiler would serialise the products that follow.
+    uint64_t* flag = flags_ + first_slab + min(lane(), parts - 1) * stride;
+    uint64_t seen;
+    do {
+      asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
+    } while (__any_sync(kFullWarp, seen != token_));
+    __syncwarp();
+    if (lane() < parts) *flag = 0;
+    // Small slabs are loaded several at a time.
+    constexpr int kTogether = kValues <= 32 ? 2 : 1;
+#pragma unroll kTogether
+    for (int part = 0; part < parts; ++part) {
+      const float4* quads = own_quads<kValues>(first_slab + part * stride);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const bool inside = 8 * half < place.rows_left && j < place.columns_left;
-      if (bias && inside) addends[half][j] = static_cast<float>(bias[column + j]);
-      if (residual && inside) {
-        addends[half][j] += epilogue.beta * static_cast<float>(residual[first + column + j]);
+      for (int i = 0; i < kValues; i += 4) {
+        const float4 quad = __ldcg(quads + i / 4 * kWarpSize);
+        values[i] += quad.x;
+        values[i + 1] += quad.y;
+        values[i + 2] += quad.z;
+        values[i + 3] += quad.w;
       }
     }
   }
-  float sums[kThreadSums] = {};
-  const int64_t split_stride = int64_t{tiling.split_patches} * scheduler.cluster_size() * tile_size;
-#pragma unroll 4
-  for (int split = 0; split < tiling.splits; ++split) {
-    const auto part =
-        Pack<float, kThreadSums>::load(partials + split * split_stride + thread * kThreadSums);
-#pragma unroll
-    for (int j = 0; j < kThreadSums; ++j) sums[j] += part[j];
-  }
-  Pack<T> packs[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    packs[half] = Pack<T>::from([&](int j) {
-      return fmaf(epilogue.alpha, sums[j / 2 * 4 + 2 * half + j % 2], addends[half][j]);
-    });
-  }
-  activate_and_store(epilogue, place, 8, packs[0], packs[1]);
-}
 
-// `product_shared_bytes` is what a block of the product takes of its multiprocessor.
-template <class T>
-void sum_splits(const Context& context, const float* partials, const Scheduler& scheduler,
-                const ProductSize& size, const Epilogue& epilogue, int product_shared_bytes) {
-  const Tiling& tiling = scheduler.tiling();
-  if (tiling.split_patches == 0) return;
-  const int tile_blocks = tiling.tile_m * tiling.tile_n / (kSplitSumThreads * kThreadSums);
-  const int blocks = tiling.split_patches * scheduler.cluster_size() * tile_blocks;
-  // Blocks start early wherever there is room, and would crowd onto the few multiprocessors that
-  // the product leaves idle. Unused shared memory holds each to its share.
-  const int share = ceil_div(blocks, tiling.clusters * scheduler.cluster_size());
-  const int padding = std::max(product_shared_bytes / share - kReservedSharedBytes, 0);
-  launch<split_sum_kernel<T>>(context, {blocks, kSplitSumThreads, padding}, partials, scheduler,
-                              size, epilogue);
-}
+ private:
+  static uint64_t process_token() {
+    static const uint64_t token = [] {
+      std::random_device device;
+      return std::uniform_int_distribution<uint64_t>(1)(device);
+    }();
+    return token;
+  }
+
+  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+  template <int kValues>
+  __device__ __forceinline__ float4* own_quads(int slab) const {
+    return slabs_ + slab * (kValues / 4 * kWarpSize) + lane();
+  }
+
+  float4* slabs_;
+  uint64_t* flags_;
+  uint64_t token_;
+};
 
 }  // namespace hpc

@@ -11,7 +11,7 @@ struct GemmParams {
   Matrices a;  // [m, k]
   Matrices b;  // [n, k]
   Epilogue epilogue;
-  float* partials;  // Room for every part of every split tile.
+  float* partials;  // The workspace of `SplitSums`, for all but the first part of each split tile.
   DType dtype;
   ProductSize size;  // No side is zero.
   Tiling tiling;

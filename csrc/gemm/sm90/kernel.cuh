@@ -2,6 +2,9 @@
 // engine, one for each factor.
 #pragma once
 
+// CuTe leaves out the instructions for most widths unless it is asked.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
 #include "gemm/sm90/gemm.h"
 #include "tile/sm90/block.cuh"
 #include "tile/sm90/epilogue.cuh"
@@ -15,7 +18,7 @@ struct GemmArguments {
   Scheduler scheduler;
   ProductSize size;
   Epilogue epilogue;
-  float* partials;
+  SplitSums splits;
 };
 
 template <class T, int kTileM, int kTileN>
@@ -28,6 +31,7 @@ class DenseJob : public BlockShape<T, kTileM, kTileN>, public PatchWalk {
   using Shape::kABytes;
   using typename Shape::Sum;
   using Arguments = GemmArguments;
+  static constexpr bool kDrainsRaggedRows = true;
   struct Shared {
     WarpScratch<kTileN> scratch[Shape::kConsumerWarps];
   };
@@ -55,23 +59,30 @@ class DenseJob : public BlockShape<T, kTileM, kTileN>, public PatchWalk {
     hpc::with_activation(arguments_.epilogue.activation, body);
   }
 
-  __device__ __forceinline__ JobEpilogue epilogue(int warp) const {
+  __device__ __forceinline__ JobEpilogue epilogue(int warp) {
+    warp_ = warp;
     return {arguments_.epilogue, arguments_.size, shared_.scratch[warp], warp};
   }
 
   __device__ __forceinline__ void finish(const Work& work, Sum& sum, JobEpilogue& epilogue,
                                          JobRing& ring) const {
-    if (has_residual(work)) add_residual(sum, epilogue, ring);
-    if (work.partial < 0) {
-      epilogue.capture(sum);
-    } else {
-      epilogue.store_partial(sum, work, arguments_.partials + work.partial * (kTileM * kTileN));
+    constexpr int kWarps = Shape::kConsumerWarps;
+    if (work.partial >= 0) {
+      if (!epilogue.is_idle()) arguments_.splits.publish(sum.values, work.partial * kWarps + warp_);
+      return;
     }
+    if (work.gathered >= 0 && !epilogue.is_idle()) {
+      const Scheduler& scheduler = arguments_.scheduler;
+      arguments_.splits.gather(sum.values, work.gathered * kWarps + warp_,
+                               scheduler.part_stride() * kWarps, scheduler.tiling().splits - 1);
+    }
+    if (has_residual(work)) add_residual(sum, epilogue, ring);
+    epilogue.capture(sum);
   }
 
  private:
   // The residual follows a tile's factors through the pipeline, in strips of 64 columns.
-  static constexpr int kStrips = kTileN / kSquareSide;
+  static constexpr int kStrips = ceil_div(kTileN, kSquareSide);
   static constexpr int kStageStrips = Shape::kStageBytes / kABytes;
 
   __device__ __forceinline__ bool has_residual(const Work& work) const {
@@ -126,6 +137,7 @@ class DenseJob : public BlockShape<T, kTileM, kTileN>, public PatchWalk {
 
   const Arguments& arguments_;
   Shared& shared_;
+  int warp_;
 };
 
 template <class T, int kTileM, int kTileN>
@@ -134,28 +146,29 @@ void launch_gemm(const Context& context, const GemmArguments& arguments) {
   const Tiling& tiling = arguments.scheduler.tiling();
   launch_blocks<Job>(context, tiling.clusters, arguments.scheduler.cluster_size(), tiling.stages,
                      arguments);
-  sum_splits<T>(context, arguments.partials, arguments.scheduler, arguments.size,
-                arguments.epilogue, Block<Job>::shared_bytes(tiling.stages));
 }
 
 template <class T>
 void gemm_in(const Context& context, const GemmParams& params) {
   const auto& [a, b, epilogue, partials, dtype, size, tiling] = params;
+  require(tiling.splits <= SplitSums::kMaxParts + 1, "a sum in at most 33 parts");
+  const Scheduler scheduler(size, tiling, kSquareSide);
+  const int slabs = (tiling.splits - 1) * scheduler.part_stride() * (tiling.tile_m / kWarpRows);
   const GemmArguments arguments{
       {a, size.batch, size.m, size.k, tiling.tile_m, tiling.cluster_n},
       {b, size.batch, size.n, size.k, tiling.tile_n, tiling.cluster_m},
       epilogue.residual.data
           ? TileSource(epilogue.residual, size.batch, size.m, size.n, tiling.tile_m, 1)
           : TileSource(),
-      {size, tiling, kSquareSide},
+      scheduler,
       size,
       epilogue,
-      partials};
+      {partials, slabs, kWarpRows * tiling.tile_n}};
   if (tiling.tile_m == 64) {
-    dispatch_value<64, 128>(tiling.tile_n,
+    dispatch_value<32, 64, 96, 128>(tiling.tile_n,
                             [&]<int kTileN>() { launch_gemm<T, 64, kTileN>(context, arguments); });
   } else {
-    dispatch_value<64, 128, 192, 256>(
+    dispatch_value<64, 96, 128, 144, 160, 176, 192, 208, 224, 256>(
         tiling.tile_n, [&]<int kTileN>() { launch_gemm<T, 128, kTileN>(context, arguments); });
   }
 }

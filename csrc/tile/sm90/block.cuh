@@ -26,14 +26,14 @@
 
 namespace hpc::sm90 {
 
-// A stage holds 64 of K: A's tile, then B's. A job may hide the last four constants with its own.
+// A stage holds 64 of K: A's tile, then B's. A job may hide the last five constants with its own.
 template <class T, int kRows, int kColumns>
 struct BlockShape {
   using Sum = Accumulator<T, kColumns>;
   static constexpr int kTileM = kRows, kTileN = kColumns;
   static constexpr int kConsumerWarps = kTileM / 16;
   static constexpr int kABytes = kTileM * kBoxBytes;
-  static constexpr int kStageBytes = (kTileM + kTileN) * kBoxBytes;
+  static constexpr int kStageBytes = (kTileM + whole_squares(kTileN)) * kBoxBytes;
   // A wide sum needs the producers' registers, which only a whole warpgroup can give up.
   static constexpr bool kTradesRegisters = kTileM > 64 && kTileN > 128;
 
@@ -41,6 +41,7 @@ struct BlockShape {
   static constexpr int kArrivals = 2;       // That make a stage full, besides its bytes.
   static constexpr int kProducerRegisters = 40;
   static constexpr bool kHasEmptySums = false;  // Whether work may have no steps.
+  static constexpr bool kDrainsRaggedRows = false;  // Whether the epilogue has `drain_ragged`.
 };
 
 // The pipeline, with the memory of its stages.
@@ -111,7 +112,7 @@ struct Block {
       ring.advance();
       ++step;
     };
-    const auto step_and_drain = [&]<Activation kKind, bool kAKMajor, bool kBKMajor, int kWidth>() {
+    const auto step_and_drain = [&]<Activation kKind, bool kAKMajor, bool kBKMajor, int kWidth>(auto drain) {
       // An activation's arithmetic is more than a step hides, so it is spread over the whole tile.
       int credit = 0;
 #pragma unroll 1
@@ -119,8 +120,7 @@ struct Block {
         credit += epilogue.kPieces;
         if (kKind == Activation::kNone || credit >= work.steps) {
           credit -= work.steps;
-          take_step.template operator()<kAKMajor, kBKMajor, kWidth>(
-              [&](int phase) { epilogue.template drain<kKind>(phase); });
+          take_step.template operator()<kAKMajor, kBKMajor, kWidth>(drain);
         } else {
           take_step.template operator()<kAKMajor, kBKMajor, kWidth>([](int) {});
         }
@@ -134,10 +134,18 @@ struct Block {
           // To spare code, an activation is hidden only for a linear layer's usual layout.
           job.with_activation([&]<Activation kKind>() {
             if constexpr (kKind == Activation::kNone || (kAKMajor && kBKMajor)) {
-              step_and_drain.template operator()<kKind, kAKMajor, kBKMajor, kWidth>();
+              step_and_drain.template operator()<kKind, kAKMajor, kBKMajor, kWidth>(
+                  [&](int phase) { epilogue.template drain<kKind>(phase); });
             }
           });
         });
+      } else if constexpr (Job::kDrainsRaggedRows) {
+        if (epilogue.is_pending() && !epilogue.activates()) {
+          job.with_majors(work, [&]<bool kAKMajor, bool kBKMajor>() {
+            step_and_drain.template operator()<Activation::kNone, kAKMajor, kBKMajor, Job::kTileN>(
+                [&](int phase) { epilogue.drain_ragged(phase); });
+          });
+        }
       }
       epilogue.flush();
       epilogue.aim_at(work);

@@ -1,10 +1,14 @@
 // An epilogue that hides behind the next tile's products. `capture` only rounds a finished sum
 // into half as many registers. Each later step drains a piece of 8 rows by 64 columns, between its
 // own instructions, and `flush` does the rest. A warp handles its own 16 rows, alone.
+//
+// Ragged rows, which are not whole packs, are shifted to the packs that memory has. Pieces go along
+// a row so that a pack can begin in the piece before, and a tile's two ends go element by element.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
 
+#include "device/unaligned.cuh"
 #include "tile/output.cuh"
 #include "tile/scheduler.cuh"
 #include "tile/sm90/held_sum.cuh"
@@ -15,7 +19,8 @@ namespace hpc::sm90 {
 template <int kTileN>
 struct WarpScratch {
   StagedPiece staged;
-  cute::uint128_t bias[kTileN / 8];
+  cute::uint128_t carried[kPieceRows];  // The last pack of each row of the piece before.
+  cute::uint128_t bias[whole_squares(kTileN) / 8];
 };
 
 template <class T, int kTileN>
@@ -31,8 +36,15 @@ class WarpEpilogue {
 
   // Once the previous tile is drained.
   __device__ __forceinline__ void aim_at(const Work& work) {
-    place_ = OutputPlace::at(size_, work.batch, work.row + first_row_ + lane() / 8,
-                             work.column + lane() % 8 * 8);
+    const int row = first_row_ + lane() / 8;
+    window_ = {(int64_t{work.batch} * size_.m + work.row + row) * size_.n + work.column,
+               OutputWindow::mask_of(work.skipped_rows - row, size_.m - work.row - row),
+               work.skipped_columns, min(size_.n - work.column, kTileN)};
+  }
+
+  // Whether the warp has none of the tile's rows to store.
+  __device__ __forceinline__ bool is_idle() const {
+    return !__any_sync(kFullWarp, window_.row_mask & kOwnRows);
   }
 
   // Before the tile's main loop, which hides the latency.
@@ -60,7 +72,7 @@ class WarpEpilogue {
     const int row = first_row_ + lane() % 16;
     const auto* line = reinterpret_cast<const cute::uint128_t*>(tile + row * kBoxBytes);
 #pragma unroll
-    for (int group = 0; group < 8; group += 2) {
+    for (int group = 0; group < min(8, kTileN / 8 - 8 * square); group += 2) {
       uint32_t pairs[4];
       load_fragments(line[(group + lane() / 16) ^ (lane() % 8)], pairs);
 #pragma unroll
@@ -91,71 +103,189 @@ class WarpEpilogue {
 
   __device__ __forceinline__ bool has_whole_packs() const { return size_.n % kPackSize<T> == 0; }
 
+  __device__ __forceinline__ bool activates() const {
+    return params_.activation != Activation::kNone;
+  }
+
   // One of the four phases of draining a piece, with no branch. Rows must be whole packs.
   template <Activation kKind>
   __device__ __forceinline__ void drain(int phase) {
-    if (phase == 0) fetch(drained_);
-    if (phase == 1 || phase == 2) store_whole<kKind>(drained_, phase - 1);
+    const Piece piece = piece_of(drained_);
+    if (phase == 0) fetch(piece);
+    if (phase == 1 || phase == 2) store_whole<kKind>(piece, phase - 1);
     if (phase == 3) ++drained_;
+  }
+
+  // The same for rows of any length, with no activation.
+  __device__ __forceinline__ void drain_ragged(int phase) {
+    const Piece piece = piece_of(drained_);
+    if (phase == 0) stage<true>(piece);
+    if (phase == 1 || phase == 2) {
+      const int index = phase - 1;
+      store_pack(params_.out, piece, index, shifted(piece, index), lead(piece, index) - 8);
+    }
+    if (phase == 3) {
+      store_ends(params_.out, piece, load_ends(piece));
+      ++drained_;
+    }
   }
 
   __device__ __forceinline__ void flush() {
     if (!is_pending()) return;
-    if (params_.activation == Activation::kNone && has_whole_packs()) {
+    if (!activates() && has_whole_packs()) {
       // Unrolled, since a small product spends much of its time here.
 #pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) {
-        if (piece < drained_) continue;
-        fetch(piece);
-        store_whole<Activation::kNone>(piece, 0);
-        store_whole<Activation::kNone>(piece, 1);
+      for (int turn = 0; turn < kPieces; ++turn) {
+        if (turn < drained_) continue;
+        fetch(piece_of(turn));
+        store_whole<Activation::kNone>(piece_of(turn), 0);
+        store_whole<Activation::kNone>(piece_of(turn), 1);
       }
     } else {
 #pragma unroll 1
-      for (int piece = drained_; piece < kPieces; ++piece) {
-        fetch(piece);
-        activate_and_store(params_, place_of(piece), kPackRowStep, packs_[0], packs_[1]);
-      }
+      for (int turn = drained_; turn < kPieces; ++turn) flush_any(piece_of(turn));
     }
     drained_ = kPieces;
   }
 
-  // For a part of a split sum, in place of `capture`.
-  __device__ __forceinline__ void store_partial(const Sum& sum, const Work& work, float* tile) {
-    if (work.row + first_row_ + lane() / 4 >= size_.m) return;
-    auto* quads = reinterpret_cast<float4*>(tile + first_row_ * kTileN) + lane();
-#pragma unroll
-    for (int group = 0; group < kTileN / 8; ++group) {
-      const float* values = &sum.values[4 * group];
-      quads[group * kWarpSize] = {values[0], values[1], values[2], values[3]};
-    }
-  }
-
  private:
+  static constexpr int kStrips = HeldSum<kTileN>::kStrips;
+  static constexpr unsigned kOwnRows = 0x1111;
+
+  // In the warp's rows of the tile.
+  struct Piece {
+    int row, column;
+  };
+
+  // For each of a lane's two rows: one of the window's first 8 columns, and one of its last 8.
+  using Ends = Pack<T, 4>;
+
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+  static __device__ __forceinline__ int lane_in_row() { return threadIdx.x % 8; }
+
+  static __device__ __forceinline__ Piece piece_of(unsigned turn) {
+    const bool lower = turn >= kStrips;
+    return {lower * kPieceRows, int(turn - lower * kStrips) * kPieceColumns};
+  }
 
   static __device__ __forceinline__ void load_fragments(const cute::uint128_t& line,
                                                         uint32_t (&pairs)[4]) {
     cute::SM75_U32x4_LDSM_N::copy(line, pairs[0], pairs[1], pairs[2], pairs[3]);
   }
 
-  __device__ __forceinline__ void fetch(int piece) {
+  template <bool kCarries>
+  __device__ __forceinline__ void stage(const Piece& piece) {
+    const auto word = [&](cute::uint128_t& pack) -> uint32_t& {
+      return reinterpret_cast<uint32_t*>(&pack)[lane() % 4];
+    };
+    const uint32_t carried = kCarries ? word(scratch_.staged.at(lane() / 4, 7)) : 0;
     __syncwarp();
-    held_.stage(piece, scratch_.staged);
+    if (kCarries) word(scratch_.carried[lane() / 4]) = carried;
+    held_.stage(piece.column / kPieceColumns * 2 + piece.row / kPieceRows, scratch_.staged);
     __syncwarp();
+  }
+
+  __device__ __forceinline__ void fetch(const Piece& piece) {
+    stage<false>(piece);
 #pragma unroll
     for (int i = 0; i < 2; ++i) packs_[i] = scratch_.staged.template own_pack<T>(i);
   }
 
-  __device__ __forceinline__ OutputPlace place_of(unsigned piece) const {
-    return place_.moved(piece % 2 * kPieceRows, piece / 2 * kPieceColumns);
+  // The tile's columns that come before the row's first aligned address.
+  __device__ __forceinline__ int lead(const Piece& piece, int index) const {
+    const unsigned row = piece.row + index * kPackRowStep;
+    return -(static_cast<unsigned>(window_.offset) + row * size_.n) % 8;
+  }
+
+  // The aligned pack that starts in the staged one to the left of this lane's.
+  __device__ __forceinline__ Pack<T> shifted(const Piece& piece, int index) const {
+    StagedPiece& staged = scratch_.staged;
+    const T* left =
+        lane_in_row() ? staged.in_own_row<T>(index, lane_in_row() - 1)
+                      : reinterpret_cast<T*>(&scratch_.carried[lane() / 8 + index * kPackRowStep]);
+    using Shifter = UnalignedPack<T, kPackSize<T>>;
+    return Shifter(Pack<T>::load(left), staged.own_pack<T>(index), lead(piece, index)).get();
+  }
+
+  __device__ __forceinline__ T* address_of(void* matrix, int row, int column) const {
+    return static_cast<T*>(matrix) + (window_.offset + int64_t{size_.n} * row + column);
+  }
+
+  __device__ __forceinline__ void store_pack(void* matrix, const Piece& piece, int index,
+                                             const Pack<T>& pack, int shift = 0,
+                                             bool wanted = true) const {
+    const int row = piece.row + index * kPackRowStep;
+    const int column = piece.column + 8 * lane_in_row() + shift;
+    store_if(wanted & window_.holds(row, column, 8), address_of(matrix, row, column), pack);
   }
 
   template <Activation kKind>
-  __device__ __forceinline__ void store_whole(int piece, int pack) {
-    const OutputPlace place = place_of(piece).moved(pack * kPackRowStep);
-    if (kKind != Activation::kNone) place.store_whole(params_.kept, packs_[pack], params_.kept);
-    place.store_whole(params_.out, activated<kKind>(packs_[pack]));
+  __device__ __forceinline__ void store_whole(const Piece& piece, int index) const {
+    const Pack<T>& pack = packs_[index];
+    if (kKind != Activation::kNone) store_pack(params_.kept, piece, index, pack, 0, params_.kept);
+    store_pack(params_.out, piece, index, activated<kKind>(pack));
+  }
+
+  __device__ __forceinline__ int end_column(bool last) const {
+    return (last ? window_.end_column - 8 : window_.first_column) + lane_in_row();
+  }
+
+  static __device__ __forceinline__ int nearest_in(const Piece& piece, int column) {
+    return min(max(column - piece.column, 0), kPieceColumns - 1);
+  }
+
+  __device__ __forceinline__ Ends load_ends(const Piece& piece) const {
+    const auto load = [&](int index, int end) -> uint32_t {
+      const unsigned column = nearest_in(piece, end);
+      return scratch_.staged.template in_own_row<uint16_t>(index, column / 8)[column % 8];
+    };
+    Ends ends;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      ends.words[i] = load(i, end_column(false)) | load(i, end_column(true)) << 16;
+    }
+    return ends;
+  }
+
+  __device__ __forceinline__ void store_ends(void* matrix, const Piece& piece,
+                                             const Ends& ends) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = piece.row + i / 2 * kPackRowStep, end = end_column(i % 2);
+      const int column = piece.column + nearest_in(piece, end);
+      store_if((column == end) & window_.holds(row, column, 1), address_of(matrix, row, column),
+               static_cast<uint16_t>(ends.words[i / 2] >> i % 2 * 16));
+    }
+  }
+
+  // For any epilogue and width.
+  __device__ __forceinline__ void flush_any(const Piece& piece) {
+    const bool ragged = !has_whole_packs();
+    int shifts[2] = {};
+    Ends ends{};
+    if (ragged) {
+      stage<true>(piece);
+      ends = load_ends(piece);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        packs_[i] = shifted(piece, i);
+        shifts[i] = lead(piece, i) - 8;
+      }
+    } else {
+      fetch(piece);
+    }
+    const auto store = [&](void* matrix) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) store_pack(matrix, piece, i, packs_[i], shifts[i]);
+      if (ragged) store_ends(matrix, piece, ends);
+    };
+    if (params_.kept) store(params_.kept);
+    with_activation(params_.activation, [&]<Activation kKind>() {
+#pragma unroll
+      for (Pack<T>& pack : packs_) pack = activated<kKind>(pack);
+      if (ragged) ends = activated<kKind>(ends);
+    });
+    store(params_.out);
   }
 
   // `total` takes a sum and, if it wants it, the column's bias.
@@ -187,7 +317,7 @@ class WarpEpilogue {
   const int first_row_;
   HeldSum<kTileN> held_;
   Pack<T> packs_[2];
-  OutputPlace place_;
+  OutputWindow window_;
   int drained_ = kPieces;
 };
 

@@ -5,6 +5,7 @@
 #include <cute/arch/util.hpp>
 #include <cute/numeric/numeric_types.hpp>
 
+#include "core/rows.h"
 #include "device/pack.cuh"
 
 namespace hpc::sm90 {
@@ -22,18 +23,24 @@ struct StagedPiece {
     return packs[8 * row + (group ^ row)];
   }
 
+  // The pack at `group` in the first or the second of this lane's rows.
+  template <class T>
+  __device__ __forceinline__ T* in_own_row(int index, int group) {
+    return reinterpret_cast<T*>(&at(threadIdx.x % kWarpSize / 8 + index * kPackRowStep, group));
+  }
+
   template <class T>
   __device__ __forceinline__ Pack<T> own_pack(int index) {
-    const int lane = threadIdx.x % kWarpSize;
-    return Pack<T>::load(reinterpret_cast<T*>(&at(lane / 8 + index * kPackRowStep, lane % 8)));
+    return Pack<T>::load(in_own_row<T>(index, threadIdx.x % 8));
   }
 };
 
-// Piece p starts at row 8 * (p % 2) and column 64 * (p / 2).
+// Piece p starts at row 8 * (p % 2) and column 64 * (p / 2). The last two may be narrower.
 template <int kColumns>
 class HeldSum {
  public:
-  static constexpr int kPieces = kWarpRows / kPieceRows * kColumns / kPieceColumns;
+  static constexpr int kStrips = ceil_div(kColumns, kPieceColumns);
+  static constexpr int kPieces = kWarpRows / kPieceRows * kStrips;
 
   // For an `Accumulator`'s values[4 * group + 2 * half] and the next one.
   __device__ __forceinline__ uint32_t& pair(int group, int half) {
@@ -45,23 +52,33 @@ class HeldSum {
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int i = 0; i < 2 * kPieces; ++i) {
-      store_fragments_if(i / 2 == piece, &pairs_[4 * i], staged.at(lane % 8, i % 2 * 4 + lane / 8));
+      const int columns_left = kColumns - i / 4 * kPieceColumns - i % 2 * 32;
+      if (columns_left <= 0) continue;
+      store_fragments_if(i / 2 == piece, &pairs_[4 * i], columns_left, staged.at(lane % 8, i % 2 * 4 + lane / 8));
     }
   }
 
  private:
   // Given a branch, the compiler would index the registers at run time, in local memory.
-  static __device__ __forceinline__ void store_fragments_if(bool condition, const uint32_t* pairs,
+  static __device__ __forceinline__ void store_fragments_if(bool condition, const uint32_t* pairs, int columns,
                                                             cute::uint128_t& line) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
-        "@p stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(
-            cute::cast_smem_ptr_to_uint(&line)),
-        "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(int{condition})
-        : "memory");
+    const uint32_t address = cute::cast_smem_ptr_to_uint(&line);
+    if (columns == 16) {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %3, 0;\n"
+          "@p stmatrix.sync.aligned.x2.m8n8.shared.b16 [%0], {%1, %2}; }" ::"r"(address),
+          "r"(pairs[0]), "r"(pairs[1]), "r"(int{condition})
+          : "memory");
+    } else {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
+          "@p stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4}; }" ::"r"(address),
+          "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(int{condition})
+          : "memory");
+    }
   }
 
-  uint32_t pairs_[kColumns / 4];
+  uint32_t pairs_[8 * kPieces];
 };
 
 }  // namespace hpc::sm90

@@ -16,6 +16,11 @@ namespace hpc::sm90 {
 constexpr int kSquareSide = 64;
 constexpr int kSquareBytes = kSquareSide * kBoxBytes;
 
+// The rows that a tile takes in shared memory, whichever its major order.
+__host__ __device__ constexpr int whole_squares(int rows, int side = kSquareSide) {
+  return ceil_div(rows, side) * side;
+}
+
 template <class Body>
 __device__ __forceinline__ void with_flags(bool first, bool second, Body body) {
   if (first) {
@@ -44,7 +49,7 @@ class BasicTileSource {
                   int sharers, bool rounds_to_tf32 = false)
       : slice_lines_(matrices.layout.row_major ? slice_rows(rows, tile_rows, sharers)
                                                : kSide / sharers),
-        tile_bytes_((matrices.layout.row_major ? slice_lines_ * sharers : tile_rows) * kBoxBytes),
+        tile_bytes_((matrices.layout.row_major ? slice_lines_ * sharers : whole_squares(tile_rows, kSide)) * kBoxBytes),
         k_major_(matrices.layout.row_major),
         batched_(matrices.layout.batch_stride != 0),
         multicast_(sharers > 1) {
@@ -69,7 +74,7 @@ class BasicTileSource {
     with_flags(k_major_, multicast_, [&]<bool kKMajor, bool kMulticast>() {
       loop([&](char* tile, uint64_t* barrier, int k, int further = 0) {
 #pragma unroll
-        for (int box = 0; box < (kKMajor ? 1 : kRows / kSide); ++box) {
+        for (int box = 0; box < (kKMajor ? 1 : ceil_div(kRows, kSide)); ++box) {
           char* target = tile + (box * kSide + line) * kBoxBytes;
           const int first = row + further + box * kSide;
           const int x = kKMajor ? k : first, y = (kKMajor ? first : k) + line;

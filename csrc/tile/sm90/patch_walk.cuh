@@ -18,7 +18,7 @@ class PatchWalk {
   __device__ __forceinline__ int cluster_size() const { return scheduler_.cluster_size(); }
 
   __device__ __forceinline__ bool first(Work& work) {
-    unit_ = scheduler_.cluster_of(blockIdx.x);
+    unit_ = scheduler_.first_unit(blockIdx.x);
     work = scheduler_.work(unit_, seat_);
     await_prior_kernels();
     return true;

@@ -43,7 +43,9 @@ class Tiling(NamedTuple):
 
     @property
     def partial_sums(self) -> int:
-        return self.split_patches * self.splits * self.cluster_size * self.tile_m * self.tile_n
+        """The floats that `SplitSums` of csrc/tile/split_sum.cuh needs, flags included."""
+        tiles = self.split_patches * (self.splits - 1) * self.cluster_size
+        return tiles * self.tile_m // 16 * (16 * self.tile_n + 2)
 
     @property
     def shared_bytes(self) -> int:
@@ -52,7 +54,8 @@ class Tiling(NamedTuple):
 
 def _shared_bytes(tile_m: int, tile_n: int, stages: int) -> int:
     """As `GemmBlock` in csrc/gemm/sm90/kernel.cuh lays it out."""
-    scratch_and_barriers = round_up(tile_m // 16 * (1024 + 2 * tile_n) + 256, 1024)
+    tile_n = round_up(tile_n, BLOCK)
+    scratch_and_barriers = round_up(tile_m // 16 * (1152 + 2 * tile_n) + 256, 1024)
     return scratch_and_barriers + stages * 2 * BLOCK * (tile_m + tile_n)
 
 
@@ -80,7 +83,7 @@ def _splittings(patches: int, resident: int, k_blocks: int) -> Iterator[tuple[in
     """No split, and a split along K of the last wave's patches that fills the card."""
     yield 0, 1, k_blocks
     tail = patches % resident
-    if tail and (splits := min(resident // tail, k_blocks // 2)) > 1:
+    if tail and (splits := min(resident // tail, k_blocks // 2, 33)) > 1:
         steps = ceil_div(k_blocks, splits)
         yield tail, ceil_div(k_blocks, steps), steps
     elif 2 * tail > resident:
