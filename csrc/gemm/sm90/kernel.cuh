@@ -32,6 +32,7 @@ class DenseJob : public BlockShape<T, kTileM, kTileN>, public PatchWalk {
   using typename Shape::Sum;
   using Arguments = GemmArguments;
   static constexpr bool kDrainsRaggedRows = true;
+  static constexpr int kProducerRegisters = 24;
   struct Shared {
     WarpScratch<kTileN> scratch[Shape::kConsumerWarps];
   };

@@ -125,7 +125,7 @@ class WarpEpilogue {
       store_pack(params_.out, piece, index, shifted(piece, index), lead(piece, index) - 8);
     }
     if (phase == 3) {
-      store_ends(params_.out, piece, load_ends(piece));
+      if (has_end(piece)) store_ends(params_.out, piece, load_ends(piece));
       ++drained_;
     }
   }
@@ -230,6 +230,11 @@ class WarpEpilogue {
     return (last ? window_.end_column - 8 : window_.first_column) + lane_in_row();
   }
 
+  __device__ __forceinline__ bool has_end(const Piece& piece) const {
+    return piece.column <= window_.first_column ||
+           piece.column + kPieceColumns > window_.end_column - 8;
+  }
+
   static __device__ __forceinline__ int nearest_in(const Piece& piece, int column) {
     return min(max(column - piece.column, 0), kPieceColumns - 1);
   }
@@ -260,12 +265,12 @@ class WarpEpilogue {
 
   // For any epilogue and width.
   __device__ __forceinline__ void flush_any(const Piece& piece) {
-    const bool ragged = !has_whole_packs();
+    const bool ragged = !has_whole_packs(), has_ends = ragged && has_end(piece);
     int shifts[2] = {};
     Ends ends{};
     if (ragged) {
       stage<true>(piece);
-      ends = load_ends(piece);
+      if (has_ends) ends = load_ends(piece);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         packs_[i] = shifted(piece, i);
@@ -277,13 +282,13 @@ class WarpEpilogue {
     const auto store = [&](void* matrix) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) store_pack(matrix, piece, i, packs_[i], shifts[i]);
-      if (ragged) store_ends(matrix, piece, ends);
+      if (has_ends) store_ends(matrix, piece, ends);
     };
     if (params_.kept) store(params_.kept);
     with_activation(params_.activation, [&]<Activation kKind>() {
 #pragma unroll
       for (Pack<T>& pack : packs_) pack = activated<kKind>(pack);
-      if (ragged) ends = activated<kKind>(ends);
+      if (has_ends) ends = activated<kKind>(ends);
     });
     store(params_.out);
   }
