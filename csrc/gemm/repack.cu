@@ -14,12 +14,14 @@ namespace {
 constexpr int kCopies = 3;
 constexpr int kThreads = 256;
 constexpr int kThreadPacks = 4;
+constexpr int kPatchBits = std::countr_zero(unsigned{kThreads * kThreadPacks});
 constexpr int kPackBytes = sizeof(uint4);
 
 // A block writes a patch of the target: 2^pack_bits packs of each of its lines.
 struct PlannedCopy {
   Copy copy;
   int64_t first_block;
+  const char* source_end;
   cutlass::FastDivmod patches_across, group_lines;
   int lines, line_packs, pack_bits;
   // Neighbouring lanes take 2^turn_bits lines, where those are what is adjacent in the source.
@@ -105,7 +107,13 @@ __global__ void __launch_bounds__(kThreads, 4) repack_kernel(const __grid_consta
 #pragma unroll
   for (int i = 0; i < kThreadPacks; ++i) tasks[i] = task_of(planned, i * kThreads + threadIdx.x);
   await_prior_kernels();
-  if (lines.step == 1) return shift(tasks, lines.element_bytes);
+  // An aligned pack could reach past the source's end, which is harmless but alarms checkers.
+  bool at_end = false;
+#pragma unroll
+  for (const Task& task : tasks) {
+    at_end |= task.count > 0 && task.source + 2 * kPackBytes > planned.source_end;
+  }
+  if (lines.step == 1 && !__any_sync(kFullWarp, at_end)) return shift(tasks, lines.element_bytes);
   if (lines.element_bytes == 4) return gather<uint32_t>(tasks, lines.step);
   if (lines.element_bytes == 2) return gather<uint16_t>(tasks, lines.step);
   gather<uint8_t>(tasks, lines.step);
@@ -123,10 +131,16 @@ void repack(const Context& context, const RepackParams& params) {
     if (lines.groups == 0) continue;
     const bool turns = lines.step > lines.stride && lines.step > 1 && lines.group_lines > 1;
     planned.lines = lines.groups * lines.group_lines;
+    const int64_t last = (lines.groups - 1) * lines.group_stride +
+                         (lines.group_lines - 1) * lines.stride + (lines.length - 1) * lines.step;
+    planned.source_end =
+        static_cast<const char*>(planned.copy.source) + (last + 1) * lines.element_bytes;
     planned.group_lines = lines.group_lines;
     planned.line_packs = lines.target_stride / (kPackBytes / lines.element_bytes);
     planned.turn_bits = turns ? std::countr_zero(unsigned(kSectorBytes / lines.element_bytes)) : 0;
-    planned.pack_bits = std::min<int>(std::bit_width(planned.line_packs - 1u), turns ? 3 : 5);
+    const int line_bits = std::max<int>(std::bit_width(planned.lines - 1u), planned.turn_bits);
+    planned.pack_bits = std::min<int>(std::bit_width(planned.line_packs - 1u),
+                                      std::max(turns ? 3 : 5, kPatchBits - line_bits));
     planned.patches_across = ceil_div(planned.line_packs, 1 << planned.pack_bits);
     blocks += int64_t{planned.patches_across.divisor} *
               ceil_div(planned.lines, kThreads * kThreadPacks >> planned.pack_bits);

@@ -40,7 +40,7 @@ struct BlockShape {
   static constexpr int kProducerWarps = 2;  // At most four, if registers are traded.
   static constexpr int kArrivals = 2;       // That make a stage full, besides its bytes.
   static constexpr int kProducerRegisters = 40;
-  static constexpr bool kHasEmptySums = false;  // Whether work may have no steps.
+  static constexpr bool kHasEmptySums = false;      // Whether work may have no steps.
   static constexpr bool kDrainsRaggedRows = false;  // Whether the epilogue has `drain_ragged`.
 };
 

@@ -54,14 +54,15 @@ class HeldSum {
     for (int i = 0; i < 2 * kPieces; ++i) {
       const int columns_left = kColumns - i / 4 * kPieceColumns - i % 2 * 32;
       if (columns_left <= 0) continue;
-      store_fragments_if(i / 2 == piece, &pairs_[4 * i], columns_left, staged.at(lane % 8, i % 2 * 4 + lane / 8));
+      store_fragments_if(i / 2 == piece, &pairs_[4 * i], columns_left,
+                         staged.at(lane % 8, i % 2 * 4 + lane / 8));
     }
   }
 
  private:
   // Given a branch, the compiler would index the registers at run time, in local memory.
-  static __device__ __forceinline__ void store_fragments_if(bool condition, const uint32_t* pairs, int columns,
-                                                            cute::uint128_t& line) {
+  static __device__ __forceinline__ void store_fragments_if(bool condition, const uint32_t* pairs,
+                                                            int columns, cute::uint128_t& line) {
     const uint32_t address = cute::cast_smem_ptr_to_uint(&line);
     if (columns == 16) {
       asm volatile(

@@ -49,7 +49,9 @@ class BasicTileSource {
                   int sharers, bool rounds_to_tf32 = false)
       : slice_lines_(matrices.layout.row_major ? slice_rows(rows, tile_rows, sharers)
                                                : kSide / sharers),
-        tile_bytes_((matrices.layout.row_major ? slice_lines_ * sharers : whole_squares(tile_rows, kSide)) * kBoxBytes),
+        tile_bytes_(
+            (matrices.layout.row_major ? slice_lines_ * sharers : whole_squares(tile_rows, kSide)) *
+            kBoxBytes),
         k_major_(matrices.layout.row_major),
         batched_(matrices.layout.batch_stride != 0),
         multicast_(sharers > 1) {
