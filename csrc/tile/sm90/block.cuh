@@ -112,20 +112,22 @@ struct Block {
       ring.advance();
       ++step;
     };
-    const auto step_and_drain = [&]<Activation kKind, bool kAKMajor, bool kBKMajor, int kWidth>(auto drain) {
-      // An activation's arithmetic is more than a step hides, so it is spread over the whole tile.
-      int credit = 0;
+    const auto step_and_drain =
+        [&]<Activation kKind, bool kAKMajor, bool kBKMajor, int kWidth>(auto drain) {
+          // An activation's arithmetic is more than a step hides, so it is spread over the whole
+          // tile.
+          int credit = 0;
 #pragma unroll 1
-      while (epilogue.is_pending() && step < work.steps) {
-        credit += epilogue.kPieces;
-        if (kKind == Activation::kNone || credit >= work.steps) {
-          credit -= work.steps;
-          take_step.template operator()<kAKMajor, kBKMajor, kWidth>(drain);
-        } else {
-          take_step.template operator()<kAKMajor, kBKMajor, kWidth>([](int) {});
-        }
-      }
-    };
+          while (epilogue.is_pending() && step < work.steps) {
+            credit += epilogue.kPieces;
+            if (kKind == Activation::kNone || credit >= work.steps) {
+              credit -= work.steps;
+              take_step.template operator()<kAKMajor, kBKMajor, kWidth>(drain);
+            } else {
+              take_step.template operator()<kAKMajor, kBKMajor, kWidth>([](int) {});
+            }
+          }
+        };
     if (!job.first(work)) return;
     for (;; step = 0) {
       epilogue.request_bias(work);

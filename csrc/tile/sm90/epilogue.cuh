@@ -203,8 +203,9 @@ class WarpEpilogue {
     const T* left =
         lane_in_row() ? staged.in_own_row<T>(index, lane_in_row() - 1)
                       : reinterpret_cast<T*>(&scratch_.carried[lane() / 8 + index * kPackRowStep]);
-    using Shifter = UnalignedPack<T, kPackSize<T>>;
-    return Shifter(Pack<T>::load(left), staged.own_pack<T>(index), lead(piece, index)).get();
+    const auto lower = bits_as<Pack<uint32_t>>(Pack<T>::load(left));
+    const auto upper = bits_as<Pack<uint32_t>>(staged.own_pack<T>(index));
+    return UnalignedPack<T, kPackSize<T>>(lower, upper, lead(piece, index) * sizeof(T)).get();
   }
 
   __device__ __forceinline__ T* address_of(void* matrix, int row, int column) const {
