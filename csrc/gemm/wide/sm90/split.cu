@@ -32,7 +32,7 @@ class SplitMethod {
 
   __device__ SplitMethod(const FloatArguments& arguments, int warp)
       : arguments_(arguments), group_(warp / kGroupWarps) {
-    if (group_ == 1 && arguments_.variant != 1) pass_turn();
+    if (group_ == 1) pass_turn();
   }
 
   // The two warpgroups take turns: one multiplies while the other adds up and splits.
@@ -42,7 +42,6 @@ class SplitMethod {
     for (float& sum : sums) sum = 0.0f;
     FloatStage stage = feed.await_stage();
     a.load(stage.a);
-    const int variant = arguments_.variant;
 #pragma unroll 1
     for (int step = 1; step <= steps; ++step) {
       uint32_t parts[2][kSplitParts][4];
@@ -57,18 +56,16 @@ class SplitMethod {
       const TileAddress b[] = {tile_at(stage.b), tile_at(stage.b).offset(kPartBytes),
                                tile_at(stage.extra).offset(kPartBytes, stage.parity)};
       float terms[kTileN / 2];
-      if (variant != 1) await_turn();
+      await_turn();
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < 2 * kSplitTerms; ++i) {
         const SplitTerm term = split_term(i / 2);
         multiply_registers<cute::bfloat16_t>(parts[i % 2][term.a],
                                              b[term.b].offset(kPartBytes / 2, i % 2), terms, i > 0);
-        if (i == 8) pass_turn(variant == 0);
-        if (i == 4) pass_turn(variant == 3);
+        if (i == 8) pass_turn();  // Early, to cover the barrier's latency.
       }
       cute::warpgroup_commit_batch();
-      pass_turn(variant == 2);
       feed.ring().advance();
       if (step < steps) {
         stage = feed.await_stage();
@@ -113,10 +110,8 @@ class SplitMethod {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(kTurnThreads) : "memory");
   }
 
-  __device__ __forceinline__ void pass_turn(bool now = true) const {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p bar.arrive %0, %1; }" ::"r"(2 - group_),
-                 "n"(kTurnThreads), "r"(int{now})
-                 : "memory");
+  __device__ __forceinline__ void pass_turn() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(2 - group_), "n"(kTurnThreads) : "memory");
   }
 
   __device__ __forceinline__ void mend(WidePiece& piece, const Work& work, int row,

@@ -17,7 +17,6 @@ struct WideArguments {
   Scheduler scheduler;
   ProductSize size;
   WideOutput output;
-  int variant;
 
   static WideArguments of(const WideParams& params) {
     const auto& [batch, m, n, k] = params.size;
@@ -32,8 +31,7 @@ struct WideArguments {
         params.b,
         {params.size, tiling, Source::kSide},
         params.size,
-        WideOutput(params),
-        params.variant};
+        WideOutput(params)};
   }
 };
 

@@ -45,7 +45,6 @@ struct WideParams {
   bool swapped;      // Whether the output is the transpose of a @ b.T.
   ProductSize size;  // Of a @ b.T. No side is zero.
   Tiling tiling;
-  int variant;
 };
 
 // Each is compiled in a file of its own.

@@ -18,6 +18,10 @@ class Method(IntEnum):
     SPLIT = 2
     TF32 = 3
 
+    @property
+    def itemsize(self) -> int:
+        return 2 if self < Method.SPLIT else 4
+
 
 _HALF_TILES = (128, 256), (128, 128), (128, 64), (64, 64)
 _TILES = {
@@ -28,19 +32,19 @@ _TILES = {
 }
 _CLUSTERS = (1, 1), (2, 1), (1, 2)
 # A stage holds this much of each row.
-LINE_BYTES = 128
+_LINE_BYTES = 128
 _MAX_STAGES = 12
 _BAND_ROWS = 2048
 
 
 def steps_of(method: Method, k: int) -> int:
-    return ceil_div(k * (2 if method < Method.SPLIT else 4), LINE_BYTES)
+    return ceil_div(k * method.itemsize, _LINE_BYTES)
 
 
 def shared_bytes(method: Method, tile_m: int, tile_n: int, stages: int) -> int:
     """As the kernels lay it out: the epilogue's pieces, barriers, stages, and B's low parts."""
     low_parts = ceil_div(stages, 2) * tile_n if method == Method.SPLIT else 0
-    return 1024 + LINE_BYTES * (tile_m + stages * (tile_m + tile_n) + low_parts)
+    return 1024 + _LINE_BYTES * (tile_m + stages * (tile_m + tile_n) + low_parts)
 
 
 @cache
@@ -54,8 +58,12 @@ def tilings(card: Card, method: Method, size: Size, gathers: bool) -> Iterator[t
     batch, m, n, k = size
     steps = steps_of(method, k)
     for tile_m, tile_n in _TILES[method]:
+        if tile_n >= 2 * n and tile_n > _TILES[method][-1][1]:
+            continue
         stages = _stages(card.shared_bytes, method, tile_m, tile_n)
         for cluster_m, cluster_n in _CLUSTERS[: 1 if gathers else None]:
+            if m <= tile_m * (cluster_m - 1) or n <= tile_n * (cluster_n - 1):
+                continue
             resident = card.clusters(cluster_m * cluster_n)
             patches = batch * ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n)
             shape = tile_m, tile_n, cluster_m, cluster_n, stages
