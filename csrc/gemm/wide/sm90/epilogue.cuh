@@ -21,7 +21,7 @@ class alignas(16) WidePiece {
   static constexpr int kValues = kRows * kColumns / kWarpSize;
 
   // Swizzled, so that neither fragments, rows nor columns meet in a bank.
-  __device__ __forceinline__ float& at(int row, int column) {
+  __device__ __forceinline__ float& at(unsigned row, unsigned column) {
     return values_[row * kColumns + (column ^ ((row ^ row >> 2) & 3) * 8)];
   }
 
@@ -47,97 +47,124 @@ class alignas(16) WidePiece {
 template <int kTileN>
 class WideWarpEpilogue {
   using Piece = WidePiece;
+  using Sums = float[kTileN / 2];
   static constexpr int kPieces = kTileN / Piece::kColumns;
 
  public:
-  __device__ WideWarpEpilogue(const WideOutput& output, Piece& piece, int warp)
-      : output_(output), piece_(piece), first_row_(warp * Piece::kRows) {}
+  __device__ WideWarpEpilogue(const WideOutput& output, const Sink& sink, Piece& piece, int warp)
+      : sink_(sink),
+        piece_(piece),
+        swapped_(output.swapped),
+        packed_(output.packed),
+        first_row_(warp * Piece::kRows),
+        end_column_(swapped_ ? sink.rows.end() : sink.columns.end()) {}
 
-  // `amend(piece, row, column)` may change a piece's fragments, which start there in the tile.
+  // If `amends`, `amend(piece, row, column)` may change each piece, which starts there in the tile.
   template <class Amend>
-  __device__ __forceinline__ void store(const float (&sums)[kTileN / 2], const Window& window,
-                                        int partial, Amend amend) {
-    if (partial < 0 && output_.epilogue.residual.data) prefetch_residual(window);
-    const auto stage = [&](int piece) {
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < kPieces * Piece::kFragments; ++i) {
-        if (i / Piece::kFragments != piece) continue;
-        const float* values = &sums[4 * i];
-        piece_.put(i % Piece::kFragments, {values[0], values[1], values[2], values[3]});
-      }
-      amend(piece_, first_row_, piece * Piece::kColumns);
-      __syncwarp();
-    };
-    const int columns_left =
-        output_.swapped ? output_.rows - window.row : output_.columns - window.column;
-    const int pieces = min(kPieces, ceil_div(columns_left, Piece::kColumns));
-#pragma unroll 1
-    for (int piece = 0; piece < pieces; ++piece) {
-      stage(piece);
-      if (output_.packed) {
-        drain<4>(window, partial, piece, 0);
-      } else {
-#pragma unroll 1
-        for (int first = 0; first < Piece::kValues; first += 2 * kCombPacks) {
-          drain<1>(window, partial, piece, first);
-        }
-      }
+  __device__ __forceinline__ void store(const Sums& sums, bool amends, Amend amend) {
+    if (sink_.residual) prefetch_residual();
+    if (packed_ && !amends && sink_.activation == Activation::kNone) {
+      return swapped_ ? store_packs<true>(sums) : store_packs<false>(sums);
     }
+#pragma unroll 1
+    for (int piece = 0; piece * Piece::kColumns < end_column_; ++piece) {
+      const auto comb = comb_of<1>(swapped_, piece);
+      stage(sums, piece);
+      if (amends) amend(piece_, first_row_, piece * Piece::kColumns);
+      float values[Piece::kValues];
+      swapped_ ? read<1, true>(values) : read<1, false>(values);
+      comb.finish(sink_, values);
+    }
+  }
+
+  __device__ __forceinline__ void store(const Sums& sums) {
+    store(sums, false, [](auto&&...) {});
   }
 
  private:
-  static constexpr int kCombPacks = 4;
-
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 
-  // Takes the thread's packs from the `first` on.
-  template <int kSize>
-  __device__ __forceinline__ void drain(const Window& window, int partial, int piece, int first) {
-    constexpr int kCount = kSize == 1 ? 2 * kCombPacks : kCombPacks;
-    float sums[kSize * kCount];
-    int row, column, row_step;  // In the window.
-    const auto read = [&]<bool kSwapped>() {
-      constexpr int kLanes = (kSwapped ? Piece::kRows : Piece::kColumns) / kSize;
-      row_step = kWarpSize / kLanes;
-      row = lane() / kLanes + first * row_step;
-      column = lane() % kLanes * kSize;
+  // The usual case, with no branch to take: the tensor cores are idle meanwhile.
+  template <bool kSwapped>
+  __device__ __forceinline__ void store_packs(const Sums& sums) {
+    auto comb = comb_of<4>(kSwapped, 0);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const int line = row + i * row_step;
-        const auto pack =
-            kSwapped ? Pack<float, kSize>::from([&](int j) { return piece_.at(column + j, line); })
-                     : Pack<float, kSize>::load(&piece_.at(line, column));
-#pragma unroll
-        for (int j = 0; j < kSize; ++j) sums[i * kSize + j] = pack[j];
-      }
-      (kSwapped ? column : row) += first_row_;
-      (kSwapped ? row : column) += piece * Piece::kColumns;
-    };
-    output_.swapped ? read.template operator()<true>() : read.template operator()<false>();
-    const auto comb = output_.comb<kSize, kCount>(window, row, column, row_step);
-    if (partial < 0) return output_.finish(comb, sums);
-    float* tile = output_.partials + partial * output_.tile_size;
-    comb.store(tile + row * output_.tile_columns + column, output_.tile_columns, sums);
-  }
-
-  // Into L2, so that only the first piece waits for memory.
-  __device__ __forceinline__ void prefetch_residual(const Window& window) const {
-    const bool swapped = output_.swapped;
-#pragma unroll 1
-    for (int i = lane(); i < (swapped ? kTileN : kTileN / 2); i += kWarpSize) {
-      const int row = window.row + (swapped ? i : first_row_ + i % Piece::kRows);
-      const int column =
-          window.column + (swapped ? first_row_ : i / Piece::kRows * Piece::kColumns);
-      if (row >= output_.rows || column >= output_.columns) continue;
-      asm volatile(
-          "prefetch.global.L2 [%0];" ::"l"(output_.residual_at(window.batch, row, column)));
+    for (int piece = 0; piece < kPieces; ++piece) {
+      stage(sums, piece);
+      const auto current = comb;
+      if (piece + 1 < kPieces) comb = comb_of<4>(kSwapped, piece + 1);
+      float values[Piece::kValues];
+      read<4, kSwapped>(values);
+      current.finish_plainly(sink_, values);
+      if ((piece + 1) * Piece::kColumns >= end_column_) return;
     }
   }
 
-  const WideOutput& output_;
+  __device__ __forceinline__ void stage(const Sums& sums, int piece) {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kPieces * Piece::kFragments; ++i) {
+      if (i / Piece::kFragments != piece) continue;
+      const float* values = &sums[4 * i];
+      piece_.put(i % Piece::kFragments, {values[0], values[1], values[2], values[3]});
+    }
+  }
+
+  // A lane's first pack in a piece that is turned as the output is, and the rows between its packs.
+  struct Place {
+    int row, column, row_step;
+  };
+
+  template <int kSize>
+  static __device__ __forceinline__ Place place(bool swapped) {
+    const auto among = [](int lanes) {
+      return Place{lane() / lanes, lane() % lanes * kSize, kWarpSize / lanes};
+    };
+    return swapped ? among(Piece::kRows / kSize) : among(Piece::kColumns / kSize);
+  }
+
+  template <int kSize>
+  __device__ __forceinline__ auto comb_of(bool swapped, int piece) const {
+    const auto [row, column, row_step] = place<kSize>(swapped);
+    const int first_column = piece * Piece::kColumns;
+    return Comb<kSize, Piece::kValues / kSize>(sink_, row + (swapped ? first_column : first_row_),
+                                               column + (swapped ? first_row_ : first_column),
+                                               row_step);
+  }
+
+  template <int kSize, bool kSwapped>
+  __device__ __forceinline__ void read(float (&values)[Piece::kValues]) {
+    const Place first = place<kSize>(kSwapped);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < Piece::kValues / kSize; ++i) {
+      const int row = first.row + i * first.row_step;
+      const auto pack =
+          kSwapped
+              ? Pack<float, kSize>::from([&](int j) { return piece_.at(first.column + j, row); })
+              : Pack<float, kSize>::load(&piece_.at(row, first.column));
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) values[i * kSize + j] = pack[j];
+    }
+  }
+
+  // Into L2, so that only the first piece waits for memory.
+  __device__ __forceinline__ void prefetch_residual() const {
+#pragma unroll 1
+    for (int i = lane(); i < (swapped_ ? kTileN : kTileN / 2); i += kWarpSize) {
+      const int row = swapped_ ? i : first_row_ + i % Piece::kRows;
+      const int column = swapped_ ? first_row_ : i / Piece::kRows * Piece::kColumns;
+      if (!sink_.rows.has(row) || !sink_.columns.has(column)) continue;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(sink_.residual +
+                                                    row * sink_.residual_row_stride +
+                                                    column * sink_.residual_column_stride));
+    }
+  }
+
+  const Sink sink_;
   Piece& piece_;
-  const int first_row_;
+  const bool swapped_, packed_;
+  const int first_row_, end_column_;
 };
 
 }  // namespace hpc::sm90

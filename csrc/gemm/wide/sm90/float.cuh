@@ -3,14 +3,14 @@
 //
 //   two consumers   Each takes 64 rows of A through registers, in either major order.
 //   a converter     Rewrites B in place into what the tensor cores read, which is K-major.
-//   a loader        Two warps for each factor: one thread of them, if the copy engine serves.
+//   a loader        One thread for each factor or, if the copy engine cannot serve both, all.
 //
 // A method, such as `SplitMethod`, has the arithmetic:
 //
 //   kTileN, kExtraBytes        The second is what a pair of stages needs besides the factors.
 //   converts(b)                Whether the converter has work.
 //   convert(row, stage, square)   Writes a lane's row of B.
-//   Method(arguments, warp), multiply(feed, steps), sums, and amend(work), for the epilogue.
+//   Method(arguments, warp), multiply(feed, a, steps), sums, and store(work, epilogue).
 #pragma once
 
 #include "gemm/wide/sm90/squares.cuh"
@@ -63,7 +63,6 @@ class FloatBlock : public WideWalk<sizeof(float), kFloatTileM, Method::kTileN> {
   using Walk::arguments_;
   // Of converters, and of loaders. The widest instruction does not compile for four warpgroups.
   static constexpr int kHelperWarps = kTileN > 128 ? kGroupWarps / 2 : kGroupWarps;
-  static constexpr int kGatherWarps = kHelperWarps / 2;
 
  public:
   static constexpr int kThreads = (kFloatConsumerWarps + 2 * kHelperWarps) * kWarpSize;
@@ -85,18 +84,20 @@ class FloatBlock : public WideWalk<sizeof(float), kFloatTileM, Method::kTileN> {
 #pragma unroll
       for (uint64_t& barrier : shared_.converted) Barrier::init(&barrier, kHelperWarps);
     }
-    ring_.initialize(warp, arrivals(arguments_.a) + arrivals(arguments_.b), kFloatConsumerWarps);
+    const int copied = !arguments_.a.gathered + !arguments_.b.gathered;
+    ring_.initialize(warp, copied + (gathers() ? kHelperWarps * kWarpSize : 0),
+                     kFloatConsumerWarps);
     if (kHelperWarps < kGroupWarps && warp >= kFloatConsumerWarps) {
       cutlass::arch::warpgroup_reg_dealloc<88>();
       warp >= kFirstLoader ? load(warp - kFirstLoader) : convert(warp - kFloatConsumerWarps);
     } else if (kHelperWarps == kGroupWarps && warp >= kFirstLoader) {
-      cutlass::arch::warpgroup_reg_dealloc<40>();
+      cutlass::arch::warpgroup_reg_dealloc<56>();
       load(warp - kFirstLoader);
     } else if (kHelperWarps == kGroupWarps && warp >= kFloatConsumerWarps) {
       cutlass::arch::warpgroup_reg_dealloc<72>();
       convert(warp - kFloatConsumerWarps);
     } else {
-      cutlass::arch::warpgroup_reg_alloc < kHelperWarps<kGroupWarps ? 208 : 200>();
+      cutlass::arch::warpgroup_reg_alloc < kHelperWarps<kGroupWarps ? 208 : 192>();
       consume(warp);
     }
   }
@@ -109,8 +110,8 @@ class FloatBlock : public WideWalk<sizeof(float), kFloatTileM, Method::kTileN> {
   __device__ __forceinline__ Pipeline& ring() { return ring_; }
 
  private:
-  static __device__ __forceinline__ int arrivals(const WideFactor& factor) {
-    return factor.gathered ? kGatherWarps * kWarpSize : 1;
+  __device__ __forceinline__ bool gathers() const {
+    return arguments_.a.gathered || arguments_.b.gathered;
   }
 
   __device__ __forceinline__ FloatStage stage() const {
@@ -121,31 +122,50 @@ class FloatBlock : public WideWalk<sizeof(float), kFloatTileM, Method::kTileN> {
   }
 
   __device__ __forceinline__ void load(int warp) {
-    const bool is_a = warp % 2 == 0;
-    if ((is_a ? arguments_.a : arguments_.b).gathered) return gather(is_a, warp / 2);
+    if (gathers()) return gather(warp);
     if (warp == 0 && cute::elect_one_sync()) this->template load_factor<true>(ring_);
     if (warp == 1 && cute::elect_one_sync()) this->template load_factor<false>(ring_);
   }
 
-  __device__ __forceinline__ void gather(bool is_a, int warp) {
-    const WideFactor& factor = is_a ? arguments_.a : arguments_.b;
+  // Blocks that gather are not in clusters.
+  __device__ __forceinline__ void gather(int warp) {
     const ProductSize& size = arguments_.size;
     ring_.feed(*this, [&](const Work& work) {
-      const int row = is_a ? work.row : work.column;
-      const int rows = is_a ? min(size.m - row, kFloatTileM) : min(size.n - row, kTileN);
-      const Strided& values = factor.values;
-      const float* first = static_cast<const float*>(values.data) +
-                           work.batch * values.batch_stride + row * values.row_stride;
+      const int first_k = work.first_step * kFloatSide;
+      Gatherer<kHelperWarps> a(arguments_.a, warp, work.batch, work.row, first_k);
+      Gatherer<kHelperWarps> b(arguments_.b, warp, work.batch, work.column, first_k);
+      const int a_rows = min(size.m - work.row, kFloatTileM),
+                b_rows = min(size.n - work.column, kTileN);
 #pragma unroll 1
       for (int step = 0; step < work.steps; ++step, ring_.advance()) {
-        const int k = (work.first_step + step) * kFloatSide;
+        const int k = first_k + step * kFloatSide;
         ring_.await_empty();
-        gather_tile<kGatherWarps>(is_a ? stage().a : stage().b, factor, warp,
-                                  first + k * values.column_stride, rows, size.k - k);
+        if (arguments_.a.gathered) {
+          a.fetch(stage().a, a_rows, size.k - k);
+        } else if (warp == kHelperWarps - 1) {
+          copy_tile<kFloatTileM>(arguments_.a_source, 0, work.batch, work.row, k);
+        }
+        if (arguments_.b.gathered) {
+          b.fetch(stage().b, b_rows, size.k - k);
+        } else if (warp == kHelperWarps - 1) {
+          copy_tile<kTileN>(arguments_.b_source, kFloatTileM * kBoxBytes, work.batch, work.column,
+                            k);
+        }
         cutlass::arch::cpasync_barrier_arrive_noinc(ring_.full_barrier());
       }
     });
     asm volatile("cp.async.wait_all;" ::: "memory");
+  }
+
+  template <int kLines>
+  __device__ __forceinline__ void copy_tile(const FloatArguments::Source& source, int offset,
+                                            int batch, int row, int k) {
+    if (cute::elect_one_sync()) {
+      source.stream<kLines>(batch, row, {}, [&](auto load) {
+        load(ring_.memory() + offset, ring_.acquire(source.tile_bytes()), k);
+      });
+    }
+    __syncwarp();
   }
 
   // The warps take B's squares in turn, across stages too.
@@ -184,9 +204,8 @@ class FloatBlock : public WideWalk<sizeof(float), kFloatTileM, Method::kTileN> {
       } else {
         method.multiply(*this, Fragments<false>(warp), work.steps);
       }
-      const auto amend = method.amend(work);
-      WideWarpEpilogue<kTileN>(arguments_.output, shared_.pieces[warp], warp)
-          .store(method.sums, this->window(work), work.partial, amend);
+      this->conclude(work, method.sums, shared_.pieces[warp], warp,
+                     [&](auto epilogue) { method.store(work, epilogue); });
     }
   }
 
@@ -220,7 +239,6 @@ void launch_floats(const Context& context, const WideParams& params) {
         {tiling.clusters * cluster, FloatBlock<Method<kTileN>>::kThreads, shared_bytes, cluster},
         arguments);
   });
-  sum_wide_splits(context, arguments.scheduler, arguments.output);
 }
 
 }  // namespace hpc::sm90

@@ -51,9 +51,10 @@ class HalfJob : public BlockShape<T, kTileM, kTileN>, public WideWalk<2, kTileM,
   __device__ __forceinline__ NothingPending epilogue(int warp) const { return {warp}; }
 
   __device__ __forceinline__ void finish(const Work& work, typename Shape::Sum& sum,
-                                         NothingPending epilogue, JobRing&) const {
-    WideWarpEpilogue<kTileN>(arguments_.output, shared_.pieces[epilogue.warp], epilogue.warp)
-        .store(sum.values, this->window(work), work.partial, [](auto&&...) {});
+                                         NothingPending pending, JobRing&) const {
+    const int warp = pending.warp;
+    this->conclude(work, sum.values, shared_.pieces[warp], warp,
+                   [&](auto epilogue) { epilogue.store(sum.values); });
   }
 
  private:
@@ -73,10 +74,9 @@ void wide_product(const Context& context, const WideParams& params) {
     dispatch_value<64>(tiling.tile_n,
                        [&]<int kTileN>() { launch_tiles.template operator()<64, kTileN>(); });
   } else {
-    dispatch_value<64, 128, 256>(
+    dispatch_value<64, 128, 192, 256>(
         tiling.tile_n, [&]<int kTileN>() { launch_tiles.template operator()<128, kTileN>(); });
   }
-  sum_wide_splits(context, arguments.scheduler, arguments.output);
 }
 
 }  // namespace hpc::sm90

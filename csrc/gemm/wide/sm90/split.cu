@@ -81,7 +81,7 @@ class SplitMethod {
     }
   }
 
-  __device__ __forceinline__ auto amend(const Work& work) {
+  __device__ __forceinline__ void store(const Work& work, WideWarpEpilogue<kTileN> epilogue) {
     float zero_if_finite[4] = {};
 #pragma unroll
     for (int i = 0; i < kTileN / 2; ++i) {
@@ -90,9 +90,9 @@ class SplitMethod {
     }
     const auto& [w, x, y, z] = zero_if_finite;
     const bool is_suspect = __any_sync(kFullWarp, w + x + y + z != 0.0f);
-    return [this, &work, is_suspect](WidePiece& piece, int row, int column) {
-      if (is_suspect) mend(piece, work, work.row + row, work.column + column);
-    };
+    epilogue.store(sums, is_suspect, [&](WidePiece& piece, int row, int column) {
+      mend(piece, work, work.row + row, work.column + column);
+    });
   }
 
  private:
@@ -122,12 +122,10 @@ class SplitMethod {
           values.row_stride, values.column_stride, rows};
     };
     const ProductSize& size = arguments_.size;
-    const int begin = work.first_step * kFloatSide;
-    const int end = min(begin + work.steps * kFloatSide, size.k);
 #pragma unroll 1
     for (int i = 0; i < WidePiece::kFragments; ++i) {
       piece.put(i, mended(piece.get(i), factor(arguments_.a.values, size.m),
-                          factor(arguments_.b.values, size.n), row, column + 8 * i, begin, end));
+                          factor(arguments_.b.values, size.n), row, column + 8 * i, 0, size.k));
     }
   }
 

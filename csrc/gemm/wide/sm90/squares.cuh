@@ -94,33 +94,52 @@ class Fragments {
   uint32_t offset_;
 };
 
-// For kGatherWarps warps: starts to fetch a tile value by value, so with any strides and alignment.
-// As with the copy engine, values past K are zeros, and rows past the edge may be anything.
-template <int kGatherWarps>
-__device__ __forceinline__ void gather_tile(uint32_t tile, const WideFactor& factor, int warp,
-                                            const float* corner, int rows, int depth) {
-  const Strided& values = factor.values;
-  const int lane = threadIdx.x % kWarpSize;
-  const int64_t line_stride = factor.k_major ? values.row_stride : values.column_stride;
-  corner += lane * (factor.k_major ? values.column_stride : values.row_stride) + warp * line_stride;
-  uint32_t target = tile + swizzled(warp, lane);
-#pragma unroll 1
-  for (; rows > 0; rows -= kFloatSide) {
-    const int lines = lane < (factor.k_major ? depth : rows) ? (factor.k_major ? rows : depth) : 0;
-    const float* source = corner;
-#pragma unroll
-    for (int line = 0; line < kFloatSide; line += kGatherWarps) {
-      asm volatile(
-          "{ .reg .pred p; setp.ge.s32 p, %2, %3;\n"
-          "cp.async.ca.shared.global [%0], [%1], 4, p; }" ::"r"((target ^ line % 8 * 16) +
-                                                                line * kBoxBytes),
-          "l"(source), "r"(line), "r"(lines - warp)
-          : "memory");
-      source += kGatherWarps * line_stride;
-    }
-    corner += kFloatSide * values.row_stride;
-    target += kFloatSquareBytes;
+// One of kWarps warps that fetch a factor's tiles value by value, so with any strides and
+// alignment. As with the copy engine, values past K are zeros, and rows past the edge may be
+// anything.
+template <int kWarps>
+class Gatherer {
+ public:
+  __device__ __forceinline__ Gatherer(const WideFactor& factor, int warp, int batch, int row, int k)
+      : factor_(factor), warp_(warp) {
+    const Strided& values = factor.values;
+    next_ = static_cast<const float*>(values.data) + batch * values.batch_stride +
+            (row + (factor.k_major ? warp : lane())) * values.row_stride +
+            (k + (factor.k_major ? lane() : warp)) * values.column_stride;
   }
-}
+
+  // Starts to fetch the next tile along K, of which `depth` is left.
+  __device__ __forceinline__ void fetch(uint32_t tile, int rows, int depth) {
+    const Strided& values = factor_.values;
+    const bool k_major = factor_.k_major;
+    const int64_t line_step = kWarps * (k_major ? values.row_stride : values.column_stride);
+    const float* square = next_;
+    uint32_t target = tile + swizzled(warp_, lane());
+#pragma unroll 1
+    for (; rows > 0; rows -= kFloatSide) {
+      const int lines = lane() < (k_major ? depth : rows) ? (k_major ? rows : depth) - warp_ : 0;
+      const float* source = square;
+#pragma unroll
+      for (int line = 0; line < kFloatSide; line += kWarps, source += line_step) {
+        asm volatile(
+            "{ .reg .pred p; setp.ge.s32 p, %2, %3;\n"
+            "cp.async.ca.shared.global [%0], [%1], 4, p; }" ::"r"((target ^ line % 8 * 16) +
+                                                                  line * kBoxBytes),
+            "l"(source), "r"(line), "r"(lines)
+            : "memory");
+      }
+      square += kFloatSide * values.row_stride;
+      target += kFloatSquareBytes;
+    }
+    next_ += kFloatSide * values.column_stride;
+  }
+
+ private:
+  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+  const WideFactor& factor_;
+  const int warp_;
+  const float* next_;
+};
 
 }  // namespace hpc::sm90

@@ -38,6 +38,11 @@ class Tf32Method {
   // A stage goes in two halves, so that one's registers are refilled while the other runs.
   template <class Feed, class A>
   __device__ __forceinline__ void multiply(Feed& feed, A a, int steps) {
+#pragma unroll
+    for (float& sum : sums) {
+      sum = 0.0f;
+      cute::warpgroup_fence_operand(sum);
+    }
     FloatStage stage = feed.await_stage();
     a.load(stage.a);
 #pragma unroll 1
@@ -50,7 +55,7 @@ class Tf32Method {
 #pragma unroll
         for (int i = first; i < first + 2; ++i) {
           multiply_registers<cute::tfloat32_t>(
-              rounded[i], tile_at(stage.b).offset(8 * sizeof(float), i), sums, step > 0 || i > 0);
+              rounded[i], tile_at(stage.b).offset(8 * sizeof(float), i), sums, true);
         }
         cute::warpgroup_commit_batch();
       };
@@ -71,8 +76,8 @@ class Tf32Method {
     for (float& sum : sums) cute::warpgroup_fence_operand(sum);
   }
 
-  __device__ __forceinline__ auto amend(const Work&) const {
-    return [](auto&&...) {};
+  __device__ __forceinline__ void store(const Work&, WideWarpEpilogue<kTileN> epilogue) const {
+    epilogue.store(sums);
   }
 };
 
@@ -80,7 +85,7 @@ class Tf32Method {
 
 template <>
 void wide_product<WideMethod::kTf32>(const Context& context, const WideParams& params) {
-  launch_floats<Tf32Method, 32, 64, 128, 256>(context, params);
+  launch_floats<Tf32Method, 32, 64, 128, 192, 256>(context, params);
 }
 
 }  // namespace hpc::sm90

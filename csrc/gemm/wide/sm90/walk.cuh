@@ -5,6 +5,7 @@
 #include "gemm/wide/sm90/epilogue.cuh"
 #include "tile/sm90/block.cuh"
 #include "tile/sm90/patch_walk.cuh"
+#include "tile/split_sum.cuh"
 
 namespace hpc::sm90 {
 
@@ -17,10 +18,15 @@ struct WideArguments {
   Scheduler scheduler;
   ProductSize size;
   WideOutput output;
+  SplitSums splits;
 
   static WideArguments of(const WideParams& params) {
     const auto& [batch, m, n, k] = params.size;
     const Tiling& tiling = params.tiling;
+    require(tiling.splits <= SplitSums::kMaxParts + 1, "a sum in at most 33 parts");
+    const Scheduler scheduler(params.size, tiling, Source::kSide);
+    const int slabs =
+        (tiling.splits - 1) * scheduler.part_stride() * (tiling.tile_m / WidePiece::kRows);
     const auto source = [&](const WideFactor& factor, auto... rest) {
       return factor.gathered ? Source() : Source(factor.matrices(), params.size.batch, rest...);
     };
@@ -29,9 +35,10 @@ struct WideArguments {
         source(params.b, n, k, tiling.tile_n, tiling.cluster_m, params.method == WideMethod::kTf32),
         params.a,
         params.b,
-        {params.size, tiling, Source::kSide},
+        scheduler,
         params.size,
-        WideOutput(params)};
+        WideOutput(params),
+        {params.partials, slabs, WidePiece::kRows * tiling.tile_n}};
   }
 };
 
@@ -48,10 +55,22 @@ class WideWalk : public PatchWalk {
     if (producer == 1 && !arguments_.b.gathered) arguments_.b_source.prefetch_map();
   }
 
-  __device__ __forceinline__ Window window(const Work& work) const {
-    const Scheduler& scheduler = arguments_.scheduler;
-    return arguments_.output.window(work, scheduler.seat_of(blockIdx.x), scheduler.tiling(), kRows,
-                                    kColumns);
+  // Takes a warp's part of a sum. Once that is whole, it calls `store(epilogue)`.
+  template <class Store>
+  __device__ __forceinline__ void conclude(const Work& work, float (&sums)[kColumns / 2],
+                                           WidePiece& piece, int warp, Store store) const {
+    constexpr int kWarps = kRows / WidePiece::kRows;
+    const int first_row = warp * WidePiece::kRows;
+    if (work.row + first_row >= arguments_.size.m) return;
+    if (first_row + WidePiece::kRows <= work.skipped_rows) return;
+    if (work.partial >= 0) return arguments_.splits.publish(sums, work.partial * kWarps + warp);
+    if (work.gathered >= 0) {
+      const Scheduler& scheduler = arguments_.scheduler;
+      arguments_.splits.gather(sums, work.gathered * kWarps + warp,
+                               scheduler.part_stride() * kWarps, scheduler.tiling().splits - 1);
+    }
+    const WideOutput& output = arguments_.output;
+    store(WideWarpEpilogue<kColumns>(output, output.sink(work, kRows, kColumns), piece, warp));
   }
 
   // The whole life of the thread that loads a factor through the copy engine.

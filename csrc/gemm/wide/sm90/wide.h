@@ -40,7 +40,7 @@ enum class WideMethod : int { kBf16, kFp16, kSplit, kTf32 };
 struct WideParams {
   WideFactor a, b;
   WideEpilogue epilogue;
-  float* partials;  // Room for every part of every split tile.
+  float* partials;  // The workspace of `SplitSums`.
   WideMethod method;
   bool swapped;      // Whether the output is the transpose of a @ b.T.
   ProductSize size;  // Of a @ b.T. No side is zero.

@@ -39,15 +39,15 @@ class Costs(NamedTuple):
 # fmt: off
 _HALF = Costs(
     1.39, 0.013, 0.34, 0.026, 0.112, 0.047, 0.005, 1, 0.228,
-    0.128, 2.08, 0.248, 1.06, 2.94, 0.023, 0.448, 0.485,
+    0.128, 2.08, 0.248, 1.06, 1.5, 1.0, 0.448, 0.485,
 )
 _SPLIT = Costs(
     1.9, 0.12, 1.06, 0.143, 0.385, 0.075, 0.069, 0.661, 0.239,
-    0.376, 2.35, 0.398, 0.946, 2.77, 0.047, 0.526, 0.352,
+    0.376, 2.35, 0.398, 0.946, 1.5, 1.0, 0.526, 0.352,
 )
 _TF32 = Costs(
     1.72, 0.154, 0.241, 0.08, 0.152, 0.085, 0.264, 0.579, 0.185,
-    0.28, 1.95, 0.465, 1.09, 3.05, 0.03, 0.391, 0.387,
+    0.28, 1.95, 0.465, 1.09, 1.5, 1.0, 0.391, 0.387,
 )
 # fmt: on
 COSTS = {Method.BF16: _HALF, Method.FP16: _HALF, Method.SPLIT: _SPLIT, Method.TF32: _TF32}
@@ -86,7 +86,7 @@ class Model:
         fixed = costs.launch + costs.cluster * (cluster_m != cluster_n)
         if split_patches:
             loop += first * step
-            parts = split_patches * splits * cluster_m * cluster_n * rows * columns
+            parts = (splits - 1) * wide
             fixed += ending + costs.split + costs.part * parts
         return fixed + _overlapped(loop, self.memory)
 

@@ -23,17 +23,18 @@ class Method(IntEnum):
         return 2 if self < Method.SPLIT else 4
 
 
-_HALF_TILES = (128, 256), (128, 128), (128, 64), (64, 64)
+_HALF_TILES = (128, 256), (128, 192), (128, 128), (128, 64), (64, 64)
 _TILES = {
     Method.BF16: _HALF_TILES,
     Method.FP16: _HALF_TILES,
     Method.SPLIT: ((128, 128), (128, 64), (128, 32)),
-    Method.TF32: ((128, 256), (128, 128), (128, 64), (128, 32)),
+    Method.TF32: ((128, 256), (128, 192), (128, 128), (128, 64), (128, 32)),
 }
 _CLUSTERS = (1, 1), (2, 1), (1, 2)
 # A stage holds this much of each row.
 _LINE_BYTES = 128
 _MAX_STAGES = 12
+_MAX_SPLITS = 33
 _BAND_ROWS = 2048
 
 
@@ -70,7 +71,7 @@ def tilings(card: Card, method: Method, size: Size, gathers: bool) -> Iterator[t
             band = _BAND_ROWS // (tile_m * cluster_m)
             yield Tiling(*shape, min(resident, patches), band, 0, 1, steps), patches
             tail = patches % resident
-            if tail and (splits := min(resident // tail, steps // 2)) > 1:
+            if tail and (splits := min(resident // tail, steps // 2, _MAX_SPLITS)) > 1:
                 first_steps = ceil_div(steps, splits)
                 splits = ceil_div(steps, first_steps)
                 clusters = min(resident, patches + tail * (splits - 1))
