@@ -42,7 +42,7 @@ class OutputRun {
   using Values = Pack<Out, kSize>;
 
   __device__ __forceinline__ OutputRun(const Output& output, int batch, int row, int column)
-      : output_(output),
+      : output_(&output),
         first_bias_(output.bias.at<Out>(0, 0, column)),
         first_residual_(output.residual.at<Out>(batch, row, column)),
         offset_((int64_t{batch} * output.size.m + row) * output.size.n + column),
@@ -53,44 +53,54 @@ class OutputRun {
   }
 
   __device__ __forceinline__ void prefetch_addends() const {
-    if (output_.bias.data) prefetch_to_l2(first_bias_);
-    if (output_.residual.data) prefetch_to_l2(first_residual_);
+    if (output_->bias.data) prefetch_to_l2(first_bias_);
+    if (output_->residual.data) prefetch_to_l2(first_residual_);
   }
 
   // Apart from `finish`, so that the loads can be on their way meanwhile.
   __device__ __forceinline__ void load_addends() {
-    if (output_.bias.data) load(first_bias_, output_.bias.strides.column, bias_);
-    if (output_.residual.data) load(first_residual_, output_.residual.strides.column, residual_);
+    if (output_->bias.data) load(first_bias_, output_->bias.strides.column, bias_);
+    load_residual();
+  }
+
+  __device__ __forceinline__ void load_residual() {
+    if (output_->residual.data) load(first_residual_, output_->residual.strides.column, residual_);
+  }
+
+  // The bias that was loaded still holds there.
+  __device__ __forceinline__ OutputRun below(int rows) const {
+    OutputRun run = *this;
+    run.first_residual_ += rows * output_->residual.strides.row;
+    run.offset_ += int64_t{rows} * output_->size.n;
+    return run;
   }
 
   __device__ __forceinline__ void finish(const Pack<float, kSize>& sums) const {
     auto values = Values::from([&](int j) {
-      const float addend = output_.beta * static_cast<float>(residual_[j]);
-      return fmaf(output_.alpha, sums[j], static_cast<float>(bias_[j]) + addend);
+      const float addend = output_->beta * static_cast<float>(residual_[j]);
+      return fmaf(output_->alpha, sums[j], static_cast<float>(bias_[j]) + addend);
     });
-    if (output_.activation != Activation::kNone) {
-      if (output_.kept) store(output_.kept, values);
+    if (output_->activation != Activation::kNone) {
+      if (output_->kept) store(output_->kept, values);
       // The activation sees rounded sums, as it does after torch's own product.
-      with_activation(output_.activation, [&]<Activation kKind>() {
+      with_activation(output_->activation, [&]<Activation kKind>() {
         values = Values::from([&](int j) { return activate<kKind, Out>(values[j]); });
       });
     }
-    store(output_.out, values);
+    store(output_->out, values);
   }
 
-  // In place of `finish`, for rows of whole runs and no more than a scale.
+  // In place of `finish`, where there is no residual and no activation.
   __device__ __forceinline__ void finish_plain(const Pack<float, kSize>& sums) const {
-    Values::from([&](int j) { return output_.alpha * sums[j]; }).store(place_in(output_.out));
-  }
-
-  static __device__ __forceinline__ bool is_plain(const Output& output) {
-    return !output.bias.data && !output.residual.data && output.activation == Activation::kNone &&
-           output.size.n % kSize == 0;
+    const auto value = [&](int j) {
+      return fmaf(output_->alpha, sums[j], static_cast<float>(bias_[j]));
+    };
+    store(output_->out, Values::from(value));
   }
 
  private:
   __device__ __forceinline__ bool has(int j) const {
-    return j == 0 || column_ + j < output_.size.n;
+    return j == 0 || column_ + j < output_->size.n;
   }
 
   __device__ __forceinline__ void load(const Out* first, int64_t stride, Out (&values)[kSize]) {
@@ -106,14 +116,14 @@ class OutputRun {
 
   __device__ __forceinline__ void store(void* matrix, const Values& values) const {
     Out* place = place_in(matrix);
-    if (output_.size.n % kSize == 0) return values.store(place);
+    if (output_->size.n % kSize == 0) return values.store(place);
 #pragma unroll
     for (int j = 0; j < kSize; ++j) {
       if (has(j)) place[j] = static_cast<Out>(values[j]);
     }
   }
 
-  const Output& output_;
+  const Output* output_;
   const Out *first_bias_, *first_residual_;
   int64_t offset_;
   int column_;

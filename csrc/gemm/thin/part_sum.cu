@@ -25,7 +25,9 @@ __global__ void __launch_bounds__(kThreads)
                             quad % row_quads * kQuad);
   const bool finishes = quad < quads && first_part == 0;
   run.settle_addresses();
-  await_prior_kernels();
+  // The next kernel can prefetch while memory would otherwise idle.
+  admit_next_kernel();
+  await_prior_kernels(false);
   if (finishes) run.load_addends();
   float4 sum = {};
 #pragma unroll 1

@@ -2,7 +2,8 @@
 // the cluster, and then through the epilogue or to the partial sums.
 #pragma once
 
-#include "device/math.cuh"
+#include <bit>
+
 #include "gemm/thin/grid.cuh"
 #include "gemm/thin/output.cuh"
 #include "gemm/thin/part_sum.h"
@@ -13,13 +14,19 @@ namespace hpc::thin {
 // hpc_ops/gemm/routes/few_rows/cuts.py knows the size.
 struct TileLayout {
   int line;  // Padded, so that a tensor core's fragment spreads over the banks.
-  int row_step, token_step, floats;
+  int row_step, token_step, floats, inbox_floats;
+  int line_shift;  // A line is finished by 2^line_shift threads, a quad each.
 
   explicit TileLayout(const Cut& cut)
-      : line(8 * ceil_div(cut.swapped ? cut.tile_tokens : cut.tile_rows, 8) + kQuad),
+      : line(8 * ceil_div(columns(cut), 8) + kQuad),
         row_step(cut.swapped ? line : 1),
         token_step(cut.swapped ? 1 : line),
-        floats(line * (cut.swapped ? cut.tile_rows : cut.tile_tokens)) {}
+        floats(line * lines(cut)),
+        inbox_floats(line * (cut.cluster - 1) * ceil_div(lines(cut), cut.cluster)),
+        line_shift(std::bit_width<unsigned>((columns(cut) - 1) / kQuad)) {}
+
+  static int lines(const Cut& cut) { return cut.swapped ? cut.tile_rows : cut.tile_tokens; }
+  static int columns(const Cut& cut) { return cut.swapped ? cut.tile_tokens : cut.tile_rows; }
 
   __device__ __forceinline__ int at(int row, int token) const {
     return row * row_step + token * token_step;
@@ -35,119 +42,112 @@ struct Destination {
 
   Destination(const Output& output, const Cut& cut, int step_depth, float* partials)
       : grid(output.size, cut, step_depth), layout(cut), output(output), partials(partials) {
-    const int side = cut.swapped ? cut.tile_tokens : cut.tile_rows;
+    const int side = TileLayout::columns(cut);
     require(side % kQuad == 0 || side >= output.size.n, "tiles that start on whole quads");
   }
 };
 
-// For all threads of the block. T is the factors' type.
+// For all threads of the block, whose count must be a multiple of a line's. T is the factors' type.
 template <class T>
 class StagedTile {
  public:
-  __device__ __forceinline__ StagedTile(const Destination& destination, const Piece& piece)
-      : destination_(destination), piece_(piece) {
-    const Cut& cut = destination.grid.cut();
-    first_row_ = cut.swapped ? piece.row : piece.token;
-    first_column_ = cut.swapped ? piece.token : piece.row;
-    line_quads_ = ceil_div(cut.swapped ? piece.tokens : piece.rows, kQuad);
-    quads_ = line_quads_ * (cut.swapped ? piece.rows : piece.tokens);
-    // The blocks of a cluster take turns, warp by warp.
-    const int warp = threadIdx.x / kWarpSize * cut.cluster + piece.rank;
-    first_quad_ = warp * kWarpSize + threadIdx.x % kWarpSize;
-    settle(first_row_, first_column_, line_quads_, quads_, first_quad_);
+  __device__ __forceinline__ StagedTile(const Destination& destination, const Piece& piece,
+                                        const ClusterSumMemory& memory)
+      : destination_(destination),
+        cluster_(memory, cut().cluster, piece.rank, cut().swapped ? piece.rows : piece.tokens,
+                 destination.layout.line / kQuad, cut().bulk),
+        batch_(piece.batch) {
+    const int shift = destination.layout.line_shift, line = threadIdx.x >> shift;
+    const int column = (threadIdx.x - (line << shift)) * kQuad;
+    const bool inside = column < (cut().swapped ? piece.tokens : piece.rows);
+    line_step_ = blockDim.x >> shift;
+    lines_left_ = inside ? cluster_.own_lines() - line : 0;
+    first_quad_ = (line * destination.layout.line + column) / kQuad;
+    row_ = (cut().swapped ? piece.row : piece.token) + cluster_.first_line() + line;
+    column_ = (cut().swapped ? piece.token : piece.row) + column;
+    // Among the partial sums, the parts follow each other like batches.
+    batch_ += piece.part * destination.output.size.batch;
+    settle(lines_left_, first_quad_, row_, column_, batch_);
   }
+
+  // Once the inbox is free.
+  __device__ __forceinline__ void open() const { cluster_.open(); }
 
   __device__ __forceinline__ void prefetch_addends() const {
     const Output& output = destination_.output;
-    if (!output.bias.data && !output.residual.data) return;
+    if ((!output.bias.data && !output.residual.data) || cut().parts > 1) return;
     with_output_type<T>(output, [&]<class Out>() {
+      const OutputRun<Out, kQuad> run(output, batch_, row_, column_);
 #pragma unroll 1
-      for (int quad = first_quad_; quad < quads_; quad += stride()) {
-        run_at<Out>(spot_of(quad)).prefetch_addends();
+      for (int line = 0; line < lines_left_; line += line_step_) {
+        run.below(line).prefetch_addends();
+        if (!output.residual.data) break;
       }
     });
   }
 
-  // A large tile is faster with several quads on their way at once.
+  // A large tile is faster with several lines on their way at once.
   template <int kAtOnce>
-  __device__ __forceinline__ void finish(const float* tile) const {
+  __device__ __forceinline__ void finish() const {
     const Output& output = destination_.output;
-    const ClusterSum cluster(destination_.grid.cut().cluster);
-    if (destination_.grid.cut().parts > 1) {
+    if (cut().parts > 1) {
       const int row_quads = ceil_div(output.size.n, kQuad);
-      const int first_row = (piece_.part * output.size.batch + piece_.batch) * output.size.m;
-      auto* partials = reinterpret_cast<Sums*>(destination_.partials + first_column_);
-      for_each_sum<kAtOnce>(cluster, tile, [&](Spot spot, const Sums& sums) {
-        partials[(first_row + first_row_ + spot.line) * row_quads + spot.quad] = sums;
-      });
+      auto* partials = reinterpret_cast<Sums*>(destination_.partials + column_) +
+                       (batch_ * output.size.m + row_) * row_quads;
+      for_each_sum<kAtOnce>([&](int line, const Sums& sums) { partials[line * row_quads] = sums; });
     } else {
-      with_output_type<T>(output, [&]<class Out>() { store<Out, kAtOnce>(cluster, tile); });
+      with_output_type<T>(output, [&]<class Out>() { store<Out, kAtOnce>(); });
     }
-    cluster.leave();
+    cluster_.leave();
   }
 
  private:
   using Sums = Pack<float, kQuad>;
 
-  struct Spot {
-    int line, quad;
-  };
-
-  __device__ __forceinline__ int stride() const {
-    return blockDim.x * destination_.grid.cut().cluster;
-  }
-
-  __device__ __forceinline__ Spot spot_of(int quad) const {
-    const int line = thread_quotient(quad, line_quads_);
-    return {line, quad - line * line_quads_};
-  }
-
-  template <class Out>
-  __device__ __forceinline__ OutputRun<Out, kQuad> run_at(Spot spot) const {
-    return {destination_.output, piece_.batch, first_row_ + spot.line,
-            first_column_ + spot.quad * kQuad};
-  }
+  __device__ __forceinline__ const Cut& cut() const { return destination_.grid.cut(); }
 
   template <class Out, int kAtOnce>
-  __device__ __forceinline__ void store(const ClusterSum& cluster, const float* tile) const {
-    if (std::is_same_v<Out, T> && OutputRun<Out, kQuad>::is_plain(destination_.output)) {
-      return for_each_sum<kAtOnce>(cluster, tile, [&](Spot spot, const Sums& sums) {
-        run_at<Out>(spot).finish_plain(sums);
-      });
+  __device__ __forceinline__ void store() const {
+    const Output& output = destination_.output;
+    OutputRun<Out, kQuad> run(output, batch_, row_, column_);
+    if (lines_left_ > 0) run.load_addends();
+    if (std::is_same_v<Out, T> && !output.residual.data && output.activation == Activation::kNone) {
+      return for_each_sum<kAtOnce>(
+          [&](int line, const Sums& sums) { run.below(line).finish_plain(sums); });
     }
-    for_each_sum<1>(cluster, tile, [&](Spot spot, const Sums& sums) {
-      auto run = run_at<Out>(spot);
-      run.load_addends();
+    for_each_sum<1>([&](int line, const Sums& sums) {
+      auto next = run.below(line_step_);
+      if (line + line_step_ < lines_left_) next.load_residual();
       run.finish(sums);
+      run = next;
     });
   }
 
+  // Calls use(lines below the thread's first, sums).
   template <int kAtOnce, class Use>
-  __device__ __forceinline__ void for_each_sum(const ClusterSum& cluster, const float* tile,
-                                               Use use) const {
+  __device__ __forceinline__ void for_each_sum(Use use) const {
+    cluster_.exchange();
 #pragma unroll 1
-    for (int first = first_quad_; first < quads_; first += kAtOnce * stride()) {
-      Spot spots[kAtOnce];
-      const float4* sources[kAtOnce];
+    for (int first = 0; first < lines_left_; first += kAtOnce * line_step_) {
+      int quads[kAtOnce];
       float4 sums[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const int quad = first + i * stride();
-        spots[i] = spot_of(quad < quads_ ? quad : first);
-        const float* line = tile + spots[i].line * destination_.layout.line;
-        sources[i] = reinterpret_cast<const float4*>(line) + spots[i].quad;
+        const int line = min(first + i * line_step_, lines_left_ - 1);
+        quads[i] = first_quad_ + line * (destination_.layout.line / kQuad);
       }
-      cluster.sum(sources, sums);
+      cluster_.sum(quads, sums);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (i == 0 || first + i * stride() < quads_) use(spots[i], bits_as<Sums>(sums[i]));
+        const int line = first + i * line_step_;
+        if (i == 0 || line < lines_left_) use(line, bits_as<Sums>(sums[i]));
       }
     }
   }
 
   const Destination& destination_;
-  const Piece& piece_;
-  int first_row_, first_column_, line_quads_, quads_, first_quad_;
+  const ClusterSum cluster_;
+  int batch_, row_, column_, first_quad_, lines_left_, line_step_;
 };
 
 }  // namespace hpc::thin

@@ -15,6 +15,7 @@ struct VectorArguments {
   Team team;
   int warp_rows, step_depth;
   bool k_major, prefetches;
+  int ahead;
 };
 
 // Adds the other tiles to the first, in order.
@@ -42,7 +43,8 @@ template <class T, class Warp>
 __global__ void __launch_bounds__(kMostThreads, 1)
     vector_kernel(const __grid_constant__ VectorArguments arguments) {
   extern __shared__ float4 vector_tiles[];
-  const auto& [large, thin, destination, team, warp_rows, step_depth, k_major, prefetches] =
+  __shared__ uint64_t inbox_barrier;
+  const auto& [large, thin, destination, team, warp_rows, step_depth, k_major, prefetches, ahead] =
       arguments;
   const Piece piece = destination.grid.piece(blockIdx.x);
   const int warp = threadIdx.x / kWarpSize, turn = warp & (team.depth_warps - 1);
@@ -56,30 +58,37 @@ __global__ void __launch_bounds__(kMostThreads, 1)
                          piece.tokens,
                          destination.output.size.k - first_k};
   Warp product(corner, team, k_major);
-  const StagedTile<T> tile(destination, piece);
+  const TileLayout& layout = destination.layout;
+  const int tile_quads = layout.floats / kQuad;
+  const StagedTile<T> tile(
+      destination, piece,
+      {vector_tiles, vector_tiles + team.depth_warps * tile_quads, &inbox_barrier});
+  tile.open();
+  float* own = reinterpret_cast<float*>(vector_tiles + turn * tile_quads) + layout.at(first_row, 0);
   if (prefetches && turn < piece.steps) product.prefetch(turn * step_depth);
   tile.prefetch_addends();
   await_prior_kernels();
 #pragma unroll 1
   for (int step = turn; step < piece.steps; step += team.depth_warps) {
+    const int later = step + ahead * team.depth_warps;
+    if (ahead && later < piece.steps) product.prefetch(later * step_depth);
     product.add(step * step_depth);
   }
-  const TileLayout& layout = destination.layout;
-  float* tiles = reinterpret_cast<float*>(vector_tiles);
-  float* own = tiles + turn * layout.floats + layout.at(first_row, 0);
   product.for_each_sum([&](int row, int token, float sum) { own[layout.at(row, token)] = sum; });
-  fold(vector_tiles, team.depth_warps, layout.floats / kQuad);
-  tile.template finish<1>(tiles);
+  fold(vector_tiles, team.depth_warps, tile_quads);
+  tile.template finish<1>();
 }
 
 template <class T, class Warp>
 void launch_vector(const Context& context, const VectorParams& params) {
-  const auto& [large, thin, output, partials, dtype, cut, team, k_major, prefetches] = params;
+  const auto& [large, thin, output, partials, dtype, cut, team, k_major, prefetches, ahead] =
+      params;
   const int rows = Warp::rows(team), depth = Warp::depth(team);
   require(cut.tile_rows * team.depth_warps == rows * team.warps, "warps that cover the tile");
   const VectorArguments arguments{
-      large, thin, {output, cut, depth, partials}, team, rows, depth, k_major, prefetches};
-  const int shared_bytes = team.depth_warps * arguments.destination.layout.floats * sizeof(float);
+      large, thin, {output, cut, depth, partials}, team, rows, depth, k_major, prefetches, ahead};
+  const TileLayout& layout = arguments.destination.layout;
+  const int shared_bytes = (team.depth_warps * layout.floats + layout.inbox_floats) * sizeof(float);
   launch<vector_kernel<T, Warp>>(
       context,
       {arguments.destination.grid.blocks(), team.warps * kWarpSize, shared_bytes, cut.cluster},

@@ -24,6 +24,7 @@ struct VectorParams {
   Team team;
   bool k_major;
   bool prefetches;
+  int ahead;
 };
 
 void vector_product(const Context& context, const VectorParams& params);

@@ -225,7 +225,7 @@ class AlongRows {
 };
 
 // fp32, with any strides: a lane takes four rows at each of four depths, element by element.
-// Neighbouring lanes lie along the large factor's denser side.
+// Neighbouring lanes lie along the large factor's denser side. Offsets along K are 32-bit.
 template <int kTileTokens>
 class FullPrecision {
  public:
@@ -245,15 +245,25 @@ class FullPrecision {
     const int low = lane & (inner - 1), high = over(lane, inner);
     row_ = k_major ? high : low;
     start_ = k_major ? low : high;
+    // The last row and the last token stand in for those past the edges.
+#pragma unroll
+    for (int i = 0; i < kRows + kTokens; ++i) {
+      lines_[i] = i < kRows
+                      ? corner.large +
+                            min(row_ + i * row_lanes_, corner.rows - 1) * corner.large_strides.row
+                      : corner.thin + min(i - kRows, corner.tokens - 1) * corner.thin_strides.row;
+      settle(lines_[i]);
+    }
   }
 
   __device__ __forceinline__ void prefetch(int k) const {
-    for_each_address(k, [](const float* address, int, int) { prefetch_to_l2(address); });
+    for_each_address<kRows>(k, [](const float* address, int, int) { prefetch_to_l2(address); });
   }
 
   __device__ __forceinline__ void add(int k) {
     float values[kDepths][kRows + kTokens] = {};
-    for_each_address(k, [&](const float* address, int d, int i) { values[d][i] = *address; });
+    for_each_address<kRows + kTokens>(
+        k, [&](const float* address, int d, int i) { values[d][i] = *address; });
 #pragma unroll
     for (int i = 0; i < kRows * kTokens; ++i) {
       // Short chains round less.
@@ -282,23 +292,17 @@ class FullPrecision {
  private:
   static constexpr int kRows = 4, kDepths = 4;
 
-  // Calls visit(address, depth, index), where the indices of the tokens follow those of the rows.
-  template <class Visit>
+  // Calls visit(address, depth, line) for the first kLines.
+  template <int kLines, class Visit>
   __device__ __forceinline__ void for_each_address(int k, Visit visit) const {
-    const Strides &large = corner_.large_strides, &thin = corner_.thin_strides;
 #pragma unroll
     for (int d = 0; d < kDepths; ++d) {
       const int depth = k + start_ + d * depth_lanes_;
-      const bool inside = depth < corner_.k;
-      const float* address = corner_.large + row_ * large.row + depth * large.column;
+      const int large = depth * static_cast<int>(corner_.large_strides.column);
+      const int thin = depth * static_cast<int>(corner_.thin_strides.column);
 #pragma unroll
-      for (int i = 0; i < kRows; ++i, address += row_lanes_ * large.row) {
-        if (inside && row_ + i * row_lanes_ < corner_.rows) visit(address, d, i);
-      }
-      address = corner_.thin + depth * thin.column;
-#pragma unroll
-      for (int i = 0; i < kTokens; ++i, address += thin.row) {
-        if (inside && i < corner_.tokens) visit(address, d, kRows + i);
+      for (int i = 0; i < kLines; ++i) {
+        if (depth < corner_.k) visit(lines_[i] + (i < kRows ? large : thin), d, i);
       }
     }
   }
@@ -307,6 +311,7 @@ class FullPrecision {
   const int depth_lanes_, row_lanes_;
   const int nearest_;  // The distance between lanes that share their rows.
   int row_, start_;
+  const float* lines_[kRows + kTokens];  // The rows, and then the tokens.
   float sums_[kRows * kTokens] = {};
 };
 

@@ -1,15 +1,22 @@
-// Adds up the fp32 tiles that the blocks of a cluster hold at one address of their shared memory.
-// Any thread may sum any quad of values, and the order is that of the ranks, so results repeat.
+// Adds up the fp32 tiles that the blocks of a cluster hold in their shared memory. Each block owns
+// a share of the tile's lines, and the others send theirs to its inbox: reading a neighbour's
+// memory is several times slower. Sums are in the order of the ranks, so results repeat.
 //
+// All threads of all blocks go through
+//   ClusterSum cluster(...);
+//   cluster.open();      // Once the inbox is free.
 //   ...write the block's own tile...
-//   const ClusterSum cluster(size);  // All threads of all blocks, here and in `leave`.
-//   cluster.sum(quads, sums);
+//   cluster.exchange();
+//   cluster.sum(quad);   // Any of the block's own lines.
 //   cluster.leave();
 //
 // A cluster of one block needs nothing of Hopper.
 #pragma once
 
 #include <cstdint>
+#include <cuda/ptx>
+
+#include "device/math.cuh"
 
 namespace hpc {
 
@@ -17,70 +24,128 @@ __device__ __forceinline__ void operator+=(float4& sum, const float4& term) {
   sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
 }
 
+// At the same addresses in every block.
+struct ClusterSumMemory {
+  float4* tile;
+  float4* inbox;  // Room for (size - 1) * ceil_div(lines, size) lines.
+  uint64_t* arrived;
+};
+
 class ClusterSum {
  public:
-  // Waits until every tile is written.
-  __device__ __forceinline__ explicit ClusterSum(int size) : size_(size) {
-    if (is_alone()) {
-      __syncthreads();
-    } else {
-      __syncwarp();
-      asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-    }
-  }
-
-  // `quads` point into the block's own tile.
-  template <int kCount>
-  __device__ __forceinline__ void sum(const float4* const (&quads)[kCount],
-                                      float4 (&sums)[kCount]) const {
-    constexpr int kRanks = kLoadsInFlight / kCount;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] = is_alone() ? *quads[i] : float4{};
-    if (is_alone()) return;
-#pragma unroll 1
-    for (int first = 0; first < size_; first += kRanks) {
-      float4 terms[kLoadsInFlight] = {};
-#pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        if (first + i / kCount < size_) terms[i] = load(quads[i % kCount], first + i / kCount);
-      }
-#pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) sums[i % kCount] += terms[i];
-    }
-  }
-
-  // Keeps the block's tile until the others have read it. The thread's own sums must have been
-  // used by now: nothing else orders their loads, since a release would wait for the stores too.
-  __device__ __forceinline__ void leave() const {
-    if (is_alone()) return;
-    __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                     : "memory");
-  }
-
- private:
-  static constexpr int kLoadsInFlight = 8;
-
-  __device__ __forceinline__ bool is_alone() const {
+  __device__ __forceinline__ ClusterSum(const ClusterSumMemory& memory, int size, int rank,
+                                        int lines, int line_quads, bool bulk)
+      : memory_(memory), size_(size), rank_(rank), quads_(lines * line_quads), bulk_(bulk) {
+    const int share = thread_quotient(lines + size - 1, size);
+    share_quads_ = share * line_quads;
+    first_line_ = rank * share;
+    own_lines_ = max(min(share, lines - first_line_), 0);
 #if __CUDA_ARCH__ >= 900
-    return size_ == 1;
-#else
-    return true;
+    namespace ptx = cuda::ptx;
+    if (size > 1 && threadIdx.x == 0) {
+      ptx::mbarrier_init(memory.arrived, 1);
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
+                                     memory.arrived,
+                                     (size - 1) * own_lines_ * line_quads * sizeof(float4));
+      ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+    }
 #endif
   }
 
-  static __device__ __forceinline__ float4 load(const float4* own, int rank) {
-    float4 quad;
-    asm volatile(
-        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
-        "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-        : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w)
-        : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(own))), "r"(rank)
-        : "memory");
-    return quad;
+  __device__ __forceinline__ int first_line() const { return first_line_; }
+  __device__ __forceinline__ int own_lines() const { return own_lines_; }
+
+  __device__ __forceinline__ void open() const {
+#if __CUDA_ARCH__ >= 900
+    if (size_ > 1) cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+#endif
   }
 
-  int size_;
+  __device__ __forceinline__ void exchange() const {
+#if __CUDA_ARCH__ >= 900
+    namespace ptx = cuda::ptx;
+    if (size_ > 1) {
+      if (bulk_) ptx::fence_proxy_async(ptx::space_shared);
+      __syncthreads();
+      ptx::barrier_cluster_wait();
+      bulk_ ? send_in_bulk() : send_by_threads();
+      while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, memory_.arrived,
+                                            0)) {
+      }
+      if (bulk_) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+      return;
+    }
+#endif
+    __syncthreads();
+  }
+
+  // `quads` count from the block's first line.
+  template <int kCount>
+  __device__ __forceinline__ void sum(const int (&quads)[kCount], float4 (&sums)[kCount]) const {
+    constexpr int kRanks = kCount == 1 ? 4 : 1;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] = share_of(0)[quads[i]];
+#pragma unroll 1
+    for (int first = 1; first < size_; first += kRanks) {
+      float4 terms[kRanks * kCount] = {};
+#pragma unroll
+      for (int i = 0; i < kRanks * kCount; ++i) {
+        const int rank = first + i / kCount;
+        if (i < kCount || rank < size_) terms[i] = share_of(rank)[quads[i % kCount]];
+      }
+#pragma unroll
+      for (int i = 0; i < kRanks * kCount; ++i) sums[i % kCount] += terms[i];
+    }
+  }
+
+  // Keeps the block's tile until the copy engine has read it.
+  __device__ __forceinline__ void leave() const {
+#if __CUDA_ARCH__ >= 900
+    if (size_ > 1 && bulk_) cuda::ptx::barrier_cluster_wait();
+#endif
+  }
+
+ private:
+  __device__ __forceinline__ float4* slot(int sender, int owner) const {
+    return memory_.inbox + (sender - (sender > owner)) * share_quads_;
+  }
+
+  __device__ __forceinline__ const float4* share_of(int sender) const {
+    return sender == rank_ ? memory_.tile + rank_ * share_quads_ : slot(sender, rank_);
+  }
+
+#if __CUDA_ARCH__ >= 900
+  template <class T>
+  static __device__ __forceinline__ T* in_block(T* address, int rank) {
+    return static_cast<T*>(__cluster_map_shared_rank(address, rank));
+  }
+
+  __device__ __forceinline__ void send_in_bulk() const {
+    const int owner = threadIdx.x, first = owner * share_quads_;
+    if (owner >= size_ || owner == rank_ || first >= quads_) return;
+    cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_shared,
+                             in_block(slot(rank_, owner), owner), memory_.tile + first,
+                             min(share_quads_, quads_ - first) * sizeof(float4),
+                             in_block(memory_.arrived, owner));
+  }
+
+  __device__ __forceinline__ void send_by_threads() const {
+#pragma unroll 2
+    for (int quad = threadIdx.x; quad < quads_; quad += blockDim.x) {
+      const int owner = thread_quotient(quad, share_quads_);
+      const uint4 bits = reinterpret_cast<const uint4*>(memory_.tile)[quad];
+      const uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};
+      auto* place = reinterpret_cast<uint32_t*>(slot(rank_, owner) + quad - owner * share_quads_);
+      if (owner != rank_) {
+        cuda::ptx::st_async(in_block(place, owner), words, in_block(memory_.arrived, owner));
+      }
+    }
+  }
+#endif
+
+  ClusterSumMemory memory_;
+  int size_, rank_, quads_, share_quads_, first_line_, own_lines_;
+  bool bulk_;
 };
 
 }  // namespace hpc

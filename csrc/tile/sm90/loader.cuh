@@ -65,6 +65,17 @@ class BasicTileSource {
 
   __device__ __forceinline__ void prefetch_map() const { cute::prefetch_tma_descriptor(&map_); }
 
+  // Asks L2 for a whole tile, which may be done before await_prior_kernels().
+  template <int kRows>
+  __device__ __forceinline__ void prefetch(int batch, int row, int k) const {
+    const int z = batched_ ? batch : 0;
+    if (k_major_) return cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map_, k, row, z);
+#pragma unroll
+    for (int first = 0; first < kRows; first += kSide) {
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map_, row + first, k, z);
+    }
+  }
+
   // Calls `loop(load)`, where `load(tile, barrier, k, further)` fetches kRows rows from depth k and
   // row `row + further`. The branches stay outside the loop, because a lone thread pays about 20
   // cycles for each.

@@ -11,6 +11,9 @@ struct Flow {
   int stages;
   int prefetched;  // How much of the large factor L2 is asked for while the prior kernel ends.
   int notice;      // How long before its last step a block admits the next kernel.
+  int ahead;
+  bool evicts;
+  bool prefetches_thin;
 };
 
 struct FewRowsParams {

@@ -15,15 +15,20 @@ using sm90::kSquareBytes, sm90::kSquareSide;
 
 constexpr int kProducerWarps = 2, kGroupWarps = 4, kWarpRows = 16;
 constexpr int kMostThreads = (2 * kGroupWarps + kProducerWarps) * kWarpSize;
-// The stages follow the barriers, and the finished tile then takes their place.
-constexpr int kBarrierBytes = 1024;
+// Up to this many tokens, the inbox has memory of its own, and can be open from the start.
+constexpr int kTokensOfOwnInbox = 32;
+
+// The stages follow, and the finished tile then takes their place.
+struct alignas(1024) FewRowsBarriers {
+  sm90::PipelineBarriers pipeline;
+  uint64_t inbox;
+};
 
 struct FewRowsArguments {
   sm90::TileSource large, thin;
   Destination destination;
-  Matrices large_matrices;
   Flow flow;
-  int large_bytes, stage_bytes;
+  int large_bytes, stage_bytes, inbox_offset;
 };
 
 template <class T, int kTokens>
@@ -35,34 +40,36 @@ struct FewRowsBlock {
   char* stages;
   sm90::Pipeline pipeline;
 
-  // Each of `threads` asks for whole lines, which memory serves faster than a stage's short pieces.
-  __device__ __forceinline__ void prefetch(int threads) const {
-    const auto [stride, batch_stride, k_major] = arguments.large_matrices.layout;
-    const int k = piece.first_step * kSquareSide;
-    const int depth = min(min(arguments.flow.prefetched, piece.steps) * kSquareSide,
-                          arguments.destination.output.size.k - k);
-    const int lines = k_major ? piece.rows : depth;
-    const int bytes = (k_major ? depth : piece.rows) / kPackSize<T> * 16;
-    const T* first = static_cast<const T*>(arguments.large_matrices.data) +
-                     piece.batch * batch_stride +
-                     (k_major ? piece.row * stride + k : k * stride + piece.row);
+  template <int kRows, bool kIsLarge>
+  __device__ __forceinline__ void produce() {
+    const sm90::TileSource& source = kIsLarge ? arguments.large : arguments.thin;
+    const Flow& flow = arguments.flow;
+    const int row = kIsLarge ? piece.row : piece.token;
+    char* first_stage = stages + (kIsLarge ? 0 : arguments.large_bytes);
+    int asked = 0;
+    const auto prefetch_until = [&](int end) {
 #pragma unroll 1
-    for (int line = threadIdx.x; line < lines && bytes; line += threads) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first + line * stride),
-                   "r"(bytes));
-    }
-  }
-
-  template <int kRows>
-  __device__ __forceinline__ void produce(const sm90::TileSource& source, int row, int offset) {
-    source.stream<kRows>(piece.batch, row, {}, [&](auto load) {
+      for (; asked < min(end, piece.steps); ++asked) {
+        source.prefetch<kRows>(piece.batch, row, (piece.first_step + asked) * kSquareSide);
+      }
+    };
+    const bool prefetches = kIsLarge || flow.prefetches_thin;
+    if (prefetches) prefetch_until(flow.prefetched);
+    const auto loop = [&](auto load) {
       await_prior_kernels(false);
 #pragma unroll 1
       for (int step = 0; step < piece.steps; ++step, pipeline.advance()) {
-        load(stages + pipeline.stage() * arguments.stage_bytes + offset,
+        load(first_stage + pipeline.stage() * arguments.stage_bytes,
              pipeline.acquire(source.tile_bytes()), (piece.first_step + step) * kSquareSide);
+        if (prefetches && flow.ahead && step + 1 >= flow.stages) {
+          asked = max(asked, step + 1);
+          prefetch_until(step + 1 + flow.ahead);
+        }
       }
-    });
+    };
+    source.stream<kRows>(
+        piece.batch, row, {}, loop,
+        kIsLarge && flow.evicts ? sm90::CacheHint::EVICT_FIRST : sm90::CacheHint::EVICT_NORMAL);
   }
 
   __device__ __forceinline__ void consume(Sum& sum, int warp) {
@@ -89,11 +96,14 @@ struct FewRowsBlock {
   __device__ __forceinline__ void stage(const Sum& sum, int warp) const {
     const TileLayout& layout = arguments.destination.layout;
     const int lane = threadIdx.x % kWarpSize, row = warp * kWarpRows + lane / 4;
-    float* first = reinterpret_cast<float*>(stages) + layout.at(row, lane % 4 * 2);
 #pragma unroll
-    for (int i = 0; i < Sum::kValues; ++i) {
-      const int below = i / 2 % 2 * 8;
-      if (row + below < piece.rows) first[layout.at(below, i / 4 * 8 + i % 2)] = sum.values[i];
+    for (int half = 0; half < 2; ++half) {
+      if (row + 8 * half >= piece.rows) break;
+      float* first = reinterpret_cast<float*>(stages) + layout.at(row + 8 * half, lane % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < kTokens / 4; ++i) {
+        first[layout.at(0, i / 2 * 8 + i % 2)] = sum.values[i / 2 * 4 + 2 * half + i % 2];
+      }
     }
   }
 };
@@ -109,38 +119,39 @@ __global__ void __launch_bounds__(kMostThreads, kTokens > 128 ? 1 : 2)
   if (producer == 0) arguments.large.prefetch_map();
   if (producer == 1) arguments.thin.prefetch_map();
   const Piece piece = arguments.destination.grid.piece(blockIdx.x);
-  auto& barriers = *reinterpret_cast<sm90::PipelineBarriers*>(few_rows_shared);
-  Block block{arguments,
-              piece,
-              few_rows_shared + kBarrierBytes,
-              {barriers, arguments.flow.stages, 1, piece.rank}};
+  auto& barriers = *reinterpret_cast<FewRowsBarriers*>(few_rows_shared);
+  char* stages = few_rows_shared + sizeof(barriers);
+  Block block{arguments, piece, stages, {barriers.pipeline, arguments.flow.stages, 1, piece.rank}};
   block.pipeline.initialize(warp, kProducerWarps, consumer_warps);
-  const StagedTile<T> tile(arguments.destination, piece);
+  const StagedTile<T> tile(
+      arguments.destination, piece,
+      {reinterpret_cast<float4*>(stages),
+       reinterpret_cast<float4*>(stages + arguments.inbox_offset), &barriers.inbox});
+  if (kTokens <= kTokensOfOwnInbox || producer >= 0) tile.open();
 
   if (producer < 0) {
-    block.prefetch(consumer_warps * kWarpSize);
     tile.prefetch_addends();
     typename Block::Sum sum;
     block.consume(sum, warp);
+    if (kTokens > kTokensOfOwnInbox) tile.open();
     // The other warps may still be reading the stages.
     asm volatile("bar.sync 1, %0;" ::"r"(consumer_warps * kWarpSize) : "memory");
     block.stage(sum, warp);
   } else {
     if (cute::elect_one_sync()) {
       if (producer == 1) {
-        constexpr int kRows = std::max(kTokens, kSquareSide);
-        block.template produce<kRows>(arguments.thin, piece.token, arguments.large_bytes);
+        block.template produce<std::max(kTokens, kSquareSide), false>();
       } else if (consumer_warps == kGroupWarps) {
-        block.template produce<kSquareSide>(arguments.large, piece.row, 0);
+        block.template produce<kSquareSide, true>();
       } else {
-        block.template produce<2 * kSquareSide>(arguments.large, piece.row, 0);
+        block.template produce<2 * kSquareSide, true>();
       }
     }
     __syncwarp();
     await_prior_kernels();
     tile.prefetch_addends();
   }
-  tile.template finish<(kTokens > 32 ? 4 : 1)>(reinterpret_cast<const float*>(block.stages));
+  tile.template finish<(kTokens > 32 ? 4 : 1)>();
 }
 
 template <class T>
@@ -154,20 +165,24 @@ void few_rows_in(const Context& context, const FewRowsParams& params) {
           "a tile that the copy engine can load");
   require(flow.stages >= 2 && flow.stages <= sm90::kMaxStages, "from 2 to 12 stages");
   const int thin_rows = std::max(cut.tile_tokens, thin.layout.row_major ? 0 : kSquareSide);
+  const int stage_bytes = (cut.tile_rows + thin_rows) * kBoxBytes;
+  // A warpgroup reads 64 rows, though the tile may end sooner.
+  const int ring_bytes =
+      flow.stages * stage_bytes + std::max(groups * kSquareBytes - stage_bytes, 0);
+  const int tile_bytes = destination.layout.floats * sizeof(float);
+  const int inbox_offset =
+      cut.tile_tokens <= kTokensOfOwnInbox ? std::max(ring_bytes, tile_bytes) : tile_bytes;
+  const int inbox_end = inbox_offset + destination.layout.inbox_floats * sizeof(float);
   const FewRowsArguments arguments{{large, size.batch, grid.rows(), size.k, cut.tile_rows, 1},
                                    {thin, size.batch, grid.tokens(), size.k, thin_rows, 1},
                                    destination,
-                                   large,
                                    flow,
                                    cut.tile_rows * kBoxBytes,
-                                   (cut.tile_rows + thin_rows) * kBoxBytes};
-  // A warpgroup reads 64 rows, though the tile may end sooner.
-  const int overhang = std::max(groups * kSquareBytes - arguments.stage_bytes, 0);
-  const int tile_bytes = destination.layout.floats * sizeof(float);
-  const LaunchShape shape{
-      grid.blocks(), (groups * kGroupWarps + kProducerWarps) * kWarpSize,
-      kBarrierBytes + std::max(flow.stages * arguments.stage_bytes + overhang, tile_bytes),
-      cut.cluster};
+                                   stage_bytes,
+                                   inbox_offset};
+  const LaunchShape shape{grid.blocks(), (groups * kGroupWarps + kProducerWarps) * kWarpSize,
+                          int{sizeof(FewRowsBarriers)} + std::max(ring_bytes, inbox_end),
+                          cut.cluster};
   dispatch_value<8, 16, 32, 64, 128, 256>(cut.tile_tokens, [&]<int kTokens>() {
     launch<few_rows_kernel<T, kTokens>>(context, shape, arguments);
   });

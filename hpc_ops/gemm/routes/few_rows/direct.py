@@ -22,6 +22,7 @@ class VectorLaunch(NamedTuple):
     team: Team
     k_major: bool
     prefetches: bool
+    ahead: int
 
     def __str__(self) -> str:
         return f"{self.cut}/warps{self.team.warps}x{self.team.depth_lanes}"

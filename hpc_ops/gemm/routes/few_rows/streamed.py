@@ -15,6 +15,9 @@ class Flow(NamedTuple):
     stages: int
     prefetched: int
     notice: int
+    ahead: int
+    evicts: bool
+    prefetches_thin: bool
 
 
 class StreamedLaunch(NamedTuple):
