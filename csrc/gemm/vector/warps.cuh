@@ -2,14 +2,14 @@
 //   rows(team), depth(team)      its share of the tile, and of K in one step;
 //   prefetch(k), add(k)          for the step that starts there;
 //   for_each_sum(put)            which calls put(row within the warp, token, sum).
+// Tensor cores sum over K in any order, so each lane loads whatever is one run in memory.
 #pragma once
-
-#include <cute/arch/mma_sm80.hpp>
 
 #include "device/unaligned.cuh"
 #include "gemm/thin/grid.cuh"
 #include "gemm/thin/output.cuh"
 #include "gemm/vector/vector.h"
+#include "tile/sm80/instructions.cuh"
 
 namespace hpc::thin {
 
@@ -24,18 +24,6 @@ struct Corner {
   const Strides &large_strides, &thin_strides;
   int rows, tokens, k;
 };
-
-// Tensor cores sum over K in any order, so each lane loads whatever is one run in memory.
-// Lane l holds rows l / 4 and l / 4 + 8 of `large`, token l / 4, and a quarter of K.
-template <class T>
-__device__ __forceinline__ void multiply_add(float (&sums)[4], const uint32_t (&large)[4],
-                                             uint32_t thin_first, uint32_t thin_second) {
-  using Instruction =
-      std::conditional_t<std::is_same_v<T, bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                         cute::SM80_16x8x16_F32F16F16F32_TN>;
-  Instruction::fma(sums[0], sums[1], sums[2], sums[3], large[0], large[1], large[2], large[3],
-                   thin_first, thin_second, sums[0], sums[1], sums[2], sums[3]);
-}
 
 // With zeros past the first `count` elements.
 template <int kSize, class T>
@@ -110,8 +98,8 @@ class AlongDepth {
       const auto &upper = runs[0].words, &lower = runs[1].words;
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        multiply_add<T>(sums_[i], {upper[j], lower[j], upper[j + 1], lower[j + 1]},
-                        runs[2 + i].words[j], runs[2 + i].words[j + 1]);
+        sm80::multiply_add<T>(sums_[i], {upper[j], lower[j], upper[j + 1], lower[j + 1]},
+                              runs[2 + i].words[j], runs[2 + i].words[j + 1]);
       }
     }
   }
@@ -187,11 +175,11 @@ class AlongRows {
       const auto pair = [&](int first, int halves) {
         return __byte_perm(runs[first].words[j], runs[first + 1].words[j], halves);
       };
-      const uint32_t large[4] = {pair(0, 0x5410), pair(0, 0x7632), pair(2, 0x5410),
-                                 pair(2, 0x7632)};
+      const sm80::Fragment large = {pair(0, 0x5410), pair(0, 0x7632), pair(2, 0x5410),
+                                    pair(2, 0x7632)};
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        multiply_add<T>(sums_[i][j], large, tokens[i].words[0], tokens[i].words[1]);
+        sm80::multiply_add<T>(sums_[i][j], large, tokens[i].words[0], tokens[i].words[1]);
       }
     }
   }

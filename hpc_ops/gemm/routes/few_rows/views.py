@@ -48,15 +48,15 @@ class View(NamedTuple):
 def view_of(problem: Problem) -> View | None:
     """None if no single stride walks the rows of some tensor."""
     batch = problem.size.batch
-    x, weight = _strides(problem.x, batch), _strides(problem.weight, batch)
-    residual = _strides(problem.residual, batch) if problem.residual else _NOWHERE
+    x, weight = strides_of(problem.x, batch), strides_of(problem.weight, batch)
+    residual = strides_of(problem.residual, batch) if problem.residual else _NOWHERE
     if x is None or weight is None or residual is None:
         return None
     code = DTYPE_CODES[problem.dtype]
     return View(problem.size, x, weight, residual, code, problem.out_dtype == torch.float32)
 
 
-def _strides(placement: Placement, batch: int) -> Strides | None:
+def strides_of(placement: Placement, batch: int) -> Strides | None:
     shape, strides, _ = placement
     first = int(batch > 1)
     row = merged_stride(shape[first:-1], strides[first:-1], 1)
