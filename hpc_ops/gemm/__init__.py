@@ -2,6 +2,7 @@
 
 from hpc_ops.gemm.functions import addmm, baddbmm, bmm, matmul, mm
 from hpc_ops.gemm.gated import gated_linear
+from hpc_ops.gemm.grouped import grouped_mm
 from hpc_ops.gemm.layer import linear
 
 __all__ = [
@@ -9,6 +10,7 @@ __all__ = [
     "baddbmm",
     "bmm",
     "gated_linear",
+    "grouped_mm",
     "linear",
     "matmul",
     "mm",

@@ -1,0 +1,3 @@
+#include "gemm/grouped/sm90/kernel.cuh"
+
+template void hpc::sm90::grouped_in<hpc::bf16>(const Context&, const GroupedParams&);
