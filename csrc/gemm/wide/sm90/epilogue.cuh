@@ -64,11 +64,13 @@ class WideWarpEpilogue {
   __device__ __forceinline__ void store(const Sums& sums, bool amends, Amend amend) {
     if (sink_.residual) prefetch_residual();
     if (packed_ && !amends && sink_.activation == Activation::kNone) {
-      return swapped_ ? store_packs<true>(sums) : store_packs<false>(sums);
+      if (!sink_.residual)
+        return swapped_ ? store_packs<true, false>(sums) : store_packs<false, false>(sums);
+      if (!swapped_) return store_packs<false, true>(sums);
     }
 #pragma unroll 1
     for (int piece = 0; piece * Piece::kColumns < end_column_; ++piece) {
-      const auto comb = comb_of<1>(swapped_, piece);
+      const auto comb = comb_of<1, true>(swapped_, piece);
       stage(sums, piece);
       if (amends) amend(piece_, first_row_, piece * Piece::kColumns);
       float values[Piece::kValues];
@@ -85,14 +87,14 @@ class WideWarpEpilogue {
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 
   // The usual case, with no branch to take: the tensor cores are idle meanwhile.
-  template <bool kSwapped>
+  template <bool kSwapped, bool kAddsResidual>
   __device__ __forceinline__ void store_packs(const Sums& sums) {
-    auto comb = comb_of<4>(kSwapped, 0);
+    auto comb = comb_of<4, kAddsResidual>(kSwapped, 0);
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       stage(sums, piece);
       const auto current = comb;
-      if (piece + 1 < kPieces) comb = comb_of<4>(kSwapped, piece + 1);
+      if (piece + 1 < kPieces) comb = comb_of<4, kAddsResidual>(kSwapped, piece + 1);
       float values[Piece::kValues];
       read<4, kSwapped>(values);
       current.finish_plainly(sink_, values);
@@ -123,13 +125,13 @@ class WideWarpEpilogue {
     return swapped ? among(Piece::kRows / kSize) : among(Piece::kColumns / kSize);
   }
 
-  template <int kSize>
+  template <int kSize, bool kMayAddResidual>
   __device__ __forceinline__ auto comb_of(bool swapped, int piece) const {
     const auto [row, column, row_step] = place<kSize>(swapped);
     const int first_column = piece * Piece::kColumns;
-    return Comb<kSize, Piece::kValues / kSize>(sink_, row + (swapped ? first_column : first_row_),
-                                               column + (swapped ? first_row_ : first_column),
-                                               row_step);
+    return Comb<kSize, Piece::kValues / kSize, kMayAddResidual>(
+        sink_, row + (swapped ? first_column : first_row_),
+        column + (swapped ? first_row_ : first_column), row_step);
   }
 
   template <int kSize, bool kSwapped>

@@ -88,7 +88,7 @@ class FloatBlock : public WideWalk<sizeof(float), kFloatTileM, Method::kTileN> {
     ring_.initialize(warp, copied + (gathers() ? kHelperWarps * kWarpSize : 0),
                      kFloatConsumerWarps);
     if (kHelperWarps < kGroupWarps && warp >= kFloatConsumerWarps) {
-      cutlass::arch::warpgroup_reg_dealloc<88>();
+      cutlass::arch::warpgroup_reg_dealloc<72>();
       warp >= kFirstLoader ? load(warp - kFirstLoader) : convert(warp - kFloatConsumerWarps);
     } else if (kHelperWarps == kGroupWarps && warp >= kFirstLoader) {
       cutlass::arch::warpgroup_reg_dealloc<56>();
@@ -97,7 +97,7 @@ class FloatBlock : public WideWalk<sizeof(float), kFloatTileM, Method::kTileN> {
       cutlass::arch::warpgroup_reg_dealloc<72>();
       convert(warp - kFloatConsumerWarps);
     } else {
-      cutlass::arch::warpgroup_reg_alloc < kHelperWarps<kGroupWarps ? 208 : 192>();
+      cutlass::arch::warpgroup_reg_alloc < kHelperWarps<kGroupWarps ? 216 : 192>();
       consume(warp);
     }
   }

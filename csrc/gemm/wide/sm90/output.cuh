@@ -30,7 +30,7 @@ struct Sink {
 };
 
 // A thread's packs of kSize sums: one in each of kCount rows of a tile, at the same column.
-template <int kSize, int kCount>
+template <int kSize, int kCount, bool kMayAddResidual>
 class Comb {
   using Values = Pack<float, kSize>;
 
@@ -44,7 +44,7 @@ class Comb {
     const float* first = sink.residual + row * sink.residual_row_stride +
                          column * (kSize > 1 ? 1 : sink.residual_column_stride);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kCount * kMayAddResidual; ++i) {
       residual_[i] = load_if(sink.residual && is_stored(sink, i),
                              first + i * row_step * sink.residual_row_stride);
     }
@@ -78,8 +78,8 @@ class Comb {
   __device__ __forceinline__ void add_terms(const Sink& sink, Sums& sums) const {
 #pragma unroll
     for (int i = 0; i < kCount * kSize; ++i) {
-      sums[i] = fmaf(sink.beta, residual_[i / kSize][i % kSize],
-                     fmaf(sink.alpha, sums[i], bias_[i % kSize]));
+      sums[i] = fmaf(sink.alpha, sums[i], bias_[i % kSize]);
+      if (kMayAddResidual) sums[i] = fmaf(sink.beta, residual_[i / kSize][i % kSize], sums[i]);
     }
   }
 

@@ -20,6 +20,9 @@ from hpc_ops.runtime.plans import Plan
 
 _HALF_METHODS = {torch.bfloat16: Method.BF16, torch.float16: Method.FP16}
 _MOST_OFFERS = 6
+# A copy that only saves time is made for large products alone, and takes at most 512 MiB.
+_LEAST_PRODUCTS_FOR_A_COPY = 2**28
+_MOST_OPTIONAL_ELEMENTS = 2**27
 
 
 class WideLaunch(NamedTuple):
@@ -35,7 +38,8 @@ class WideLaunch(NamedTuple):
     tiling: Tiling
 
     def __str__(self) -> str:
-        return f"{self.tiling}/swapped" if self.swapped else str(self.tiling)
+        copied = self.a.copy is not None or self.b.copy is not None
+        return str(self.tiling) + "/swapped" * self.swapped + "/copied" * copied
 
     def run(self, device: int, product: Product) -> None:
         out, kept, x, weight, bias, residual, alpha, beta, activation = product
@@ -70,24 +74,49 @@ class WideLaunch(NamedTuple):
 def offers(card: Card, problem: Problem) -> Iterator[Offer]:
     if not card.is_hopper or problem.out_dtype != torch.float32:
         return
-    batch, m, n, k = problem.size
+    batch, m, n, _ = problem.size
     method = _method(problem)
-    x = describe_factor(problem.x, (batch, m, k), method.itemsize)
-    weight = describe_factor(problem.weight, (batch, n, k), method.itemsize)
     strides = strides_of(problem.residual, batch) if problem.residual else (0, 0, 0)
     residual = strides or (m * n, n, 1), strides is None
-    copied = sum(factor.copy.copied_elements for factor in (x, weight) if factor.copy)
-    copying = repack_time(x.copy, weight.copy)
     rivals = []
-    for view in (False, problem.size, x, weight), (True, Size(batch, n, m, k), weight, x):
-        model = Model(method, *view)
-        for tiling, patches in tilings(card, method, view[1], x.gathered or weight.gathered):
+    for view in _views(method, problem):
+        _, size, a, b = view
+        model, copying = Model(method, *view), repack_time(a.copy, b.copy)
+        for tiling, patches in tilings(card, method, size, a.gathered or b.gathered):
             rivals.append((copying + model.time(tiling, patches), view, tiling))
     for time, view, tiling in heapq.nsmallest(_MOST_OFFERS, rivals, key=itemgetter(0)):
         config = WideLaunch(method, *view, *residual, tiling)
-        workspace = method.itemsize * copied + 4 * tiling.partial_sums
+        workspace = method.itemsize * _copied_elements(config.a, config.b) + 4 * tiling.partial_sums
         shared = shared_bytes(method, tiling.tile_m, tiling.tile_n, tiling.stages)
         yield Offer(time, Plan("wgmma", f"modelled at {time:.1f} us", config, workspace, shared))
+
+
+def _views(method: Method, problem: Problem) -> Iterator[tuple[bool, Size, Factor, Factor]]:
+    """Either factor as `a`, each as it is and, where that may pay, after a copy."""
+    batch, m, n, k = problem.size
+    x, weight = (
+        (problem.x, (batch, m, k), method.itemsize),
+        (problem.weight, (batch, n, k), method.itemsize),
+    )
+    as_is = describe_factor(*x), describe_factor(*weight)
+    may_copy = method.itemsize == 4 and batch * m * n * k >= _LEAST_PRODUCTS_FOR_A_COPY
+    for swapped, size, left, right in (
+        (False, problem.size, x, weight),
+        (True, Size(batch, n, m, k), weight, x),
+    ):
+        a, b = as_is[::-1] if swapped else as_is
+        yield swapped, size, a, b
+        # TF32's products are too short to hide the transposition of `b` in shared memory.
+        transposes = method == Method.TF32 and not b.k_major
+        if may_copy and (a.gathered or b.gathered or transposes) and not (a.copy or b.copy):
+            a = describe_factor(*left, gathers=False)
+            b = describe_factor(*right, gathers=False, transposable=not transposes)
+            if _copied_elements(a, b) <= _MOST_OPTIONAL_ELEMENTS:
+                yield swapped, size, a, b
+
+
+def _copied_elements(*factors: Factor) -> int:
+    return sum(factor.copy.copied_elements for factor in factors if factor.copy)
 
 
 def _method(problem: Problem) -> Method:

@@ -28,11 +28,23 @@ def strides_of(placement: Placement, batch: int) -> Strides | None:
     return None if row_stride is None else (first * strides[0], row_stride, strides[-1])
 
 
-def describe_factor(placement: Placement, size: tuple[int, int, int], itemsize: int) -> Factor:
-    operand = describe(*placement, size, itemsize=itemsize)
-    if operand.copied_elements and itemsize == 4 and (strides := strides_of(placement, size[0])):
-        # Neighbouring threads fetch along the side whose values lie closer together.
-        return Factor(strides, size[1] == 1 or strides[2] <= strides[1], True, None)
+def describe_factor(
+    placement: Placement,
+    size: tuple[int, int, int],
+    itemsize: int,
+    gathers: bool = True,
+    transposable: bool = True,
+) -> Factor:
+    """What the copy engine cannot load is copied first, unless it is fp32 and the kernel `gathers`.
+
+    Unless `transposable`, the result is K-major.
+    """
+    operand = describe(*placement, size, itemsize=itemsize, transposable=transposable)
+    if gathers and itemsize == 4 and operand.copied_elements:
+        strides = strides_of(placement, size[0])
+        if strides:
+            # Neighbouring threads fetch along the side whose values lie closer together.
+            return Factor(strides, size[1] == 1 or strides[2] <= strides[1], True, None)
     stride, batch_stride, k_major = operand.layout
     strides = (batch_stride, stride, 1) if k_major else (batch_stride, 1, stride)
     return Factor(strides, k_major, False, operand if operand.copied_elements else None)

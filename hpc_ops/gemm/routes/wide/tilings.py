@@ -71,8 +71,9 @@ def tilings(card: Card, method: Method, size: Size, gathers: bool) -> Iterator[t
             band = _BAND_ROWS // (tile_m * cluster_m)
             yield Tiling(*shape, min(resident, patches), band, 0, 1, steps), patches
             tail = patches % resident
-            if tail and (splits := min(resident // tail, steps // 2, _MAX_SPLITS)) > 1:
-                first_steps = ceil_div(steps, splits)
+            most = min(resident // tail, steps // 2, _MAX_SPLITS) if tail else 1
+            # One block adds up the parts, so fewer of them may be faster.
+            for first_steps in {ceil_div(steps, count) for count in (most, most // 2) if count > 1}:
                 splits = ceil_div(steps, first_steps)
                 clusters = min(resident, patches + tail * (splits - 1))
                 yield Tiling(*shape, clusters, band, tail, splits, first_steps), patches
