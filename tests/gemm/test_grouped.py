@@ -73,6 +73,14 @@ def test_every_plan_in_every_major_order(form, flip, make):
 
 
 @each_form
+@pytest.mark.parametrize("sides", [(136, 72), (37, 51)], ids=str)
+def test_every_plan_with_a_bias_and_an_fp32_output(form, sides, make):
+    bias = (3, sides[0]) if form == "rows" else (3, sides[0], 1)
+    inputs = factors(form, (5, 0, 270), 4, *sides, bias=bias, out_dtype=torch.float32)
+    check_every_plan(inputs(make))
+
+
+@each_form
 def test_thousands_of_groups(form, make):
     draw = random.Random(0)
     sizes = [0] * 300 + [draw.choice([0, 0, 0, 1, 3]) for _ in range(1900)]

@@ -113,7 +113,7 @@ using SmallShape = Shape<T, Cut{64, 64, 32, 2, 2, 1, 4, 3}>;
 // For lines that start on 16-byte boundaries.
 template <class T>
 using LargeShape = Shape<T, sizeof(Stored<T>) == 2 ? Cut{128, 128, 64, 2, 2, 1, 3, 2, false}
-                                                   : Cut{128, 128, 32, 2, 4, 1, 3, 1, false}>;
+                                                   : Cut{128, 128, 16, 2, 4, 1, 5, 1, false}>;
 
 template <class T>
 void grouped_in(const Context& context, const GroupedParams& params) {
@@ -123,10 +123,7 @@ void grouped_in(const Context& context, const GroupedParams& params) {
     launch_pipelined<S>(context, params.tiling.clusters,
                         GroupedJob<S>{params.product, params.list});
   };
-  if constexpr (!std::is_same_v<T, float>) {
-    if (params.tiling.tile_m == LargeShape<T>::kRows)
-      return run.template operator()<LargeShape<T>>();
-  }
+  if (params.tiling.tile_m == LargeShape<T>::kRows) return run.template operator()<LargeShape<T>>();
   run.template operator()<SmallShape<T>>();
 }
 

@@ -179,7 +179,7 @@ def _overlapped(arithmetic: float, memory: float) -> float:
 
 
 def _hopper_offers(card: Card, problem: Problem) -> Iterator[Offer]:
-    if not card.is_hopper or problem.out_dtype == torch.float32:
+    if not card.is_hopper or problem.dtype == torch.float32:
         return
     operands = problem.aligned_operands()
     cuts_depth, mean = problem.cut is Cut.DEPTH, problem.mean_size
@@ -215,7 +215,7 @@ def _portable_offers(card: Card, problem: Problem) -> Iterator[Offer]:
     a_k_major, b_k_major = (operand.layout.row_major for operand in aligned)
     is_whole = not (a_k_major or b_k_major) if problem.cut is Cut.DEPTH else a_k_major
     dense_sides = (problem.k if a_k_major else problem.m) | (problem.k if b_k_major else problem.n)
-    if is_whole and dense_sides % 8 == 0 and not is_split:
+    if is_whole and dense_sides % 8 == 0:
         tiles.append((128, rates[1], aligned))
     for side, rate, operands in tiles:
         waves = ceil_div(problem.likely_tiles(side, side), card.multiprocessors)

@@ -116,6 +116,14 @@ class DepthJob : public GroupedJob<T, kTileM, kTileN> {
     return {plain_, size_, shared_.scratch[warp], warp};
   }
 
+  __device__ __forceinline__ void finish(const GroupedWork& work, const typename Base::Sum& sum,
+                                         DepthEpilogue<T, kTileN>& epilogue, JobRing&) const {
+    if (arguments_.product.out_dtype != DType::kFp32) return epilogue.capture(sum);
+    float* out = static_cast<float*>(plain_.out) + int64_t{work.group} * size_.m * size_.n;
+    store_fp32(sum.values, {out, size_.n, 1, size_.m, 0, size_.n}, work.row, work.column,
+               [](int) { return 0.0f; });
+  }
+
  private:
   static constexpr int kTrimmer = 3;
 

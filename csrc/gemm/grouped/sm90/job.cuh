@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm/grouped/grouped.h"
+#include "gemm/grouped/sm90/fp32_store.cuh"
 #include "tile/group_walk.cuh"
 #include "tile/sm90/block.cuh"
 #include "tile/sm90/work_queue.cuh"
@@ -43,12 +44,6 @@ class GroupedJob : public BlockShape<T, kTileM, kTileN> {
   template <class Body>
   __device__ __forceinline__ void with_activation(Body body) const {
     body.template operator()<Activation::kNone>();
-  }
-
-  template <class Sum, class JobEpilogue, class JobRing>
-  __device__ __forceinline__ void finish(const Work&, Sum& sum, JobEpilogue& epilogue,
-                                         JobRing&) const {
-    epilogue.capture(sum);
   }
 
  protected:

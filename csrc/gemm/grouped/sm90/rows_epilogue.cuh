@@ -9,6 +9,14 @@
 
 namespace hpc::sm90 {
 
+// Zero where there is none, as in the tail.
+template <class Bits>
+__device__ __forceinline__ Bits bias_of(const GroupedProduct& product, int group, int feature) {
+  const auto [data, group_stride, stride] = product.bias;
+  const bool exists = data && group < product.groups.count && feature < product.n;
+  return exists ? static_cast<const Bits*>(data)[group * group_stride + feature * stride] : 0;
+}
+
 // Two halves of 16 rows, each of four 8 x 8 blocks.
 struct RowsScratch {
   cute::uint128_t lines[2][kWarpSize];
@@ -26,14 +34,11 @@ class RowsEpilogue {
       : product_(product), scratch_(scratch), first_feature_(warp * 16) {}
 
   __device__ __forceinline__ void request_bias(const GroupedWork& work) {
-    const GroupBias& bias = product_.bias;
-    if (!bias.data) return;
+    if (!product_.bias.data || product_.out_dtype == DType::kFp32) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int feature = work.row + first_feature_ + lane() / 4 + 8 * half;
-      const int64_t offset = work.group * bias.group_stride + feature * bias.stride;
-      const bool exists = work.group < product_.groups.count && feature < product_.n;
-      biases_[half] = exists ? static_cast<const uint16_t*>(bias.data)[offset] : 0;
+      biases_[half] = bias_of<uint16_t>(product_, work.group, feature);
     }
   }
 
@@ -151,7 +156,7 @@ class RowsEpilogue {
   }
 
   __device__ __forceinline__ void store_whole(int half, bool wanted) const {
-    OutputPlace{0, 0, 1, 1}.store_whole(target(half), packs_[half], wanted);
+    store_if(wanted, target(half), packs_[half]);
   }
 
   __device__ __forceinline__ void store_ragged(int half) const {
@@ -164,7 +169,7 @@ class RowsEpilogue {
 #pragma unroll
     for (int j = 0; j < kPackSize<T>; ++j) {
       const uint16_t bits = packs_[half].words[j / 2] >> (j % 2 * 16);
-      if (has(j)) target(half)[j] = bits_as<T>(bits);
+      store_if(has(j), target(half) + j, bits);
     }
   }
 

@@ -51,6 +51,21 @@ class RowsJob : public GroupedJob<T, kTileM, kTileN> {
     return {arguments_.product, shared_.scratch[warp], warp};
   }
 
+  __device__ __forceinline__ void finish(const GroupedWork& work, const typename Base::Sum& sum,
+                                         RowsEpilogue<T, kTileN>& epilogue, JobRing&) const {
+    const GroupedProduct& product = arguments_.product;
+    if (product.out_dtype != DType::kFp32) return epilogue.capture(sum);
+    const bool is_transposed = product.cut == Cut::kColumns;
+    const Fp32Target target{static_cast<float*>(product.out),
+                            is_transposed ? product.m : 1,
+                            is_transposed ? 1 : product.n,
+                            product.n,
+                            work.begin,
+                            work.end};
+    store_fp32(sum.values, target, work.row, work.column,
+               [&](int feature) { return bias_of<float>(product, work.group, feature); });
+  }
+
  private:
   static constexpr int kGranule = 32;
 
