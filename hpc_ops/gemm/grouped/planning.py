@@ -1,6 +1,5 @@
 """Ranks the launches of a grouped product. The host knows only the groups' mean size."""
 
-import math
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
@@ -74,9 +73,9 @@ class Problem(NamedTuple):
         return self.total / busy
 
     def likely_slices(self, rows: int) -> float:
-        """Of a group of rows, if each row falls into a group at random."""
+        """Of a group of rows. Groups of twice the mean size are common."""
         mean = self.mean_size
-        return 1 if mean + 2 * math.sqrt(mean) <= rows else max(mean / rows + 0.5, 1.2)
+        return 1 if 2 * mean <= rows else max(mean / rows + 0.5, 1.2)
 
     def likely_tiles(self, rows: int, columns: int) -> int:
         if self.cut is Cut.DEPTH:
@@ -200,6 +199,9 @@ def _hopper_offers(card: Card, problem: Problem) -> Iterator[Offer]:
         waves = ceil_div(problem.likely_tiles(*patch), clusters)
         # Four stages hold too few loads on their way to reach full speed.
         memory = problem.likely_bytes / _BYTES_A_MICROSECOND * (1.04 if stages <= 4 else 1)
+        if tile_n == _STEP and problem.likely_slices(tile_n) > 1:
+            # Narrow slices of a group drift apart, and its matrix may leave L2 between them.
+            memory += problem.groups * problem.n * problem.k / _BYTES_A_MICROSECOND
         time = _overlapped(waves * tile, memory)
         yield _offer("wgmma", problem, operands, tiling, time, fixed + stages * stage)
 
