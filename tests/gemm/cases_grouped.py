@@ -12,25 +12,33 @@ TAIL = 10
 FORMS = ("rows", "columns", "depth")
 
 
+def _summed_in_fp32(a, b):
+    """With the value that cuBLAS sums in the tensor cores, which torch cannot differentiate."""
+    wide = a.float() @ b.float()
+    if not (a.is_cuda and a.numel() and b.numel()):
+        return wide
+    return torch.mm(a.detach(), b.detach(), torch.float32) + (wide - wide.detach())
+
+
 def stock_grouped_mm(mat_a, mat_b, *, offs=None, bias=None, out_dtype=None):
     """torch's own function refuses most of these strides, and every bias."""
-    if out_dtype is not None and mat_a.dtype != torch.float64:
-        mat_a, mat_b = mat_a.to(out_dtype), mat_b.to(out_dtype)
 
-    def product(a, b, addend):
-        out = a @ b
+    def product(a, b, addend=None):
+        out = a @ b if out_dtype is None or a.dtype == torch.float64 else _summed_in_fp32(a, b)
         return out if addend is None else out + addend.to(out.dtype)
 
     if offs is None:
         return product(mat_a, mat_b, bias)
     if mat_a.dim() == 3:
         bias = bias if bias is None else bias.mT
-        return stock_grouped_mm(mat_b.mT, mat_a.mT, offs=offs, bias=bias).mT.contiguous()
+        return stock_grouped_mm(
+            mat_b.mT, mat_a.mT, offs=offs, bias=bias, out_dtype=out_dtype
+        ).mT.contiguous()
     total = mat_a.shape[mat_b.dim() == 2]
     ends = [*accumulate((min(end, total) for end in offs.tolist()), max, initial=0)]
     spans = [slice(*pair) for pair in pairwise(ends)]
     if mat_b.dim() == 2:
-        out = torch.stack([mat_a[:, span] @ mat_b[span] for span in spans])
+        out = torch.stack([product(mat_a[:, span], mat_b[span]) for span in spans])
         return out if bias is None else out + bias.to(out.dtype)
     width = mat_b.shape[-1]
     biases = [None] * len(spans) if bias is None else bias.reshape(-1, width).expand(len(spans), -1)
