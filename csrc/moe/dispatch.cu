@@ -57,7 +57,7 @@ struct TokenPack {
       int rows[kSlotsInFlight];
 #pragma unroll
       for (int i = 0; i < kSlotsInFlight; ++i)
-        rows[i] = first + i < end ? order.rows[first + i] : -1;
+        rows[i] = first + i < end ? order.rows()[first + i] : -1;
       visit(first, rows);
     }
   }
@@ -118,7 +118,7 @@ template <class T, int kSize>
 __global__ void __launch_bounds__(kThreads) clear_kernel(const ClearParams params) {
   const auto& [order, by_row] = params;
   await_prior_kernels();
-  const int64_t start = int64_t{order.ends[order.experts - 1]} * by_row.width;
+  const int64_t start = int64_t{order.ends()[order.experts - 1]} * by_row.width;
   const int64_t end = int64_t{order.slots} * by_row.width;
   for (int64_t i = start + thread_index() * kSize; i < end;
        i += kClearingBlocks * kThreads * kSize) {
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kThreads) gate_gradient_kernel(const GateGradi
   const int slot = thread_index() / kWarpSize, lane = threadIdx.x % kWarpSize;
   await_prior_kernels();
   if (slot >= params.order.slots) return;
-  const int64_t row = params.order.rows[slot];
+  const int64_t row = params.order.rows()[slot];
   const int width = params.inner.width;
   const float weight = weight_of(params.weights, slot);
   Sums<1> grad_weight{};

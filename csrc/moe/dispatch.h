@@ -11,10 +11,15 @@ namespace hpc {
 
 // Filled from `Order` in hpc_ops/moe/dispatch.py.
 struct ExpertOrder {
-  int* ends;    // [experts]: the row after each expert's last.
-  int* rows;    // [slots]: each slot's row, or -1 if its id names no expert.
-  int* tokens;  // [slots]: each row's token, up to the last end.
+  int* indices;  // The three arrays below, and then the sort's scratch.
   int experts, slots, k;
+
+  // The row after each expert's last.
+  __host__ __device__ int* ends() const { return indices; }
+  // Each slot's row, or -1 if its id names no expert.
+  __host__ __device__ int* rows() const { return ends() + experts; }
+  // Each row's token, up to the last end.
+  __host__ __device__ int* tokens() const { return rows() + slots; }
 };
 
 struct SortParams {
@@ -22,7 +27,9 @@ struct SortParams {
   const void* expert_ids;
   bool wide_ids;  // int64, or else int32.
   int blocks;
-  int* counts;  // [blocks, experts] of scratch, unless there is one block.
+
+  // [blocks, experts]
+  __host__ __device__ int* counts() const { return order.tokens() + order.slots; }
 };
 
 struct RowMatrix {

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kThreads) count_kernel(const SortParams params
   const int experts = params.order.experts;
   count_runs(params, counts);
   for (int expert = threadIdx.x; expert < experts; expert += kThreads) {
-    params.counts[blockIdx.x * experts + expert] = block_count(counts, experts, expert);
+    params.counts()[blockIdx.x * experts + expert] = block_count(counts, experts, expert);
   }
 }
 
@@ -82,7 +82,7 @@ __device__ __forceinline__ void find_first_rows(const SortParams& params, int* c
     } else if (expert < experts) {
 #pragma unroll 16
       for (int block = 0; block < gridDim.x; ++block) {
-        const int count = params.counts[block * experts + expert];
+        const int count = params.counts()[block * experts + expert];
         total += count;
         in_earlier_blocks += block < blockIdx.x ? count : 0;
       }
@@ -92,7 +92,7 @@ __device__ __forceinline__ void find_first_rows(const SortParams& params, int* c
     start += rows_so_far;
     rows_so_far += rows;
     if (expert < experts) {
-      if (blockIdx.x == 0) params.order.ends[expert] = start + total;
+      if (blockIdx.x == 0) params.order.ends()[expert] = start + total;
       start += in_earlier_blocks;
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) {
@@ -116,10 +116,10 @@ __global__ void __launch_bounds__(kThreads) place_kernel(const SortParams params
     const int row = expert == kNoExpert ? -1 : next_rows[expert] + rank;
     __syncwarp();
     if (row >= 0) {
-      order.tokens[row] = slot / order.k;
+      order.tokens()[row] = slot / order.k;
       if (rank == 0) next_rows[expert] = row + __popc(alike);
     }
-    if (slot < order.slots) order.rows[slot] = row;
+    if (slot < order.slots) order.rows()[slot] = row;
     __syncwarp();
   });
 }
