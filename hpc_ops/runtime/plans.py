@@ -21,6 +21,10 @@ class Plan(NamedTuple):
     # Whether a vendor library or stock torch does the work, which `strict` forbids.
     vendor: bool = False
     op: str = ""
+    # Whether it runs only when `algorithm=` names it, and so is neither a default nor tuned.
+    on_request: bool = False
+    # Whether `autotune` measured it, where otherwise the planner's rules chose it.
+    tuned: bool = False
 
     @property
     def name(self) -> str:
