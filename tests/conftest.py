@@ -27,6 +27,9 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="hpc_ops_tests_", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache.name
+    # What the user has tuned must not steer the tests, nor those in processes that they start.
+    os.environ["HPC_OPS_TUNING_DIR"] = os.path.join(cache.name, "tuning")
+    hpc_ops.settings(tuning_dir=os.environ["HPC_OPS_TUNING_DIR"])
     # The graphs are tiny, and a pool of compilers takes longer to start than they take to compile.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     if "PYTEST_XDIST_WORKER" in os.environ:

@@ -54,6 +54,15 @@ struct CrossEntropyBackwardParams {
   Layout layout;
 };
 
+struct TotalParams {
+  void* workspace;  // Two floats for each of kMaxTotalBlocks, then each sample's loss and weight.
+  int64_t samples;
+  Reduction reduction;
+  AnyFloats loss;
+  float* divisor;
+};
+
+void total_loss(const Context& context, const TotalParams& params);
 void cross_entropy_forward(const Context& context, const CrossEntropyParams& params);
 void cross_entropy_backward(const Context& context, const CrossEntropyBackwardParams& params);
 

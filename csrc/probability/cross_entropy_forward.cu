@@ -15,45 +15,6 @@ constexpr int kMergeThreads = 128;
 constexpr int kTotalThreads = 1024;
 constexpr int kTermsInFlight = 8;
 
-// The dense part of a loss is mass * log(sum) + gap. With coefficients of one sign, nothing
-// cancels.
-struct alignas(16) DenseSums {
-  using Exps = ExpSum<bf16>;  // The rounding in `gap` outweighs what compensation would win.
-  Exps exps;
-  float mass;  // The sum of the coefficients,
-  float gap;   // and of coefficient * (max - x).
-
-  static __device__ DenseSums identity() { return {Exps::identity(), 0, 0}; }
-
-  static __device__ DenseSums merge(DenseSums first, DenseSums second) {
-    const Exps exps = Exps::merge(first.exps, second.exps);
-    return {exps, first.mass + second.mass, first.gap_to(exps.max) + second.gap_to(exps.max)};
-  }
-
-  __device__ void announce(float x) { exps.announce(x); }
-
-  // The rise is kept finite, since the identity multiplies it by zero.
-  __device__ float gap_to(float max) const {
-    return fmaf(mass, fminf(max - exps.max, FLT_MAX), gap);
-  }
-};
-
-// One or more samples' share of a mean.
-struct alignas(8) Term {
-  float loss;
-  float weight;
-};
-
-__device__ void write(const AnyFloats& tensor, int64_t index, float value) {
-  if (tensor.dtype == DType::kFp32) {
-    static_cast<float*>(tensor.data)[index] = value;
-  } else if (tensor.dtype == DType::kBf16) {
-    static_cast<bf16*>(tensor.data)[index] = static_cast<bf16>(value);
-  } else {
-    static_cast<fp16*>(tensor.data)[index] = static_cast<fp16>(value);
-  }
-}
-
 template <class T, class Probability, bool kDense>
 struct Loss : Operands<T, Probability, Absent> {
   using Statistic = std::conditional_t<kDense, DenseSums, ExpSum<T>>;
@@ -184,27 +145,28 @@ __global__ void __launch_bounds__(kTotalThreads)
   }
 }
 
-void total(const Context& context, const CrossEntropyParams& params, const Term* terms,
-           int64_t count) {
+void total(const Context& context, const TotalParams& params, const Term* terms, int64_t count) {
   const int64_t batches = ceil_div(count, kTermsInFlight);
   const int64_t blocks = std::min<int64_t>(ceil_div(batches, 2 * kTotalThreads), kMaxTotalBlocks);
   const int64_t threads =
       std::min<int64_t>(ceil_div(batches, kWarpSize) * kWarpSize, kTotalThreads);
   Term* subtotals = static_cast<Term*>(params.workspace);
-  const LossProblem& problem = params.problem;
   launch<total_kernel>(context, {blocks, static_cast<int>(threads)}, terms, count, subtotals,
-                       problem.reduction == Reduction::kMean, params.loss,
-                       divisor_of(problem, params.layout.samples()));
+                       params.reduction == Reduction::kMean, params.loss, params.divisor);
   if (blocks > 1) total(context, params, subtotals, blocks);
 }
 
 }  // namespace
 
+void total_loss(const Context& context, const TotalParams& params) {
+  total(context, params, terms_in(params.workspace), params.samples);
+}
+
 void cross_entropy_forward(const Context& context, const CrossEntropyParams& params) {
   const LossProblem& problem = params.problem;
   const Layout& layout = params.layout;
   const int64_t samples = layout.samples();
-  Term* terms = static_cast<Term*>(params.workspace) + kMaxTotalBlocks;
+  Term* terms = terms_in(params.workspace);
   void* partials = terms + samples + samples % 2;
   dispatch_loss(problem, [&]<class T, class Probability, bool kDense>() {
     using Operation = Loss<T, Probability, kDense>;
@@ -224,7 +186,9 @@ void cross_entropy_forward(const Context& context, const CrossEntropyParams& par
         static_cast<const typename Operation::Statistic*>(partials), samples, layout.parts(),
         std::max<int64_t>(layout.columns.inner, 1));
   });
-  if (problem.reduction != Reduction::kNone) total(context, params, terms, samples);
+  if (problem.reduction == Reduction::kNone) return;
+  total_loss(context, {params.workspace, samples, problem.reduction, params.loss,
+                       divisor_of(problem, samples)});
 }
 
 }  // namespace hpc::probability

@@ -9,6 +9,47 @@
 
 namespace hpc::probability {
 
+// The dense part of a loss is mass * log(sum) + gap. With coefficients of one sign, nothing
+// cancels.
+struct alignas(16) DenseSums {
+  using Exps = ExpSum<bf16>;  // The rounding in `gap` outweighs what compensation would win.
+  Exps exps;
+  float mass;  // The sum of the coefficients,
+  float gap;   // and of coefficient * (max - x).
+
+  static __device__ DenseSums identity() { return {Exps::identity(), 0, 0}; }
+
+  static __device__ DenseSums merge(DenseSums first, DenseSums second) {
+    const Exps exps = Exps::merge(first.exps, second.exps);
+    return {exps, first.mass + second.mass, first.gap_to(exps.max) + second.gap_to(exps.max)};
+  }
+
+  __device__ void announce(float x) { exps.announce(x); }
+
+  // The rise is kept finite, since the identity multiplies it by zero.
+  __device__ float gap_to(float max) const {
+    return fmaf(mass, fminf(max - exps.max, FLT_MAX), gap);
+  }
+};
+
+// One or more samples' share of a mean.
+struct alignas(8) Term {
+  float loss;
+  float weight;
+};
+
+inline Term* terms_in(void* workspace) { return static_cast<Term*>(workspace) + kMaxTotalBlocks; }
+
+__device__ inline void write(const AnyFloats& tensor, int64_t index, float value) {
+  if (tensor.dtype == DType::kFp32) {
+    static_cast<float*>(tensor.data)[index] = value;
+  } else if (tensor.dtype == DType::kBf16) {
+    static_cast<bf16*>(tensor.data)[index] = static_cast<bf16>(value);
+  } else {
+    static_cast<fp16*>(tensor.data)[index] = static_cast<fp16>(value);
+  }
+}
+
 __device__ __forceinline__ float read(const AnyFloats& tensor, int64_t index) {
   if (tensor.dtype == DType::kFp32) return static_cast<const float*>(tensor.data)[index];
   const uint16_t bits = static_cast<const uint16_t*>(tensor.data)[index];

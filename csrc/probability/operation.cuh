@@ -5,7 +5,10 @@
 //   bool variant() const;  // A switch that is too costly to test for each element.
 //   // If it measures, a `Statistic` as in device/row_reducer.cuh, and
 //   void add<kVariant>(Statistic&, float first, float second, int index) const;
+//   float measured<kVariant>(float first) const;  // Optional: a rising function that `add`
+//   applies.
 //   // If it finishes,
+//   void report(Statistic, int64_t sample) const;  // Optional: the row kernel calls it once a row.
 //   Finisher finisher(Statistic, int64_t sample) const;
 //   float finish<kVariant>(Finisher, float first, float second, int index) const;
 //   // and if not, for samples that are in one part (the others' go to the workspace),
@@ -98,7 +101,11 @@ template <bool kVariant, class Operation, class FindLargest, class ForEach>
 __device__ __forceinline__ auto measure_batch(const Operation& operation, FindLargest largest,
                                               ForEach for_each) {
   auto statistic = Operation::Statistic::identity();
-  if constexpr (requires { statistic.announce(0.0f); }) statistic.announce(largest());
+  if constexpr (requires { operation.template measured<kVariant>(0.0f); }) {
+    statistic.announce(operation.template measured<kVariant>(largest()));
+  } else if constexpr (requires { statistic.announce(0.0f); }) {
+    statistic.announce(largest());
+  }
   for_each([&](float first, float second, int index) {
     operation.template add<kVariant>(statistic, first, second, index);
   });

@@ -1,5 +1,6 @@
 #include "binding/export.h"
 #include "probability/cross_entropy.h"
+#include "probability/logits_to_gradient.h"
 #include "probability/softmax.h"
 
 namespace hpc::probability {
@@ -9,6 +10,8 @@ const binding::Export<softmax_forward> export_softmax("softmax_forward");
 const binding::Export<softmax_backward> export_softmax_backward("softmax_backward");
 const binding::Export<cross_entropy_forward> export_loss("cross_entropy_forward");
 const binding::Export<cross_entropy_backward> export_loss_backward("cross_entropy_backward");
+const binding::Export<total_loss> export_total("total_loss");
+const binding::Export<logits_to_gradient> export_in_place("logits_to_gradient");
 
 }  // namespace
 }  // namespace hpc::probability

@@ -106,6 +106,9 @@ struct RowKernel {
 
   __device__ __forceinline__ void finish(const Statistic& statistic) {
     if (share.row >= tiling.rows) return;
+    if constexpr (requires { operation.report(statistic, 0); }) {
+      if (share.member == 0 && share.part == 0) operation.report(statistic, share.row);
+    }
     const auto finisher = operation.finisher(statistic, share.row);
     auto* part = computed_once(static_cast<typename Operation::Out*>(operation.out) +
                                share.row * tiling.width + share.start);

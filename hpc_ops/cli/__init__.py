@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from hpc_ops._version import __version__
-from hpc_ops.cli import demo, doctor
+from hpc_ops.cli import demo, doctor, tune
 from hpc_ops.runtime.errors import KernelsNotBuiltError, SettingsError, StrictError
 
-_COMMANDS = {"demo": demo, "doctor": doctor}
+_COMMANDS = {"demo": demo, "doctor": doctor, "tune": tune}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -25,7 +25,7 @@ _NAME = "cross_entropy"
 # In the order of `Reduction` in csrc/probability/cross_entropy.h.
 REDUCTIONS = {"none": 0, "sum": 1, "mean": 2}
 _SUMMARY_FLOATS = 2
-_MAX_CLASSES = 2**31 - 1
+MAX_CLASSES = 2**31 - 1
 # The fields of `Problem`. `dim` is that of the classes, counted from the front.
 _PROBLEM = (
     "Tensor x, Tensor target, Tensor? weight, int dim, SymInt ignore_index, float smoothing, "
@@ -77,8 +77,8 @@ def _plan(
     """The plan, and `LossProblem` of csrc/probability/cross_entropy.h."""
     x, target, weight, dim, ignore_index, smoothing, reduction = problem
     samples, dtype = Samples(x, dim), x.dtype
-    if samples.length > _MAX_CLASSES:
-        raise bad_argument(_NAME, "input", f"have at most {_MAX_CLASSES} classes", samples.length)
+    if samples.length > MAX_CLASSES:
+        raise bad_argument(_NAME, "input", f"have at most {MAX_CLASSES} classes", samples.length)
     has_labels = not target.is_floating_point()
     widened = not has_labels and target.dtype != dtype
     itemsize = 4 if widened else dtype.itemsize

@@ -16,7 +16,7 @@ _MAX_THREADS = 512
 # The room for any operation's statistic.
 _PARTIAL_BYTES = 16
 # kMaxTotalBlocks of csrc/probability/cross_entropy.h, and a `Term`.
-_SUBTOTALS = 256
+SUBTOTALS = 256
 _TERM_BYTES = 8
 # One more than a power of two, for the pack that such a width gains when it starts inside one.
 _MOST_PACKS = 9
@@ -106,13 +106,19 @@ def propose_softmax(card: Card, *sizes: int) -> list[Plan]:
 
 def propose_loss(card: Card, *sizes: int) -> list[Plan]:
     problem = Problem(*sizes)
-    terms = (_SUBTOTALS + round_up(problem.outer * problem.inner, 2)) * _TERM_BYTES
+    terms = (SUBTOTALS + round_up(problem.outer * problem.inner, 2)) * _TERM_BYTES
     plans = _propose_loss(card, problem, (4, _MOST_PACKS) if problem.inputs == 1 else (4,))
     return [plan._replace(workspace_bytes=terms + plan.workspace_bytes) for plan in plans]
 
 
 def propose_loss_backward(card: Card, *sizes: int) -> list[Plan]:
     return [plan._replace(workspace_bytes=0) for plan in _propose_loss(card, Problem(*sizes), (4,))]
+
+
+def propose_in_place(card: Card, rows: int, width: int, itemsize: int) -> list[Plan]:
+    """For csrc/probability/logits_to_gradient.cu, which has only the row kernel."""
+    problem = Problem(rows, width, 1, itemsize, 1)
+    return _row_plans(card, problem, (4, _MOST_PACKS), most_threads=1024)
 
 
 def _propose_loss(card: Card, problem: Problem, choices: tuple[int, ...]) -> list[Plan]:
@@ -127,14 +133,18 @@ def _propose(
     """`choices` are the packs for each thread that the row kernel was compiled for."""
     if problem.inner > 1:
         return [_column_plan(columns) for columns in dict.fromkeys(_columns(card, problem))]
-    ahead = _prefetch_distance(card, problem)
-    rows = [
-        plan_of(row, Layout(row, ahead=ahead))
-        for row in _rows(card, problem, choices, most_threads)
-    ]
+    rows = _row_plans(card, problem, choices, most_threads)
     staged = list(dict.fromkeys(_staged_plans(card, problem)))
     plans = rows + staged if _prefers_rows(card, problem) else staged + rows
     return [*plans, _column_plan(next(_columns(card, problem)))]
+
+
+def _row_plans(
+    card: Card, problem: Problem, choices: tuple[int, ...], most_threads: int
+) -> list[Plan]:
+    ahead = _prefetch_distance(card, problem)
+    tilings = _rows(card, problem, choices, most_threads)
+    return [plan_of(row, Layout(row, ahead=ahead)) for row in tilings]
 
 
 def _prefers_rows(card: Card, problem: Problem) -> bool:

@@ -24,6 +24,10 @@ def bytes_in(values: Any) -> int:
     return sum(min(t.numel(), _span(t)) * t.element_size() for t in dense)
 
 
+def l2_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 0
+
+
 def copies_to_miss(cache_bytes: int, args: tuple[Any, ...]) -> int:
     """How many copies put twice the cache between two uses of the same one."""
     size = bytes_in(args)
@@ -35,7 +39,12 @@ def replicate(args: tuple[Any, ...], copies: int) -> list[tuple[Any, ...]]:
     if copies == 1:
         return [args]
     # The originals stay out: a Parameter among plain tensors would recompile a compiled rival.
-    return [tree_map_only(Tensor, _copy, args) for _ in range(copies)]
+    return [copy_of(args) for _ in range(copies)]
+
+
+def copy_of(values: Any) -> Any:
+    """With each tensor copied, at its own strides and alignment."""
+    return tree_map_only(Tensor, _copy, values)
 
 
 def _span(tensor: Tensor) -> int:

@@ -1,6 +1,6 @@
 """Times functions against each other under the same conditions."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -11,12 +11,13 @@ import torch
 
 from hpc_ops.profiling.clocks import Sample, device_sample, wall_sample
 from hpc_ops.profiling.memory import Memory, measure_memory
-from hpc_ops.profiling.rotation import copies_to_miss, replicate, tensors_in
+from hpc_ops.profiling.rotation import copies_to_miss, l2_bytes, replicate, tensors_in
 
 Context = Callable[[], AbstractContextManager[Any]]
 
 # The launch queue holds about 1000 kernels, and a call may launch several.
 _MAX_CALLS = 200
+_BRIEF_CALLS = 16
 _ATTEMPTS = 4
 
 
@@ -67,18 +68,21 @@ def compare(
     device = _device_of(args)
     on_gpu = device.type == "cuda"
     if copies is None:
-        cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size if on_gpu else 0
-        copies = copies_to_miss(cache_bytes, args)
+        copies = copies_to_miss(l2_bytes(device), args)
     # One cursor for all rivals, so that none starts on the inputs that another has just read.
     inputs = cycle(replicate(args, copies))
     rivals = [
-        _Rival(fn, contexts.get(name, nullcontext), inputs, device, sample_ms, wall or not on_gpu)
+        Rival(fn, contexts.get(name, nullcontext), inputs, device, sample_ms, wall or not on_gpu)
         for name, fn in fns.items()
     ]
-    for turn in range(samples + 1):
+    take_turns(rivals, samples + 1)
+    return {name: rival.result() for name, rival in zip(fns, rivals, strict=True)}
+
+
+def take_turns(rivals: Sequence["Rival"], samples: int) -> None:
+    for turn in range(samples):
         for index in range(len(rivals)):
             rivals[(turn + index) % len(rivals)].take_sample()
-    return {name: rival.result() for name, rival in zip(fns, rivals, strict=True)}
 
 
 def _device_of(args: tuple[Any, ...]) -> torch.device:
@@ -88,7 +92,7 @@ def _device_of(args: tuple[Any, ...]) -> torch.device:
     return torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
 
 
-class _Rival:
+class Rival:
     """One function's samples, each batch sized from the one before."""
 
     def __init__(
@@ -99,14 +103,17 @@ class _Rival:
         device: torch.device,
         sample_ms: float,
         wall: bool,
+        *,
+        is_brief: bool = False,
     ) -> None:
+        """A brief rival has short batches, and leaves the allocator's statistics alone."""
         self.fn, self.context, self.inputs, self.device = fn, context, inputs, device
         self.sample_us, self.wall = sample_ms * 1e3, wall
-        self.max_calls = _MAX_CALLS
+        self.max_calls = _BRIEF_CALLS if is_brief else _MAX_CALLS
         self.samples: list[Sample] = []
         with context():
             fn(*next(inputs))  # loads or compiles its kernels
-            self.memory = measure_memory(lambda: fn(*next(inputs)), device)
+            self.memory = None if is_brief else measure_memory(lambda: fn(*next(inputs)), device)
             self.last = wall_sample(fn, [next(inputs)], device)
 
     def take_sample(self) -> None:

@@ -50,6 +50,12 @@ def card(device: int) -> Card:
 
 
 @cache
+def name(device: int) -> str:
+    """Tells apart the cards that would be tuned differently, slices of one card too."""
+    return f"{torch.cuda.get_device_name(device)}, {card(device).multiprocessors} multiprocessors"
+
+
+@cache
 def _capability(device: int) -> tuple[int, int]:
     if torch.version.hip is not None:  # AMD cards answer too, with numbers of their own.
         return (0, 0)

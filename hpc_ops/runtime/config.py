@@ -3,7 +3,7 @@
 import difflib
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, cast
 
@@ -20,6 +20,7 @@ _SWITCH_WORDS = {
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+_MOST_TUNING_RUNS = 1000
 
 
 class Settings(NamedTuple):
@@ -30,6 +31,8 @@ class Settings(NamedTuple):
     nvtx: bool = False
     log_level: str | None = None
     log_file: str | None = None
+    tuning_dir: str | None = None
+    tuning_runs: int = 7
 
 
 class _Invalid:
@@ -48,6 +51,8 @@ class _Invalid:
 
 
 current = Settings()
+# Called after each change.
+observers: list[Callable[[Settings], None]] = []
 
 
 def current_settings() -> Settings:
@@ -117,6 +122,10 @@ def _parse(key: str, value: object, source: str) -> object:
         if word.lower() in _SWITCH_WORDS:
             return _SWITCH_WORDS[word.lower()]
         expected = "true or false"
+    elif key == "tuning_runs":
+        if word.isdecimal() and len(word) < 5 and 1 <= int(word) <= _MOST_TUNING_RUNS:
+            return int(word)
+        expected = f"a whole number from 1 to {_MOST_TUNING_RUNS}"
     elif value is None:
         return None
     elif key == "log_level":
@@ -135,6 +144,8 @@ def install(new: Settings) -> None:
     global current
     logs.configure(new.log_level, new.log_file)
     current = new
+    for observer in observers:
+        observer(new)
 
 
 try:

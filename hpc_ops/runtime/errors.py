@@ -17,6 +17,10 @@ class SettingsError(ValueError):
     """A setting, from code, a variable or the config file, is misspelt or has a bad value."""
 
 
+class TuningFileError(RuntimeError):
+    """The file of tuned plans is damaged, of a newer version, or cannot be written."""
+
+
 def bad_argument(
     op: str, argument: str, expected: object, got: object, kind: type[Exception] = RuntimeError
 ) -> Exception:

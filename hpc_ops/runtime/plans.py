@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,8 @@ class explain:
 
 class _Probe(threading.local):
     active = False
+    # While `autotune` times a call: it picks the plans, and nobody is told of them.
+    referee: Callable[..., Plan] | None = None
 
 
 class _Planned(BaseException):
@@ -68,6 +71,8 @@ _probe = _Probe()
 
 def report(chosen: Plan, rivals: Callable[[], Sequence[Plan]] | None = None) -> None:
     """Announces that a call is about to run by this plan."""
+    if _probe.referee:
+        return
     if _probe.active:
         raise _Planned(chosen, rivals() if rivals else [chosen])
     for recorder in tuple(_recorders):
@@ -77,6 +82,21 @@ def report(chosen: Plan, rivals: Callable[[], Sequence[Plan]] | None = None) -> 
 
 def is_watched() -> bool:
     return bool(_recorders) or _probe.active or logger.isEnabledFor(logging.DEBUG)
+
+
+def referee() -> Callable[..., Plan] | None:
+    return _probe.referee
+
+
+@contextmanager
+def refereed(by: Callable[..., Plan]) -> Iterator[None]:
+    """On this thread, `by(question, chosen)` has the last word on what the planners choose."""
+    before = _probe.active, _probe.referee
+    _probe.active, _probe.referee = True, by
+    try:
+        yield
+    finally:
+        _probe.active, _probe.referee = before
 
 
 def plan(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:

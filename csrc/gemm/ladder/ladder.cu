@@ -36,8 +36,8 @@ void launch_step(const Context& context, const Params& params) {
 
 void gemm(const Context& context, const Params& params) {
   static constexpr decltype(&gemm) kSteps[] = {
-      launch_step<Naive>,         launch_step<Coalesced>, launch_step<Tiled>,
-      launch_step<DoubleBuffer>,  launch_step<RegisterTiled>, launch_step<Wmma>,
+      launch_step<Naive>,        launch_step<Coalesced>,     launch_step<Tiled>,
+      launch_step<DoubleBuffer>, launch_step<RegisterTiled>, launch_step<Wmma>,
       launch_step<Mma>};
   kSteps[static_cast<int>(params.step)](context, params);
 }

@@ -86,7 +86,7 @@ struct alignas(32) SumTile {
 #pragma unroll 2
     for (int row = threadIdx.x / kColumns; row < kRows; row += kThreads / kColumns) {
       float sum = values[row][column];
-      // The parts of a split infinity make NaN, where the plain product may not.
+      // A sum of split values can be inf or NaN where the plain one is not.
       if (sizeof(T) == 4 && !isfinite(sum) && share.has(row, column)) sum = dot(share, row, column);
       share.write(row, column, sum);
     }

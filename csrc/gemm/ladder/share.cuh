@@ -17,7 +17,9 @@ struct Factor {
 
   // Whether neighbours in memory are neighbours along K.
   __device__ bool is_k_major() const { return k_stride == 1 || row_stride != 1; }
-  __device__ const T* address(int row, int k) const { return data + row * row_stride + k * k_stride; }
+  __device__ const T* address(int row, int k) const {
+    return data + row * row_stride + k * k_stride;
+  }
   __device__ float operator()(int row, int k) const { return static_cast<float>(*address(row, k)); }
   __device__ float or_zero(int row, int k) const {
     return row < rows && k < depth ? (*this)(row, k) : 0.0f;
@@ -40,7 +42,11 @@ struct Share {
       return Factor<T>{address(source, batch, first, 0), source.row_stride, source.column_stride,
                        count - first, size.k};
     };
-    return {params, batch, row, column, factor(params.a, row, size.m),
+    return {params,
+            batch,
+            row,
+            column,
+            factor(params.a, row, size.m),
             factor(params.b, column, size.n)};
   }
 
@@ -54,8 +60,8 @@ struct Share {
     const auto addend = [&](const Strided& source) {
       return source.data ? static_cast<float>(*address(source, batch, row, column)) : 0.0f;
     };
-    const T total = static_cast<T>(fmaf(params.beta, addend(params.residual),
-                                        fmaf(params.alpha, sum, addend(params.bias))));
+    const T total = static_cast<T>(
+        fmaf(params.beta, addend(params.residual), fmaf(params.alpha, sum, addend(params.bias))));
     const int64_t offset = (int64_t{batch} * params.size.m + row) * params.size.n + column;
     if (params.kept) static_cast<T*>(params.kept)[offset] = total;
     with_activation(params.activation, [&]<Activation kKind>() {

@@ -28,18 +28,28 @@ struct Mma {
     const unsigned address = __cvta_generic_to_shared(tile.planes[plane] + offset);
     uint4 r;
     if (k_major) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(address));
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+                   : "r"(address));
     } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];" : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w) : "r"(address));
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
+                   : "r"(address));
     }
     return r;
   }
 
   static __device__ void mma(float* d, uint4 a, uint32_t b0, uint32_t b1) {
     if constexpr (std::is_same_v<T, fp16>) {
-      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+          "{%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
+          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+          : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
     } else {
-      asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+          "{%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
+          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+          : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
     }
   }
 
@@ -52,13 +62,15 @@ struct Mma {
       for_grid<kDepth / kFragment, 1>([&](int step, int) {
         uint4 left[kPlanes<T>], right[kPlanes<T>][kAcross];
         for_grid<kPlanes<T>, kAcross>([&](int plane, int j) {
-          right[plane][j] = load(b, plane, column + j * kFragment, step * kFragment, share.b.is_k_major());
+          right[plane][j] =
+              load(b, plane, column + j * kFragment, step * kFragment, share.b.is_k_major());
         });
 #pragma unroll
         for (int i = 0; i < kDown; ++i) {
 #pragma unroll
           for (int plane = 0; plane < kPlanes<T>; ++plane) {
-            left[plane] = load(a, plane, row + i * kFragment, step * kFragment, share.a.is_k_major());
+            left[plane] =
+                load(a, plane, row + i * kFragment, step * kFragment, share.a.is_k_major());
           }
           for_plane_pairs<T>([&](int p, int q) {
 #pragma unroll
@@ -77,7 +89,8 @@ struct Mma {
       for_grid<kDown, kAcross * 8>([&](int i, int e) {
         const int down = i * kFragment + e / 2 % 2 * 8 + lane / 4;
         const int across = e / 4 * 8 + lane % 4 * 2 + e % 2;
-        shared.sums.values[row + down][column + across] = settled[i][e] + recent[i][e];
+        shared.sums.values[row + down][column + across] =
+            sum_of_planes<T>(settled[i][e], recent[i][e]);
       });
     });
   }

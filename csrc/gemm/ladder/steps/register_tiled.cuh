@@ -31,7 +31,9 @@ struct RegisterTiled {
   };
 
   // A thread's rows, or columns, are two runs of four: a 16-byte load each, free of bank conflicts.
-  static __device__ int own(unsigned thread, int i) { return i / 4 * (kRows / 2) + thread * 4 + i % 4; }
+  static __device__ int own(unsigned thread, int i) {
+    return i / 4 * (kRows / 2) + thread * 4 + i % 4;
+  }
 
   static __device__ void run(const Share<T>& share, Shared& shared) {
     using Copy = PackCopy<T, kRows, kThreads>;

@@ -26,7 +26,9 @@ class SquareCopy {
     const int k = first_k + k_;
     value_ = row_ < factor_.rows && k < factor_.depth ? *factor_.address(row_, k) : T{};
   }
-  __device__ void store(Square& square) const { square.values[row_][k_] = static_cast<float>(value_); }
+  __device__ void store(Square& square) const {
+    square.values[row_][k_] = static_cast<float>(value_);
+  }
 
  private:
   Factor<T> factor_;

@@ -48,9 +48,8 @@ struct Wmma {
         right[plane][i] = load<wmma::matrix_b, kKMajorB>(b, plane, column(i), k);
       });
       for_plane_pairs<T>([&](int p, int q) {
-        for_grid<2, 2>([&](int i, int j) {
-          wmma::mma_sync(sums[i][j], left[p][i], right[q][j], sums[i][j]);
-        });
+        for_grid<2, 2>(
+            [&](int i, int j) { wmma::mma_sync(sums[i][j], left[p][i], right[q][j], sums[i][j]); });
       });
     }
   }
@@ -58,14 +57,14 @@ struct Wmma {
   static __device__ void run(const Share<T>& share, Shared& shared) {
     Sum settled[2][2] = {}, recent[2][2] = {};
     const auto for_each_sum = [&](auto visit) {
-      for_grid<4, Sum::num_elements>([&](int i, int e) {
-        visit(settled[i / 2][i % 2].x[e], recent[i / 2][i % 2].x[e]);
-      });
+      for_grid<4, Sum::num_elements>(
+          [&](int i, int e) { visit(settled[i / 2][i % 2].x[e], recent[i / 2][i % 2].x[e]); });
     };
     const bool k_major_a = share.a.is_k_major(), k_major_b = share.b.is_k_major();
     double_buffered<kDepth>(
         share.depth(), PackCopy<T, kRows, kThreads>(share.a),
-        PackCopy<T, kColumns, kThreads>(share.b), shared.tiles, [&](const TileA& a, const TileB& b) {
+        PackCopy<T, kColumns, kThreads>(share.b), shared.tiles,
+        [&](const TileA& a, const TileB& b) {
           if (k_major_a) {
             k_major_b ? multiply<true, true>(recent, a, b) : multiply<true, false>(recent, a, b);
           } else {
@@ -73,7 +72,7 @@ struct Wmma {
           }
           for_each_sum([](float& total, float& part) { settle<T>(total, part); });
         });
-    for_each_sum([](float& total, float& part) { total += part; });
+    for_each_sum([](float& total, float& part) { total = sum_of_planes<T>(total, part); });
     shared.sums.template write<kThreads>(share, [&] {
       for_grid<2, 2>([&](int i, int j) {
         wmma::store_matrix_sync(&shared.sums.values[row(i)][column(j)], settled[i][j],

@@ -1,0 +1,207 @@
+"""The ops of linear_cross_entropy.
+
+Besides the loss, forward returns the tensors of `Saved`. Backward goes by which of them are empty.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from hpc_ops.loss import strategies
+from hpc_ops.loss.chunks import Chunk, chunks
+from hpc_ops.loss.problem import (
+    NAME,
+    SCHEMA,
+    Gradients,
+    Problem,
+    reference_gradients,
+    reference_loss,
+)
+from hpc_ops.probability.loss_ops import REDUCTIONS
+from hpc_ops.probability.plans import SUBTOTALS
+from hpc_ops.runtime import plans
+from hpc_ops.runtime.errors import check_dtype, check_shape
+from hpc_ops.runtime.layout import DTYPE_CODES, aligned_copy
+from hpc_ops.runtime.library import launch
+from hpc_ops.runtime.op import Gradient, Op
+from hpc_ops.runtime.routing import FLOAT_DTYPES
+
+_BACKWARD = f"{NAME}_backward"
+# No gradient of a logit is above 1, and a typical one would be subnormal in fp16.
+_FP16_EARLY_SCALE = 2.0**15
+
+
+class Saved(NamedTuple):
+    """All but the divisor are flat, and none has seen the loss's gradient or the divisor."""
+
+    divisor: Tensor
+    logits_grad: Tensor
+    x_grad: Tensor
+    weight_grad: Tensor
+    bias_grad: Tensor
+
+    @property
+    def algorithm(self) -> str:
+        if self.logits_grad.numel():
+            return "kept"
+        return "early" if any(gradient.numel() for gradient in self[2:]) else "recomputed"
+
+    def gradients(self, problem: Problem) -> Gradients:
+        pairs = zip(self[2:], problem.gradient_shapes, strict=True)
+        return tuple(None if shape is None else flat.view(shape) for flat, shape in pairs)
+
+
+def _outputs(*args: Any) -> tuple[Tensor, ...]:
+    problem, (dtype, algorithm) = Problem(*args[:-2]), args[-2:]
+    problem.check()
+    x = problem.x
+    loss = x.new_empty(x.shape[:1] if problem.reduction == "none" else (), dtype=dtype)
+    check_dtype(NAME, "dtype", loss, *FLOAT_DTYPES)
+    keeps, is_early = strategies.choose(problem, algorithm)
+    gradients = (
+        x.new_empty(0 if shape is None else is_early * math.prod(shape), dtype=wide)
+        for shape, wide in zip(
+            problem.gradient_shapes, strategies.early_dtypes(x.dtype), strict=True
+        )
+    )
+    logits_grad = x.new_empty(keeps * x.shape[0] * problem.weight.shape[0])
+    return loss, x.new_empty((), dtype=torch.float32), logits_grad, *gradients
+
+
+def _kernel(outputs: tuple[Tensor, ...], *args: Any) -> None:
+    problem, loss, saved = Problem(*args[:-2]), outputs[0], Saved(*outputs[1:])
+    problem.check_classes()
+    x, tokens, algorithm = problem.x, problem.x.shape[0], saved.algorithm
+    if tokens == 0:
+        for output in outputs:
+            output.fill_(math.nan if output is loss and problem.reduction == "mean" else 0)
+        return
+    if plans.is_watched():
+        plans.report(strategies.plan(problem, algorithm), lambda: strategies.rivals(problem))
+    sums = x.new_empty(SUBTOTALS + tokens, 2, dtype=torch.float32)
+    terms = sums[SUBTOTALS:]
+    if algorithm == "kept":
+        Chunk(problem, slice(0, tokens), saved.logits_grad).differentiate(terms, 1.0)
+    else:
+        scale = _FP16_EARLY_SCALE if x.dtype == torch.float16 else 1.0
+        for chunk in chunks(problem):
+            chunk.differentiate(terms, scale)
+            if algorithm == "early":
+                chunk.backpropagate(saved.gradients(problem), 1 / scale)
+    if problem.reduction == "none":
+        loss.copy_(terms[:, 0])
+        saved.divisor.fill_(1)
+    else:
+        reduction, out = REDUCTIONS[problem.reduction], (loss, DTYPE_CODES[loss.dtype])
+        launch("total_loss", x.get_device(), sums, tokens, reduction, out, saved.divisor)
+
+
+def _reference(*args: Any) -> tuple[Tensor, ...]:
+    """Backward's reference reads only the problem, so zeros serve for what is saved."""
+    problem = Problem(*args[:-2])
+    problem.check_classes()
+    return *reference_loss(problem, args[-2]), *map(torch.zeros_like, _outputs(*args)[2:])
+
+
+def _split(rest: Sequence[Any]) -> tuple[Saved, Problem]:
+    count = len(Saved._fields)
+    return Saved(*rest[:count]), Problem(*rest[count:])
+
+
+def _backward_outputs(grad: Tensor, *rest: Any) -> Gradients:
+    saved, problem = _split(rest)
+    problem.check()
+    x = problem.x
+    check_shape(_BACKWARD, "grad", grad, x.shape[:1] if problem.reduction == "none" else ())
+    check_dtype(_BACKWARD, "grad", grad, *FLOAT_DTYPES)
+    check_shape(_BACKWARD, "divisor", saved.divisor, ())
+    check_dtype(_BACKWARD, "logits_grad", saved.logits_grad, x.dtype)
+    return tuple(None if shape is None else x.new_empty(shape) for shape in problem.gradient_shapes)
+
+
+def _backward_kernel(gradients: Gradients, grad: Tensor, *rest: Any) -> None:
+    saved, problem = _split(rest)
+    problem.check_classes()
+    x, tokens, algorithm = problem.x, problem.x.shape[0], saved.algorithm
+    if tokens == 0:
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.zero_()
+        return
+    # A column, with one factor for each token or for all. If none counts, the gradients are zero.
+    scales = grad.reshape(-1, 1).float() / saved.divisor.clamp(min=1)
+    if problem.reduction == "none":
+        scales.masked_fill_(problem.target.long()[:, None] == problem.ignore_index, 0)
+    if algorithm == "kept":
+        check_shape(_BACKWARD, "logits_grad", saved.logits_grad, (tokens * len(problem.weight),))
+        chunk = Chunk(problem, slice(0, tokens), aligned_copy(saved.logits_grad))
+        chunk.backpropagate(gradients, scales=scales.expand(tokens, 1))
+    elif algorithm == "early":
+        for gradient, early in zip(gradients, saved.gradients(problem), strict=True):
+            if gradient is not None and early is not None:
+                torch.mul(early, scales if early.dim() == 2 else scales[0], out=gradient)
+    else:
+        _recompute(gradients, problem, scales.expand(tokens, 1).contiguous())
+
+
+def _recompute(gradients: Gradients, problem: Problem, scales: Tensor) -> None:
+    tokens, totals = len(scales), gradients[1:]
+    if tokens > strategies.chunk_rows(problem) and problem.x.dtype != torch.float32:
+        totals = tuple(g if g is None else torch.empty_like(g, dtype=torch.float32) for g in totals)
+    terms = scales.new_empty(tokens, 2)
+    for chunk in chunks(problem):
+        chunk.differentiate(terms, 1.0, scales)
+        chunk.backpropagate((gradients[0], *totals))
+    for gradient, total in zip(gradients[1:], totals, strict=True):
+        if gradient is not None and total is not None and total is not gradient:
+            gradient.copy_(total)
+
+
+backward = Op(
+    f"{_BACKWARD}(Tensor grad, Tensor {', Tensor '.join(Saved._fields)}, {SCHEMA}) "
+    "-> (Tensor?, Tensor?, Tensor?)",
+    outputs=_backward_outputs,
+    kernel=_backward_kernel,
+    reference=lambda grad, *rest: reference_gradients(grad, _split(rest)[1]),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+    problem = Problem(*inputs[:-2])
+    ctx.mark_non_differentiable(*outputs[1:])
+    ctx.save_for_backward(*outputs[1:], *problem[:4])
+    ctx.options, ctx.wanted = problem[4:-1], problem.wanted
+
+
+def _backward(ctx: Any, grad: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    wanted = [*ctx.needs_input_grad[:3]]
+    saved, problem = _split((*ctx.saved_tensors, *ctx.options, wanted))
+    # A program that was exported with other tensors frozen has not computed these.
+    if any(want and not foreseen for want, foreseen in zip(wanted, ctx.wanted, strict=True)):
+        saved = Saved(*saved[:2], *(flat.new_empty(0) for flat in saved[2:]))
+    return *backward.in_backward(grad, *saved, *problem), *[None] * 8
+
+
+forward = Op(
+    f"{NAME}({SCHEMA}, ScalarType dtype, str? algorithm) -> (Tensor{', Tensor' * len(Saved._fields)})",
+    outputs=_outputs,
+    kernel=_kernel,
+    reference=_reference,
+    gradient=Gradient(_save, _backward),
+)
+
+
+@register_flop_formula(torch.ops.hpc_ops.linear_cross_entropy)
+def _flops(x_shape: torch.Size, weight_shape: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * x_shape.numel() * weight_shape[0]
+
+
+@register_flop_formula(torch.ops.hpc_ops.linear_cross_entropy_backward)
+def _backward_flops(_: torch.Size, *rest: Any, **__: Any) -> int:
+    """As for the formula: the gradients' products count here, whenever they ran."""
+    shapes: Any = _split(rest)[1]
+    return sum(shapes.wanted[:2]) * 2 * shapes.x.numel() * shapes.weight[0]

@@ -1,0 +1,93 @@
+"""What forward leaves for backward, and how many tokens have their logits in memory at once.
+
+The sizes may be symbolic, so they are chosen by arithmetic: a branch would cause a recompilation.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import sym_max, sym_min
+
+from hpc_ops.loss.problem import NAME, Problem
+from hpc_ops.runtime.planner import unknown_algorithm
+from hpc_ops.runtime.plans import Plan
+
+_REASONS = {
+    "recomputed": "forward keeps nothing; a backward pass computes the logits again",
+    "early": "forward computes the gradients chunk by chunk, and backward scales them",
+    "kept": "the logits are small enough to keep, as their own gradient",
+}
+ALGORITHMS = tuple(_REASONS)
+
+# Each chunk reads and writes the weight's fp32 gradient, which this many rows of products hide.
+_CHUNK_ROWS = 4096
+_LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 2**26, 2**30
+_TILE_ROWS = 128
+
+
+def early_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """Of the gradients before they are scaled: fp32 for sums over chunks, and for fp16's range."""
+    return torch.float32 if dtype == torch.float16 else dtype, torch.float32, torch.float32
+
+
+def chunk_rows(problem: Problem) -> int:
+    rows = max(_chunk_bytes(problem) // _row_bytes(problem), 1)
+    return rows - rows % _TILE_ROWS if rows > _TILE_ROWS else rows
+
+
+def choose(problem: Problem, algorithm: str | None) -> tuple[Any, Any]:
+    """Whether the logits' gradient is kept, and whether the gradients are early, as 1 or 0."""
+    allowed = _allowed(problem)
+    if algorithm is not None:
+        if algorithm not in allowed:
+            raise unknown_algorithm(NAME, algorithm, (Plan(name, "") for name in allowed))
+        allowed = [algorithm]
+    if not any(problem.wanted):
+        return 0, 0
+    keeps: Any = int("kept" in allowed)
+    if keeps and algorithm is None:
+        # Up to here, chunks would save no memory.
+        limit = sym_max(_chunk_bytes(problem), _early_bytes(problem))
+        keeps = sym_min(limit // sym_max(problem.x.shape[0] * _row_bytes(problem), 1), 1)
+    return keeps, (1 - keeps) * ("early" in allowed)
+
+
+def plan(problem: Problem, algorithm: str) -> Plan:
+    rows = (
+        problem.x.shape[0] if algorithm == "kept" else min(problem.x.shape[0], chunk_rows(problem))
+    )
+    sums = _early_bytes(problem) if algorithm == "early" else 0
+    return Plan(algorithm, _REASONS[algorithm], None, rows * _row_bytes(problem) + sums, op=NAME)
+
+
+def rivals(problem: Problem) -> list[Plan]:
+    """Those that would also run if every gradient were wanted."""
+    names = _allowed(problem._replace(wanted=(True, True, True)))
+    return [plan(problem, name) for name in reversed(names)]
+
+
+def _allowed(problem: Problem) -> list[str]:
+    names = ["recomputed"]
+    # A sum over tokens can be scaled afterwards only if all of them have the same factor.
+    if problem.reduction != "none" or not any(problem.wanted[1:]):
+        names.append("early")
+    # Backward scales x in place of the logits' gradient, which fp16 has not the range for.
+    if problem.x.dtype != torch.float16:
+        names.append("kept")
+    return names
+
+
+def _row_bytes(problem: Problem) -> int:
+    return problem.weight.shape[0] * problem.x.dtype.itemsize
+
+
+def _chunk_bytes(problem: Problem) -> Any:
+    return sym_min(
+        sym_max(_CHUNK_ROWS * _row_bytes(problem), _LEAST_CHUNK_BYTES), _MOST_CHUNK_BYTES
+    )
+
+
+def _early_bytes(problem: Problem) -> int:
+    pairs = zip(problem.gradient_shapes, early_dtypes(problem.x.dtype), strict=True)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in pairs if shape is not None)
