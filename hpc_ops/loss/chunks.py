@@ -1,4 +1,4 @@
-"""The work on a run of tokens: their logits, the loss and its gradient, and the products of that."""
+"""The work on a run of tokens: their logits, the loss, its gradient, and the products of that."""
 
 from collections.abc import Iterator
 

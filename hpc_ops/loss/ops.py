@@ -126,7 +126,7 @@ def _backward_outputs(grad: Tensor, *rest: Any) -> Gradients:
 def _backward_kernel(gradients: Gradients, grad: Tensor, *rest: Any) -> None:
     saved, problem = _split(rest)
     problem.check_classes()
-    x, tokens, algorithm = problem.x, problem.x.shape[0], saved.algorithm
+    tokens, algorithm = problem.x.shape[0], saved.algorithm
     if tokens == 0:
         for gradient in gradients:
             if gradient is not None:
@@ -187,7 +187,8 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor | None) -> tuple[Tensor | None,
 
 
 forward = Op(
-    f"{NAME}({SCHEMA}, ScalarType dtype, str? algorithm) -> (Tensor{', Tensor' * len(Saved._fields)})",
+    f"{NAME}({SCHEMA}, ScalarType dtype, str? algorithm) "
+    f"-> (Tensor{', Tensor' * len(Saved._fields)})",
     outputs=_outputs,
     kernel=_kernel,
     reference=_reference,

@@ -20,6 +20,13 @@ class SettingsError(ValueError):
 class TuningFileError(RuntimeError):
     """The file of tuned plans is damaged, of a newer version, or cannot be written."""
 
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(problem, fix)
+        self.problem, self.fix = problem, fix
+
+    def __str__(self) -> str:
+        return f"hpc_ops: tuning file {self.problem}. {self.fix}"
+
 
 def bad_argument(
     op: str, argument: str, expected: object, got: object, kind: type[Exception] = RuntimeError

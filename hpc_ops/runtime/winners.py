@@ -14,7 +14,7 @@ from hpc_ops.runtime.errors import TuningFileError
 
 VERSION = 1
 _LOCK_WAIT_SECONDS = 60
-_ADVICE = "`python -m hpc_ops tune --clear` deletes it, and the setting `tuning_dir` picks another"
+_ADVICE = "Delete it with `python -m hpc_ops tune --clear`, or set another `tuning_dir`."
 
 
 class Winner(NamedTuple):
@@ -50,8 +50,10 @@ def read() -> Winners:
         return _parse(json.loads(file.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
         return {}
+    except json.JSONDecodeError as error:
+        raise TuningFileError(f"{file}: expected JSON: {error}", _ADVICE) from None
     except (OSError, ValueError, RecursionError) as error:
-        raise TuningFileError(f"hpc_ops: tuning file {file}: {error}. {_ADVICE}.") from None
+        raise TuningFileError(f"{file}: {error}", _ADVICE) from None
 
 
 def add(new: Winners) -> None:
@@ -95,8 +97,8 @@ def _locked() -> Iterator[Path]:
             yield file
     except OSError as error:
         raise TuningFileError(
-            f"hpc_ops: tuning file {file}: expected to be able to write it, got {error}. "
-            "The setting `tuning_dir` picks another folder."
+            f"{file}: expected to be able to write it, got {error}",
+            "The setting `tuning_dir` picks another folder.",
         ) from None
     _forget()
 

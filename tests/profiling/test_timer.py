@@ -65,7 +65,7 @@ def test_batches_shrink_to_fit_the_launch_queue(monkeypatch, depth, host_bound):
         return Sample(50, 900, True) if len(batch) > depth else Sample(2, 10)
 
     monkeypatch.setattr(timer, "device_sample", queue)
-    rival = timer._Rival(int, timer.nullcontext, timer.cycle([()]), X.device, 3, wall=False)
+    rival = timer.Rival(int, timer.nullcontext, timer.cycle([()]), X.device, 3, wall=False)
     for _ in range(4):
         rival.take_sample()
     result = rival.result()

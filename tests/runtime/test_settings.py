@@ -95,12 +95,12 @@ def test_messages(load, tmp_path):
     assert_expected_inline(
         "\n".join(messages).replace(str(tmp_path), "~"),
         """\
-hpc_ops.settings: unknown setting 'strct' (did you mean 'strict'?); the settings are strict, portable, nvtx, log_level, log_file
+hpc_ops.settings: unknown setting 'strct' (did you mean 'strict'?); the settings are strict, portable, nvtx, log_level, log_file, tuning_dir, tuning_runs
 hpc_ops.settings: expected `strict` to be true or false, got None
 hpc_ops.settings: expected `log_file` to be a path, got 3
 hpc_ops: variable HPC_OPS_LOG_LEVEL: expected `log_level` to be one of DEBUG, INFO, WARNING, ERROR, CRITICAL, got 'loud'
-hpc_ops: variable HPC_OPS_COLOUR: unknown setting 'colour'; the settings are strict, portable, nvtx, log_level, log_file
-hpc_ops: config file ~/hpc_ops/config.toml: unknown setting 'log-level' (did you mean 'log_level'?); the settings are strict, portable, nvtx, log_level, log_file
+hpc_ops: variable HPC_OPS_COLOUR: unknown setting 'colour'; the settings are strict, portable, nvtx, log_level, log_file, tuning_dir, tuning_runs
+hpc_ops: config file ~/hpc_ops/config.toml: unknown setting 'log-level' (did you mean 'log_level'?); the settings are strict, portable, nvtx, log_level, log_file, tuning_dir, tuning_runs
 hpc_ops: config file ~/hpc_ops/config.toml: expected a readable TOML file in UTF-8: Expected '=' after a key in a key/value pair (at line 2, column 5)
 hpc_ops: config file ~/hpc_ops/config.toml: expected a readable TOML file in UTF-8: 'utf-8' codec can't decode byte 0xff in position 0: invalid start byte""",
     )

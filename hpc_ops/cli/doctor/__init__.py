@@ -34,6 +34,7 @@ def _examine(require_gpu: bool) -> Iterator[Finding]:
     machine = inspect_machine()
     yield from checks.diagnose(machine, require_gpu)
     yield checks.load_settings()
+    yield checks.read_tuning_file()
     for gpu in machine.gpus:
         if checks.can_launch(machine, gpu):
             yield from trials.try_out(gpu.device)

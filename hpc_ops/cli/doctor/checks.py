@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from hpc_ops._version import __version__
 from hpc_ops.cli.doctor.machine import Build, Gpu, Machine, Version, parse_version
-from hpc_ops.runtime import config
-from hpc_ops.runtime.errors import SettingsError
+from hpc_ops.runtime import config, winners
+from hpc_ops.runtime.errors import SettingsError, TuningFileError
 from hpc_ops.runtime.library import INSTALL_ADVICE
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
@@ -69,6 +69,15 @@ def load_settings() -> Finding:
     values = ", ".join(f"{key}={value}" for key, value in loaded._asdict().items())
     source = f"config file {path}" if os.path.isfile(path) else f"no config file at {path}"
     return Finding(Status.OK, "settings", f"{values}; {source}")
+
+
+def read_tuning_file() -> Finding:
+    try:
+        stored = winners.read()
+    except TuningFileError as error:
+        return Finding(Status.PROBLEM, "tuning", error.problem, error.fix)
+    counts = "; ".join(f"{len(entries)} for {card}" for card, entries in stored.items())
+    return Finding(Status.OK, "tuning", f"tuned plans in {winners.path()}: {counts or 'none'}")
 
 
 def _check_torch(machine: Machine) -> Finding:

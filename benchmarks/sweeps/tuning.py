@@ -1,6 +1,6 @@
 """How much faster tuned plans are than the planners' own choices, over seeded random shapes.
 
-python -m benchmarks.tuning [--count N] [--seed N] [FUNCTION ...]
+python -m benchmarks.sweeps.tuning [--count N] [--seed N] [FUNCTION ...]
 """
 
 import argparse
