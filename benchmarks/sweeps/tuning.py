@@ -67,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     results: dict[str, list[Result]] = {name: [] for name in options.functions or _SIZES}
     with tempfile.TemporaryDirectory() as folder, hpc_ops.settings(tuning_dir=folder):
         for workload in workloads(list(results), options.count, options.seed):
-            report = hpc_ops.autotune(workload, torch.device("cuda"), torch.bfloat16, True)
+            report = hpc_ops.autotune(workload.run, torch.device("cuda"), torch.bfloat16, True)
             results[workload.function] += report
     results["all"] = [result for some in results.values() for result in some]
     print(

@@ -77,7 +77,7 @@ class Workload(NamedTuple):
     def __str__(self) -> str:
         return f"{self.function}:{'x'.join(map(str, self.sizes))}"
 
-    def __call__(self, device: torch.device, dtype: torch.dtype, backward: bool) -> None:
+    def run(self, device: torch.device, dtype: torch.dtype, backward: bool) -> None:
         out = FUNCTIONS[self.function][1](_Inputs(device, dtype, backward), *self.sizes)
         if backward:
             out.backward(torch.randn_like(out))

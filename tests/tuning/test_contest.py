@@ -83,7 +83,7 @@ def test_each_function_of_the_command_runs(device, function):
         f"{function}:" + "x".join("8" * len(FUNCTIONS[function][0].split("x")))
     )
     with hpc_ops.explain() as calls:
-        workload(torch.device(device), torch.bfloat16, backward=True)
+        workload.run(torch.device(device), torch.bfloat16, backward=True)
     assert "reference" not in {plan.algorithm for plan in calls}
 
 
