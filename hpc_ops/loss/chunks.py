@@ -72,17 +72,17 @@ class Chunk:
     ) -> None:
         """Writes these tokens' share of the gradients, with each token's multiplied by `scales`.
 
-        Chunks after the first add to the gradients of the weight and the bias.
+        The first has only these tokens' rows. Chunks after the first add to the others.
         """
         x_grad, weight_grad, bias_grad = gradients
         if x_grad is not None:
-            out, addend = x_grad[self.tokens], None
+            addend = None
             for classes, slopes in reversed(self.parts):
-                total = torch.empty_like(out) if classes.start else out
+                total = torch.empty_like(x_grad) if classes.start else x_grad
                 _multiply(total, slopes, self.problem.weight[classes].mT, None, addend, alpha)
                 addend = total
             if scales is not None:
-                out.mul_(scales)
+                x_grad.mul_(scales)
         x, adds = self.x, bool(self.tokens.start)
         if weight_grad is not None:
             scaled = x if scales is None else torch.mul(x, scales, out=x.new_empty(x.shape))

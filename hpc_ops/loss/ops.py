@@ -32,7 +32,7 @@ from hpc_ops.runtime.routing import FLOAT_DTYPES
 
 _BACKWARD = f"{NAME}_backward"
 # No gradient of a logit is above 1, and a typical one would be subnormal in fp16.
-_FP16_EARLY_SCALE = 2.0**15
+_HEADROOM = {torch.float16: 2.0**15, torch.bfloat16: 1.0, torch.float32: 1.0}
 
 
 class Saved(NamedTuple):
@@ -87,11 +87,12 @@ def _kernel(outputs: tuple[Tensor, ...], *args: Any) -> None:
     if algorithm == "kept":
         Chunk(problem, slice(0, tokens), saved.logits_grad).differentiate(terms, 1.0)
     else:
-        scale = _FP16_EARLY_SCALE if x.dtype == torch.float16 else 1.0
+        x_grad, *sums_over_tokens = saved.gradients(problem) if algorithm == "early" else [None] * 3
+        scale = _HEADROOM[x.dtype]
         for chunk in chunks(problem):
             chunk.differentiate(terms, scale)
-            if algorithm == "early":
-                chunk.backpropagate(saved.gradients(problem), 1 / scale)
+            own_rows = None if x_grad is None else x_grad[chunk.tokens]
+            chunk.backpropagate((own_rows, *sums_over_tokens), 1 / scale)
     if problem.reduction == "none":
         loss.copy_(terms[:, 0])
         saved.divisor.fill_(1)
@@ -149,16 +150,24 @@ def _backward_kernel(gradients: Gradients, grad: Tensor, *rest: Any) -> None:
 
 
 def _recompute(gradients: Gradients, problem: Problem, scales: Tensor) -> None:
-    tokens, totals = len(scales), gradients[1:]
-    if tokens > strategies.chunk_rows(problem) and problem.x.dtype != torch.float32:
-        totals = tuple(g if g is None else torch.empty_like(g, dtype=torch.float32) for g in totals)
-    terms = scales.new_empty(tokens, 2)
+    """As forward's early gradients, with each token's scale relative to the largest."""
+    dtype, headroom = problem.x.dtype, _HEADROOM[problem.x.dtype]
+    largest = scales.abs().nan_to_num(0, 0).amax(0).clamp(min=torch.finfo(scales.dtype).tiny)
+    relative, terms = scales / largest, scales.new_empty(len(scales), 2)
+    x_grad, *others = gradients
+    totals = [g if g is None or g.dtype == torch.float32 else torch.empty_like(g, dtype=torch.float32) for g in others]
     for chunk in chunks(problem):
-        chunk.differentiate(terms, 1.0, scales)
-        chunk.backpropagate((gradients[0], *totals))
-    for gradient, total in zip(gradients[1:], totals, strict=True):
-        if gradient is not None and total is not None and total is not gradient:
-            gradient.copy_(total)
+        chunk.differentiate(terms, headroom, relative)
+        if x_grad is None:
+            chunk.backpropagate((None, *totals), 1 / headroom)
+            continue
+        out = x_grad[chunk.tokens]
+        unscaled = torch.empty_like(out, dtype=torch.float32) if dtype == torch.float16 else out
+        chunk.backpropagate((unscaled, *totals), 1 / headroom)
+        torch.mul(unscaled, largest, out=out)
+    for gradient, total in zip(others, totals, strict=True):
+        if total is not None:
+            torch.mul(total, largest, out=gradient)
 
 
 backward = Op(

@@ -32,7 +32,9 @@ def early_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
 
 
 def chunk_rows(problem: Problem) -> int:
-    rows = max(_chunk_bytes(problem) // _row_bytes(problem), 1)
+    rows = _chunk_bytes(problem) // _row_bytes(problem)
+    # A chunk may also hold its rows of x's gradient in fp32.
+    rows = max(min(rows, _MOST_CHUNK_BYTES // (_row_bytes(problem) + 4 * problem.x.shape[1])), 1)
     return rows - rows % _TILE_ROWS if rows > _TILE_ROWS else rows
 
 

@@ -32,19 +32,23 @@ class PackCopy {
     const int offset = threadIdx.x * kSize;
     row_ = k_major_ ? offset / kDepth : offset % kRows;
     k_ = k_major_ ? offset % kDepth : offset / kRows;
+    next_ = factor.address(row_, k_);
+    pack_stride_ = factor.address(row(1), k(1)) - next_;
   }
 
+  // Takes the tiles in order.
   __device__ __forceinline__ void load(int first_k) {
     if (first_k + kDepth <= whole_depth_) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const T* address = factor_.address(row(i), first_k + k(i));
+        const T* address = next_ + i * pack_stride_;
         packs_[i] = bits_as<Pack<T>>(__ldca(reinterpret_cast<const uint4*>(address)));
       }
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) packs_[i] = gather(factor_, row(i), first_k + k(i));
     }
+    next_ += kDepth * factor_.k_stride;
   }
 
   template <class Tile>
@@ -67,6 +71,8 @@ class PackCopy {
   Factor<T> factor_;
   bool k_major_;
   int whole_depth_, row_, k_;
+  const T* next_;
+  int64_t pack_stride_;
   Pack<T> packs_[kCount];
 };
 
@@ -83,12 +89,9 @@ struct alignas(32) SumTile {
     deposit();
     __syncthreads();
     const int column = threadIdx.x % kColumns;
-#pragma unroll 2
+#pragma unroll 4
     for (int row = threadIdx.x / kColumns; row < kRows; row += kThreads / kColumns) {
-      float sum = values[row][column];
-      // A sum of split values can be inf or NaN where the plain one is not.
-      if (sizeof(T) == 4 && !isfinite(sum) && share.has(row, column)) sum = dot(share, row, column);
-      share.write(row, column, sum);
+      share.write(row, column, values[row][column]);
     }
   }
 };

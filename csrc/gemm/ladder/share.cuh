@@ -55,6 +55,7 @@ struct Share {
 
   __device__ __forceinline__ void write(int row, int column, float sum) const {
     if (!has(row, column)) return;
+    if (sizeof(T) == 4 && !isfinite(sum)) sum = plain_sum(row, column);
     row += first_row;
     column += first_column;
     const auto addend = [&](const Strided& source) {
@@ -70,6 +71,14 @@ struct Share {
   }
 
  private:
+  // The ways to keep an fp32 sum accurate turn inf into NaN, and split values overflow early.
+  __device__ float plain_sum(int row, int column) const {
+    double sum = 0;
+#pragma unroll 1
+    for (int k = 0; k < depth() && !isnan(sum); ++k) sum += double{a(row, k)} * b(column, k);
+    return static_cast<float>(sum);
+  }
+
   static __device__ const T* address(const Strided& source, int batch, int row, int column) {
     return static_cast<const T*>(source.data) + batch * source.batch_stride +
            row * source.row_stride + column * source.column_stride;

@@ -5,13 +5,15 @@
 
 namespace hpc::ladder {
 
-// Terms go to `recent`, and every few dozen of them move on to `settled`. What that addition rounds
+constexpr int kSettledRun = 32;
+
+// Terms go to `recent`, and every kSettledRun or so move on to `settled`. What that addition rounds
 // off stays in `recent`. A 16-bit result would not show the difference, and is spared the work.
 template <class T>
 __device__ __forceinline__ void settle(float& settled, float& recent) {
   if constexpr (sizeof(T) == 4) {
     const float sum = settled + recent;
-    recent = isfinite(sum) ? recent - (sum - settled) : 0.0f;
+    recent -= sum - settled;
     settled = sum;
   }
 }

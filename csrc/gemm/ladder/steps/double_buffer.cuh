@@ -12,10 +12,11 @@ struct Buffers {
   TileB b[2];
 };
 
-// The loop of this step and all later ones. Calls `multiply(a_tile, b_tile)` for every kDepth of K.
-template <int kDepth, class CopyA, class CopyB, class Tiles, class Multiply>
+// The loop of this step and all later ones. Calls `multiply(a_tile, b_tile)` for every kDepth of K,
+// and `settle()` for every kSettledRun.
+template <int kDepth, class CopyA, class CopyB, class Tiles, class Multiply, class Settle>
 __device__ __forceinline__ void double_buffered(int depth, CopyA a, CopyB b, Tiles& tiles,
-                                                Multiply multiply) {
+                                                Multiply multiply, Settle settle) {
   a.load(0);
   b.load(0);
   for (int k = 0, turn = 0; k < depth; k += kDepth, turn ^= 1) {
@@ -27,6 +28,7 @@ __device__ __forceinline__ void double_buffered(int depth, CopyA a, CopyB b, Til
       b.load(k + kDepth);
     }
     multiply(tiles.a[turn], tiles.b[turn]);
+    if ((k + kDepth) % kSettledRun == 0) settle();
   }
 }
 
@@ -37,7 +39,7 @@ struct DoubleBuffer : Tiled<T> {
   static __device__ void run(const Share<T>& share, Shared& shared) {
     SquareSum<T> sum;
     double_buffered<kSide>(share.depth(), SquareCopy<T>(share.a), SquareCopy<T>(share.b), shared,
-                           [&](const Square& a, const Square& b) { sum.add(a, b); });
+                           [&](const Square& a, const Square& b) { sum.add(a, b); }, [&] { sum.settle(); });
     sum.write(share);
   }
 };

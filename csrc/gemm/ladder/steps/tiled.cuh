@@ -45,8 +45,8 @@ struct SquareSum {
   __device__ void add(const Square& a, const Square& b) {
 #pragma unroll
     for (int k = 0; k < kSide; ++k) recent += a.values[row][k] * b.values[column][k];
-    settle<T>(settled, recent);
   }
+  __device__ void settle() { ladder::settle<T>(settled, recent); }
   __device__ void write(const Share<T>& share) const { share.write(row, column, settled + recent); }
 };
 
@@ -67,6 +67,7 @@ struct Tiled {
       b.store(shared.b);
       __syncthreads();
       sum.add(shared.a, shared.b);
+      sum.settle();
       __syncthreads();
     }
     sum.write(share);

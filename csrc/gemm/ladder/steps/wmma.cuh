@@ -1,14 +1,10 @@
 // Tensor cores, through CUDA's warp-level interface. A warp holds 2 x 2 fragments of sums.
 #pragma once
 
-#include <mma.h>
-
-#include "gemm/ladder/half_tile.cuh"
+#include "gemm/ladder/wmma_load.cuh"
 #include "gemm/ladder/steps/double_buffer.cuh"
 
 namespace hpc::ladder {
-
-namespace wmma = nvcuda::wmma;
 
 template <class T>
 struct Wmma {
@@ -26,26 +22,16 @@ struct Wmma {
   static __device__ int row(int i) { return (threadIdx.x / kWarpSize / 2 * 2 + i) * kFragment; }
   static __device__ int column(int j) { return (threadIdx.x / kWarpSize % 2 * 2 + j) * kFragment; }
 
-  template <class Use, bool kKMajor, class Tile>
-  static __device__ auto load(const Tile& tile, int plane, int row, int k) {
-    using Order = std::conditional_t<kKMajor == std::is_same_v<Use, wmma::matrix_a>,
-                                     wmma::row_major, wmma::col_major>;
-    wmma::fragment<Use, kFragment, kFragment, kFragment, Half<T>, Order> fragment;
-    const Half<T>* corner = tile.planes[plane] + Tile::offset(row, k, kKMajor);
-    wmma::load_matrix_sync(fragment, corner, Tile::stride(kKMajor));
-    return fragment;
-  }
-
   // The major order is part of a fragment's type.
   template <bool kKMajorA, bool kKMajorB>
   static __device__ void multiply(Sum (&sums)[2][2], const TileA& a, const TileB& b) {
 #pragma unroll
     for (int k = 0; k < kDepth; k += kFragment) {
-      decltype(load<wmma::matrix_a, kKMajorA>(a, 0, 0, 0)) left[kPlanes<T>][2];
-      decltype(load<wmma::matrix_b, kKMajorB>(b, 0, 0, 0)) right[kPlanes<T>][2];
+      decltype(load_fragment<wmma::matrix_a, kKMajorA>(a, 0, 0, 0)) left[kPlanes<T>][2];
+      decltype(load_fragment<wmma::matrix_b, kKMajorB>(b, 0, 0, 0)) right[kPlanes<T>][2];
       for_grid<kPlanes<T>, 2>([&](int plane, int i) {
-        left[plane][i] = load<wmma::matrix_a, kKMajorA>(a, plane, row(i), k);
-        right[plane][i] = load<wmma::matrix_b, kKMajorB>(b, plane, column(i), k);
+        left[plane][i] = load_fragment<wmma::matrix_a, kKMajorA>(a, plane, row(i), k);
+        right[plane][i] = load_fragment<wmma::matrix_b, kKMajorB>(b, plane, column(i), k);
       });
       for_plane_pairs<T>([&](int p, int q) {
         for_grid<2, 2>(
@@ -70,8 +56,7 @@ struct Wmma {
           } else {
             k_major_b ? multiply<false, true>(recent, a, b) : multiply<false, false>(recent, a, b);
           }
-          for_each_sum([](float& total, float& part) { settle<T>(total, part); });
-        });
+          }, [&] { for_each_sum([](float& total, float& part) { settle<T>(total, part); }); });
     for_each_sum([](float& total, float& part) { total = sum_of_planes<T>(total, part); });
     shared.sums.template write<kThreads>(share, [&] {
       for_grid<2, 2>([&](int i, int j) {
