@@ -67,7 +67,9 @@ def _tune(options: argparse.Namespace) -> int:
         for call in options.calls or _DEFAULTS:
             print(f"{call} in {options.dtype}", flush=True)
             try:
-                print(autotune(call.run, device, _DTYPES[options.dtype], options.backward), end="\n\n")
+                print(
+                    autotune(call.run, device, _DTYPES[options.dtype], options.backward), end="\n\n"
+                )
             except (RuntimeError, ValueError) as error:
                 status = _fail(f"{call}: {error}")
     print(f"The winners are in {winners.path()}.")

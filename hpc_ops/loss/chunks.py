@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hpc_ops.gemm.execution import run_product
 from hpc_ops.loss.problem import Gradients, Problem
+from hpc_ops.loss.scaling import scale
 from hpc_ops.loss.strategies import chunk_rows
 from hpc_ops.probability.plans import propose_in_place
 from hpc_ops.reduction.operands import workspace
@@ -41,7 +42,7 @@ class Chunk:
             if start < end
         ]
 
-    def differentiate(self, terms: Tensor, scale: float, scales: Tensor | None = None) -> None:
+    def differentiate(self, terms: Tensor, boost: float, scales: Tensor | None = None) -> None:
         """Fills the chunk with the scaled gradient of its logits, and `terms` with their losses."""
         _, weight, bias, target, ignore_index, smoothing, softcap, *_ = self.problem
         for classes, logits in self.parts:
@@ -59,7 +60,7 @@ class Chunk:
             1 - smoothing,
             smoothing / weight.shape[0],
             softcap or 0.0,
-            scale,
+            boost,
             None if scales is None else scales[self.tokens],
             terms[self.tokens],
         )
@@ -82,15 +83,15 @@ class Chunk:
                 _multiply(total, slopes, self.problem.weight[classes].mT, None, addend, alpha)
                 addend = total
             if scales is not None:
-                x_grad.mul_(scales)
+                scale(x_grad, x_grad, scales)
         x, adds = self.x, bool(self.tokens.start)
         if weight_grad is not None:
-            scaled = x if scales is None else torch.mul(x, scales, out=x.new_empty(x.shape))
+            scaled = x if scales is None else scale(x.new_empty(x.shape), x, scales)
             for classes, slopes in self.parts:
                 out = weight_grad[classes]
                 _multiply(out, slopes.mT, scaled.mT, None, out if adds else None, alpha)
         if bias_grad is not None:
-            row = x.new_ones(1, len(x)) if scales is None else scales.to(x.dtype).mT
+            row = x.new_ones(1, len(x)) if scales is None else scales.expand(1, len(x)).to(x.dtype)
             for classes, slopes in self.parts:
                 out = bias_grad[None, classes]
                 _multiply(out, row, slopes.mT, None, out if adds else None, alpha)

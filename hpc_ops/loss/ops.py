@@ -21,6 +21,7 @@ from hpc_ops.loss.problem import (
     reference_gradients,
     reference_loss,
 )
+from hpc_ops.loss.scaling import scale
 from hpc_ops.probability.loss_ops import REDUCTIONS
 from hpc_ops.probability.plans import SUBTOTALS
 from hpc_ops.runtime import plans
@@ -88,11 +89,11 @@ def _kernel(outputs: tuple[Tensor, ...], *args: Any) -> None:
         Chunk(problem, slice(0, tokens), saved.logits_grad).differentiate(terms, 1.0)
     else:
         x_grad, *sums_over_tokens = saved.gradients(problem) if algorithm == "early" else [None] * 3
-        scale = _HEADROOM[x.dtype]
+        headroom = _HEADROOM[x.dtype]
         for chunk in chunks(problem):
-            chunk.differentiate(terms, scale)
+            chunk.differentiate(terms, headroom)
             own_rows = None if x_grad is None else x_grad[chunk.tokens]
-            chunk.backpropagate((own_rows, *sums_over_tokens), 1 / scale)
+            chunk.backpropagate((own_rows, *sums_over_tokens), 1 / headroom)
     if problem.reduction == "none":
         loss.copy_(terms[:, 0])
         saved.divisor.fill_(1)
@@ -120,7 +121,9 @@ def _backward_outputs(grad: Tensor, *rest: Any) -> Gradients:
     check_shape(_BACKWARD, "grad", grad, x.shape[:1] if problem.reduction == "none" else ())
     check_dtype(_BACKWARD, "grad", grad, *FLOAT_DTYPES)
     check_shape(_BACKWARD, "divisor", saved.divisor, ())
-    check_dtype(_BACKWARD, "logits_grad", saved.logits_grad, x.dtype)
+    dtypes = torch.float32, x.dtype, *strategies.early_dtypes(x.dtype)
+    for name, tensor, dtype in zip(Saved._fields, saved, dtypes, strict=True):
+        check_dtype(_BACKWARD, name, tensor, dtype)
     return tuple(None if shape is None else x.new_empty(shape) for shape in problem.gradient_shapes)
 
 
@@ -133,20 +136,22 @@ def _backward_kernel(gradients: Gradients, grad: Tensor, *rest: Any) -> None:
             if gradient is not None:
                 gradient.zero_()
         return
-    # A column, with one factor for each token or for all. If none counts, the gradients are zero.
-    scales = grad.reshape(-1, 1).float() / saved.divisor.clamp(min=1)
+    # A factor for each token, or one for all. If no token counts, the gradients are zero.
     if problem.reduction == "none":
-        scales.masked_fill_(problem.target.long()[:, None] == problem.ignore_index, 0)
+        is_ignored = problem.target.long() == problem.ignore_index
+        scales = grad.float().masked_fill(is_ignored, 0).contiguous()
+    else:
+        scales = grad / saved.divisor.clamp(min=1)
     if algorithm == "kept":
         check_shape(_BACKWARD, "logits_grad", saved.logits_grad, (tokens * len(problem.weight),))
         chunk = Chunk(problem, slice(0, tokens), aligned_copy(saved.logits_grad))
-        chunk.backpropagate(gradients, scales=scales.expand(tokens, 1))
+        chunk.backpropagate(gradients, scales=scales)
     elif algorithm == "early":
         for gradient, early in zip(gradients, saved.gradients(problem), strict=True):
             if gradient is not None and early is not None:
-                torch.mul(early, scales if early.dim() == 2 else scales[0], out=gradient)
+                scale(gradient, early, scales)
     else:
-        _recompute(gradients, problem, scales.expand(tokens, 1).contiguous())
+        _recompute(gradients, problem, scales.expand(tokens))
 
 
 def _recompute(gradients: Gradients, problem: Problem, scales: Tensor) -> None:
@@ -155,7 +160,10 @@ def _recompute(gradients: Gradients, problem: Problem, scales: Tensor) -> None:
     largest = scales.abs().nan_to_num(0, 0).amax(0).clamp(min=torch.finfo(scales.dtype).tiny)
     relative, terms = scales / largest, scales.new_empty(len(scales), 2)
     x_grad, *others = gradients
-    totals = [g if g is None or g.dtype == torch.float32 else torch.empty_like(g, dtype=torch.float32) for g in others]
+    totals = [
+        g if g is None or g.dtype == torch.float32 else torch.empty_like(g, dtype=torch.float32)
+        for g in others
+    ]
     for chunk in chunks(problem):
         chunk.differentiate(terms, headroom, relative)
         if x_grad is None:
@@ -164,10 +172,10 @@ def _recompute(gradients: Gradients, problem: Problem, scales: Tensor) -> None:
         out = x_grad[chunk.tokens]
         unscaled = torch.empty_like(out, dtype=torch.float32) if dtype == torch.float16 else out
         chunk.backpropagate((unscaled, *totals), 1 / headroom)
-        torch.mul(unscaled, largest, out=out)
+        scale(out, unscaled, largest)
     for gradient, total in zip(others, totals, strict=True):
-        if total is not None:
-            torch.mul(total, largest, out=gradient)
+        if gradient is not None and total is not None:
+            scale(gradient, total, largest)
 
 
 backward = Op(

@@ -11,7 +11,8 @@ namespace wmma = nvcuda::wmma;
 
 // `Use` is wmma::matrix_a or wmma::matrix_b.
 template <class Use, bool kKMajor, class T, int kRows>
-__device__ __forceinline__ auto load_fragment(const HalfTile<T, kRows>& tile, int plane, int row, int k) {
+__device__ __forceinline__ auto load_fragment(const HalfTile<T, kRows>& tile, int plane, int row,
+                                              int k) {
   constexpr bool kIsLeft = std::is_same_v<Use, wmma::matrix_a>;
   using Order = std::conditional_t<kKMajor == kIsLeft, wmma::row_major, wmma::col_major>;
   wmma::fragment<Use, kFragment, kFragment, kFragment, Half<T>, Order> fragment;
@@ -21,10 +22,10 @@ __device__ __forceinline__ auto load_fragment(const HalfTile<T, kRows>& tile, in
   } else {
     // The same call in PTX. For bf16, nvcc omits `.shared`, and one load becomes four generic ones.
     uint32_t words[4];
-#define HPC_LOAD(kind)                                                                      \
-  asm volatile("wmma.load." kind ".m16n16k16.shared.bf16 {%0, %1, %2, %3}, [%4], %5;"       \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])             \
-               : "l"(__cvta_generic_to_shared(corner)), "r"(tile.stride(kKMajor))           \
+#define HPC_LOAD(kind)                                                                \
+  asm volatile("wmma.load." kind ".m16n16k16.shared.bf16 {%0, %1, %2, %3}, [%4], %5;" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])       \
+               : "l"(__cvta_generic_to_shared(corner)), "r"(tile.stride(kKMajor))     \
                : "memory")
     if constexpr (kIsLeft && kKMajor) HPC_LOAD("a.sync.aligned.row");
     if constexpr (kIsLeft && !kKMajor) HPC_LOAD("a.sync.aligned.col");

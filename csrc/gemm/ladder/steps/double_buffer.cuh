@@ -38,8 +38,9 @@ struct DoubleBuffer : Tiled<T> {
 
   static __device__ void run(const Share<T>& share, Shared& shared) {
     SquareSum<T> sum;
-    double_buffered<kSide>(share.depth(), SquareCopy<T>(share.a), SquareCopy<T>(share.b), shared,
-                           [&](const Square& a, const Square& b) { sum.add(a, b); }, [&] { sum.settle(); });
+    double_buffered<kSide>(
+        share.depth(), SquareCopy<T>(share.a), SquareCopy<T>(share.b), shared,
+        [&](const Square& a, const Square& b) { sum.add(a, b); }, [&] { sum.settle(); });
     sum.write(share);
   }
 };

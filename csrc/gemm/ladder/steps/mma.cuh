@@ -26,8 +26,11 @@ struct Mma {
   template <bool kIsLeft>
   static __device__ sm80::Fragment load(const Tile& tile, bool k_major, int plane, int row, int k) {
     const int lane = threadIdx.x % kWarpSize, first = lane / 8 % 2 * 8, second = lane / 16 * 8;
-    const int own = Tile::offset(row + (kIsLeft ? first : second), kIsLeft ? second : first, k_major) + lane % 8 * Tile::stride(k_major);
-    const uint32_t line = __cvta_generic_to_shared(tile.planes[plane] + own + Tile::offset(0, k, k_major));
+    const int own =
+        Tile::offset(row + (kIsLeft ? first : second), kIsLeft ? second : first, k_major) +
+        lane % 8 * Tile::stride(k_major);
+    const uint32_t line =
+        __cvta_generic_to_shared(tile.planes[plane] + own + Tile::offset(0, k, k_major));
     return k_major ? sm80::load_matrices<false>(line) : sm80::load_matrices<true>(line);
   }
 
@@ -53,22 +56,26 @@ struct Mma {
           for_plane_pairs<T>([&](int p, int q) {
             for_grid<kAcross, 2>([&](int j, int half) {
               const uint32_t* words = right[q][j].words + 2 * half;
-              sm80::multiply_add<Half<T>>(recent[(i * kAcross + j) * 2 + half], left[p][i], words[0], words[1]);
+              sm80::multiply_add<Half<T>>(recent[(i * kAcross + j) * 2 + half], left[p][i],
+                                          words[0], words[1]);
             });
           });
         }
       }
     };
     const auto settle_all = [&] {
-      for_grid<kDown * kAcross * 2, 4>([&](int i, int e) { settle<T>(settled[i][e], recent[i][e]); });
+      for_grid<kDown * kAcross * 2, 4>(
+          [&](int i, int e) { settle<T>(settled[i][e], recent[i][e]); });
     };
-    double_buffered<kDepth>(share.depth(), Copy(share.a), Copy(share.b), shared.tiles, multiply, settle_all);
+    double_buffered<kDepth>(share.depth(), Copy(share.a), Copy(share.b), shared.tiles, multiply,
+                            settle_all);
     // A lane's four are two neighbours, and the two that lie 8 rows below them.
     shared.sums.template write<kThreads>(share, [&] {
       for_grid<kDown * kAcross * 2, 4>([&](int i, int e) {
         const int down = i / (2 * kAcross) * kFragment + e / 2 * 8 + lane / 4;
         const int across = i % (2 * kAcross) * 8 + lane % 4 * 2 + e % 2;
-        shared.sums.values[row + down][column + across] = sum_of_planes<T>(settled[i][e], recent[i][e]);
+        shared.sums.values[row + down][column + across] =
+            sum_of_planes<T>(settled[i][e], recent[i][e]);
       });
     });
   }

@@ -50,7 +50,8 @@ struct RegisterTiled {
     const auto settle_all = [&] {
       for_grid<kOwn, kOwn>([&](int i, int j) { settle<T>(settled[i][j], recent[i][j]); });
     };
-    double_buffered<kDepth>(share.depth(), Copy(share.a), Copy(share.b), shared.tiles, multiply, settle_all);
+    double_buffered<kDepth>(share.depth(), Copy(share.a), Copy(share.b), shared.tiles, multiply,
+                            settle_all);
     shared.sums.template write<kThreads>(share, [&] {
       for_grid<kOwn, kOwn>([&](int i, int j) {
         shared.sums.values[own(down, i)][own(across, j)] = settled[i][j] + recent[i][j];

@@ -1,8 +1,8 @@
 // Tensor cores, through CUDA's warp-level interface. A warp holds 2 x 2 fragments of sums.
 #pragma once
 
-#include "gemm/ladder/wmma_load.cuh"
 #include "gemm/ladder/steps/double_buffer.cuh"
+#include "gemm/ladder/wmma_load.cuh"
 
 namespace hpc::ladder {
 
@@ -56,7 +56,8 @@ struct Wmma {
           } else {
             k_major_b ? multiply<false, true>(recent, a, b) : multiply<false, false>(recent, a, b);
           }
-          }, [&] { for_each_sum([](float& total, float& part) { settle<T>(total, part); }); });
+        },
+        [&] { for_each_sum([](float& total, float& part) { settle<T>(total, part); }); });
     for_each_sum([](float& total, float& part) { total = sum_of_planes<T>(total, part); });
     shared.sums.template write<kThreads>(share, [&] {
       for_grid<2, 2>([&](int i, int j) {
