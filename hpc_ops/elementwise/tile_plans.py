@@ -116,7 +116,10 @@ def tile_plans(card: Card, matrices: Matrices, itemsize: int, aligned: bool) -> 
                 launch = _tiled(matrices, "swizzled", itemsize, 1, edge, edge)
                 launch.threads, launch.across_first = squares**2, across_first
                 plan = Plan("swizzled", "the rows are whole packs", launch, 0, edge**2 * itemsize)
-                if 4 * rows.size * columns.size >= 3 * covered:
+                # Empty parts of tiles cost nothing while each has a multiprocessor to itself.
+                tiles = launch.batches * covered // edge**2
+                is_light = squares == 8 and tiles <= card.multiprocessors
+                if is_light or 4 * rows.size * columns.size >= 3 * covered:
                     yield plan
                 else:
                     passed_over.append(plan)

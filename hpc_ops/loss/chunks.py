@@ -73,7 +73,8 @@ class Chunk:
     ) -> None:
         """Writes these tokens' share of the gradients, with each token's multiplied by `scales`.
 
-        The first has only these tokens' rows. Chunks after the first add to the others.
+        The first has only these tokens' rows. Chunks after the first add to the others, which
+        then have the dtypes of `early_dtypes`.
         """
         x_grad, weight_grad, bias_grad = gradients
         if x_grad is not None:
@@ -94,7 +95,10 @@ class Chunk:
             row = x.new_ones(1, len(x)) if scales is None else scales.expand(1, len(x)).to(x.dtype)
             for classes, slopes in self.parts:
                 out = bias_grad[None, classes]
-                _multiply(out, row, slopes.mT, None, out if adds else None, alpha)
+                part = torch.empty_like(out, dtype=torch.float32) if out.itemsize == 8 else out
+                _multiply(part, row, slopes.mT, None, None, alpha)
+                if part is not out:
+                    (out.add_ if adds else out.copy_)(part)
 
 
 def chunks(problem: Problem) -> Iterator[Chunk]:

@@ -160,9 +160,10 @@ def _recompute(gradients: Gradients, problem: Problem, scales: Tensor) -> None:
     largest = scales.abs().nan_to_num(0, 0).amax(0).clamp(min=torch.finfo(scales.dtype).tiny)
     relative, terms = scales / largest, scales.new_empty(len(scales), 2)
     x_grad, *others = gradients
+    x_dtype, *sum_dtypes = strategies.early_dtypes(dtype)
     totals = [
-        g if g is None or g.dtype == torch.float32 else torch.empty_like(g, dtype=torch.float32)
-        for g in others
+        g if g is None or g.dtype == wide else torch.empty_like(g, dtype=wide)
+        for g, wide in zip(others, sum_dtypes, strict=True)
     ]
     for chunk in chunks(problem):
         chunk.differentiate(terms, headroom, relative)
@@ -170,7 +171,7 @@ def _recompute(gradients: Gradients, problem: Problem, scales: Tensor) -> None:
             chunk.backpropagate((None, *totals), 1 / headroom)
             continue
         out = x_grad[chunk.tokens]
-        unscaled = torch.empty_like(out, dtype=torch.float32) if dtype == torch.float16 else out
+        unscaled = out if x_dtype == dtype else torch.empty_like(out, dtype=x_dtype)
         chunk.backpropagate((unscaled, *totals), 1 / headroom)
         scale(out, unscaled, largest)
     for gradient, total in zip(others, totals, strict=True):

@@ -27,8 +27,8 @@ _TILE_ROWS = 128
 
 
 def early_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
-    """Of the gradients before they are scaled: fp32 for sums over chunks, and for fp16's range."""
-    return torch.float32 if dtype == torch.float16 else dtype, torch.float32, torch.float32
+    """Of the gradients before they are scaled: wide for fp16's range, and for sums over chunks."""
+    return torch.float32 if dtype == torch.float16 else dtype, torch.float32, torch.float64
 
 
 def chunk_rows(problem: Problem) -> int:

@@ -7,6 +7,7 @@ from expecttest import assert_expected_inline
 from torch.utils.flop_counter import FlopCounterMode
 
 import hpc_ops
+from hpc_ops.gemm.execution import run_product
 from hpc_ops.loss import strategies
 from hpc_ops.loss.problem import Problem
 from tests.contract import FLOATS, Case
@@ -208,3 +209,17 @@ def test_schemas():
 hpc_ops::linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, SymInt ignore_index, float smoothing, float? softcap, str reduction, bool[] wanted, ScalarType dtype, str? algorithm) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
 hpc_ops::linear_cross_entropy_backward(Tensor grad, Tensor divisor, Tensor logits_grad, Tensor x_grad, Tensor weight_grad, Tensor bias_grad, Tensor x, Tensor weight, Tensor? bias, Tensor target, SymInt ignore_index, float smoothing, float? softcap, str reduction, bool[] wanted) -> (Tensor?, Tensor?, Tensor?)""",
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(1099, 264, 72), (3, 40, 1024), (264, 8, 8), (24, 24, 24)])
+def test_each_plan_of_a_product_can_add_to_its_own_output(device, dtype, shape):
+    m, n, k = shape
+    a, b = (torch.randint(4, (k, side), device=device).to(dtype) for side in (m, n))
+    before = torch.randint(1, 9, (m, n), device=device).float()
+    expected = before + (a.mT.double() @ b.double()).float()
+    for plan in hpc_ops.candidates(hpc_ops.addmm, before, a.mT, b, torch.float32):
+        out, plain = before.clone(), (1.0, 1.0, None, False, torch.float32)
+        run_product((out, None), a.mT, b.mT, None, out, *plain, plan.name)
+        assert torch.equal(out, expected), plan.name
