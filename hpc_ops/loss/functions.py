@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpc_ops.loss import ops
-from hpc_ops.loss.problem import NAME, check_softcap, soft_capped
+from hpc_ops.loss import ops, strategies
+from hpc_ops.loss.problem import NAME, Problem, check_softcap, soft_capped
 from hpc_ops.loss.strategies import ALGORITHMS
 from hpc_ops.runtime.errors import bad_argument
 from hpc_ops.runtime.routing import public
@@ -77,6 +77,6 @@ def linear_cross_entropy(
     dtype = torch.float32 if torch.is_autocast_enabled(x.device.type) else x.dtype
     # torch takes a negative smoothing for none.
     smoothing = 0.0 if label_smoothing < 0 else label_smoothing
-    options = ignore_index, smoothing, softcap, reduction
-    loss = ops.forward(x, weight, bias, labels, *options, wanted, dtype, algorithm)[0]
+    problem = Problem(x, weight, bias, labels, ignore_index, smoothing, softcap, reduction, wanted)
+    loss = ops.forward(*problem, dtype, strategies.choose(problem, algorithm))[0]
     return loss.view(target.shape) if reduction == "none" else loss

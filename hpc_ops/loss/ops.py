@@ -62,14 +62,15 @@ def _outputs(*args: Any) -> tuple[Tensor, ...]:
     x = problem.x
     loss = x.new_empty(x.shape[:1] if problem.reduction == "none" else (), dtype=dtype)
     check_dtype(NAME, "dtype", loss, *FLOAT_DTYPES)
-    keeps, is_early = strategies.choose(problem, algorithm)
+    strategies.check(problem, algorithm)
+    is_early = algorithm == "early"
     gradients = (
-        x.new_empty(0 if shape is None else is_early * math.prod(shape), dtype=wide)
+        x.new_empty(math.prod(shape) if is_early and shape is not None else 0, dtype=wide)
         for shape, wide in zip(
             problem.gradient_shapes, strategies.early_dtypes(x.dtype), strict=True
         )
     )
-    logits_grad = x.new_empty(keeps * x.shape[0] * problem.weight.shape[0])
+    logits_grad = x.new_empty(x.shape[0] * problem.weight.shape[0] if algorithm == "kept" else 0)
     return loss, x.new_empty((), dtype=torch.float32), logits_grad, *gradients
 
 
@@ -205,7 +206,7 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor | None) -> tuple[Tensor | None,
 
 
 forward = Op(
-    f"{NAME}({SCHEMA}, ScalarType dtype, str? algorithm) "
+    f"{NAME}({SCHEMA}, ScalarType dtype, str algorithm) "
     f"-> (Tensor{', Tensor' * len(Saved._fields)})",
     outputs=_outputs,
     kernel=_kernel,

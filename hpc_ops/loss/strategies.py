@@ -1,13 +1,8 @@
-"""What forward leaves for backward, and how many tokens have their logits in memory at once.
-
-The sizes may be symbolic, so they are chosen by arithmetic: a branch would cause a recompilation.
-"""
+"""What forward leaves for backward, and how many tokens have their logits in memory at once."""
 
 import math
-from typing import Any
 
 import torch
-from torch import sym_max, sym_min
 
 from hpc_ops.loss.problem import NAME, Problem
 from hpc_ops.runtime.planner import unknown_algorithm
@@ -32,27 +27,28 @@ def early_dtypes(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
 
 
 def chunk_rows(problem: Problem) -> int:
-    rows = _chunk_bytes(problem) // _row_bytes(problem)
+    wanted = max(_CHUNK_ROWS, _LEAST_CHUNK_BYTES // _row_bytes(problem))
     # A chunk may also hold its rows of x's gradient in fp32.
-    rows = max(min(rows, _MOST_CHUNK_BYTES // (_row_bytes(problem) + 4 * problem.x.shape[1])), 1)
+    most = _MOST_CHUNK_BYTES // (_row_bytes(problem) + 4 * problem.x.shape[1])
+    rows = max(min(wanted, most), 1)
     return rows - rows % _TILE_ROWS if rows > _TILE_ROWS else rows
 
 
-def choose(problem: Problem, algorithm: str | None) -> tuple[Any, Any]:
-    """Whether the logits' gradient is kept, and whether the gradients are early, as 1 or 0."""
-    allowed = _allowed(problem)
+def choose(problem: Problem, algorithm: str | None) -> str:
+    """It decides the op's output shapes, and so is chosen outside the op."""
     if algorithm is not None:
-        if algorithm not in allowed:
-            raise unknown_algorithm(NAME, algorithm, (Plan(name, "") for name in allowed))
-        allowed = [algorithm]
+        check(problem, algorithm)
     if not any(problem.wanted):
-        return 0, 0
-    keeps: Any = int("kept" in allowed)
-    if keeps and algorithm is None:
-        # Up to here, chunks would save no memory.
-        limit = sym_max(_chunk_bytes(problem), _early_bytes(problem))
-        keeps = sym_min(limit // sym_max(problem.x.shape[0] * _row_bytes(problem), 1), 1)
-    return keeps, (1 - keeps) * ("early" in allowed)
+        return "recomputed"
+    allowed = _allowed(problem)
+    if "kept" in allowed and not _chunks_save_nothing(problem):
+        allowed = allowed[:-1]
+    return algorithm or allowed[-1]
+
+
+def check(problem: Problem, algorithm: str) -> None:
+    if algorithm not in (allowed := _allowed(problem)):
+        raise unknown_algorithm(NAME, algorithm, (Plan(name, "") for name in allowed))
 
 
 def plan(problem: Problem, algorithm: str) -> Plan:
@@ -80,14 +76,27 @@ def _allowed(problem: Problem) -> list[str]:
     return names
 
 
-def _row_bytes(problem: Problem) -> int:
-    return problem.weight.shape[0] * problem.x.dtype.itemsize
-
-
-def _chunk_bytes(problem: Problem) -> Any:
-    return sym_min(
-        sym_max(_CHUNK_ROWS * _row_bytes(problem), _LEAST_CHUNK_BYTES), _MOST_CHUNK_BYTES
+def _chunks_save_nothing(problem: Problem) -> bool:
+    tokens = problem.x.shape[0]
+    size = tokens * _row_bytes(problem)
+    return (
+        _is_certain(size <= _LEAST_CHUNK_BYTES)
+        or (_is_certain(tokens <= _CHUNK_ROWS) and _is_certain(size <= _MOST_CHUNK_BYTES))
+        or _is_certain(size <= _early_bytes(problem))
     )
+
+
+def _is_certain(condition: bool) -> bool:
+    """False where it depends on a dynamic size, since a branch would cause a recompilation."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # It imports SymPy.
+
+    return statically_known_true(condition)
+
+
+def _row_bytes(problem: Problem) -> int:
+    return math.prod(problem.weight.shape[:1]) * problem.x.dtype.itemsize
 
 
 def _early_bytes(problem: Problem) -> int:

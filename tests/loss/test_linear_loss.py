@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch._functorch.config
 from expecttest import assert_expected_inline
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -95,19 +96,30 @@ def test_double_backward(device):
         Trial.of(case, device, torch.bfloat16).check()
 
 
-def test_a_program_exported_without_grad_still_trains(device):
+@pytest.mark.parametrize("with_grad", [False, True])
+def test_an_exported_program_trains_at_any_size(device, tiny_chunks, with_grad):
     class Head(torch.nn.Module):
         def forward(self, *args):
             return loss_of(*args)
 
-    trial = trial_of(head((9,), 24, 8), device, torch.bfloat16)
-    example = trial.call.map(torch.Tensor.detach).args
+    trials = [trial_of(head((count,), 24, 8), device, torch.bfloat16) for count in (9, 70)]
+    example = trials[0].call.args
     tokens = {0: torch.export.Dim("tokens")}
-    with torch.no_grad():
+    with torch.set_grad_enabled(with_grad):
         program = torch.export.export(
             Head(), example, dynamic_shapes=((tokens, None, tokens, None),)
         )
-    trial.check(program.module())
+    for trial in trials:
+        trial.check(program.module())
+
+
+@pytest.mark.slow
+@torch._functorch.config.patch(donated_buffer=False)
+def test_a_growing_batch_is_compiled_once_more_at_most(device, tiny_chunks):
+    compiled = torch.compile(loss_of, fullgraph=True, backend="aot_eager")
+    for tokens, stance in ((7, "default"), (9, "default"), (70, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            trial_of(head((tokens,), 24, 8), device, torch.bfloat16).check(compiled, poison=False)
 
 
 def test_flops_are_those_of_the_formula(device):
@@ -159,9 +171,8 @@ def test_the_strategy_at_a_large_vocabulary(tokens, dtype, reduction, trains_wei
     problem = Problem(
         x, weight, None, None, -100, 0.0, None, reduction, (True, trains_weight, False)
     )
-    keeps, is_early = strategies.choose(problem, None)
-    assert ("kept" if keeps else "early" if is_early else "recomputed") == expected
-    early_x_grad = x.nbytes * is_early
+    assert strategies.choose(problem, None) == expected
+    early_x_grad = x.nbytes * (expected == "early")
     assert strategies.plan(problem, expected).workspace_bytes - early_x_grad < 3 * GIB
 
 
@@ -206,7 +217,7 @@ def test_schemas():
     assert_expected_inline(
         "\n".join(str(op.default._schema) for op in ops),
         """\
-hpc_ops::linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, SymInt ignore_index, float smoothing, float? softcap, str reduction, bool[] wanted, ScalarType dtype, str? algorithm) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
+hpc_ops::linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, SymInt ignore_index, float smoothing, float? softcap, str reduction, bool[] wanted, ScalarType dtype, str algorithm) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
 hpc_ops::linear_cross_entropy_backward(Tensor grad, Tensor divisor, Tensor logits_grad, Tensor x_grad, Tensor weight_grad, Tensor bias_grad, Tensor x, Tensor weight, Tensor? bias, Tensor target, SymInt ignore_index, float smoothing, float? softcap, str reduction, bool[] wanted) -> (Tensor?, Tensor?, Tensor?)""",
     )
 
