@@ -16,16 +16,7 @@ class TileEpilogue {
  public:
   __device__ __forceinline__ TileEpilogue(const TileTask& task, const StagedSums<S>& sums)
       : task_(task), sums_(sums) {
-    line_ = threadIdx.x / (S::kColumns / kQuad);
-    quad_ = threadIdx.x % (S::kColumns / kQuad);
-    rows_left_ = min(task.a.rows - task.row, S::kRows) - line_;
-    const int first = quad_ * kQuad - sums.rotation(line_);
-#pragma unroll
-    for (int j = 0; j < kQuad; ++j) columns_[j] = task.column + ((first + j) & (S::kColumns - 1));
-    is_whole_ = first >= 0 && has(kQuad - 1);
-    const int out_bytes = sizeof(E) == 4 || task.output.is_fp32 ? sizeof(float) : sizeof(E);
-    out_ =
-        static_cast<char*>(task.output.out) + (task.row + line_) * task.output.stride * out_bytes;
+    take_quad(threadIdx.x / kLineQuads, threadIdx.x % kLineQuads);
     if constexpr (!S::kIsLarge) {
       compute_now(out_);
       compute_now(rows_left_);
@@ -35,44 +26,74 @@ class TileEpilogue {
     }
   }
 
-  // Apart from `finish`, so that the loads can be on their way meanwhile.
-  __device__ __forceinline__ void request_addends() {
-    const TileOutput& output = task_.output;
-    if (__builtin_expect(!output.bias.data && !output.residual.data, true)) return;
-    with_output_type([&]<class Out>() {
-      using Bits = std::conditional_t<sizeof(Out) == 2, uint16_t, uint32_t>;
-      const auto* bias = static_cast<const Bits*>(output.bias.data);
-#pragma unroll
-      for (int j = 0; j < kQuad; ++j) {
-        if (bias && has(j)) bias_bits_[j] = bias[columns_[j] * output.bias.column_stride];
-      }
-      if (!output.residual.data || !has(kQuad - 1)) return;
+  // Only a hint, so it may come before await_prior_kernels().
+  __device__ __forceinline__ void prefetch_residual() const {
+    if (!task_.output.residual.data || !has(kQuad - 1)) return;
 #pragma unroll 1
-      for (int rows = 0; rows < rows_left_; rows += S::kPassRows) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(residual<Out>(rows, kQuad - 1)));
-      }
-    });
+    for (int rows = 0; rows < rows_left_; rows += S::kPassRows) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(residual(rows, kQuad - 1, out_bytes())));
+    }
+  }
+
+  // Apart from `finish`, so that the loads can be on their way meanwhile.
+  __device__ __forceinline__ void load_bias() {
+    const Addend& bias = task_.output.bias;
+    if (!bias.data) return;
+    const int64_t stride = bias.column_stride * out_bytes();
+#pragma unroll
+    for (int j = 0; j < kQuad; ++j) {
+      const void* value = static_cast<const char*>(bias.data) + columns_[j] * stride;
+      if (has(j) && is_fp32()) bias_bits_[j] = *static_cast<const uint32_t*>(value);
+      if (has(j) && !is_fp32()) bias_bits_[j] = *static_cast<const uint16_t*>(value);
+    }
   }
 
   // For all threads.
-  __device__ __forceinline__ void finish(const Inbox<S>& inbox) const {
+  __device__ __forceinline__ void finish(const Inbox<S>& inbox) {
     if (S::kPassRows > S::kRows && line_ >= S::kRows) return;
-    if (__builtin_expect(inbox.is_used(), false)) {
-      if (!inbox.exchange([&](int pass) { return own_sums(pass); })) return;
-    }
+    if (inbox.is_used() && !inbox.exchange([&](int pass) { return own_sums(pass); })) return;
     const TileOutput& output = task_.output;
     const bool is_plain = (sizeof(E) == 4 || !output.is_fp32) &
                           (output.activation == Activation::kNone) &
                           (S::kIsLarge || !output.residual.data);
-    if (__builtin_expect(is_plain, true)) {
+    if (is_plain) {
       store_passes<E, kPassesAtOnce, false>(inbox);
-    } else {
-      with_output_type([&]<class Out>() { store_passes<Out, 1, true>(inbox); });
+      if (!kDefersEnds || !take_end()) return;
+      load_bias();
     }
+    with_output_type([&]<class Out>() { store_passes<Out, 1, true>(inbox); });
   }
 
  private:
+  static constexpr int kLineQuads = S::kColumns / kQuad;
   static constexpr int kPassesAtOnce = std::min(S::kPasses, 4);
+  // A broken quad would hold up its warp in each of many passes, so they all wait for a last one.
+  static constexpr bool kDefersEnds = S::kIsLarge && S::kThreads >= 2 * S::kRows;
+
+  __device__ __forceinline__ void take_quad(int line, int quad) {
+    line_ = line;
+    quad_ = quad;
+    rows_left_ = min(task_.a.rows - task_.row, S::kRows) - line;
+    const int first = quad * kQuad - sums_.rotation(line);
+#pragma unroll
+    for (int j = 0; j < kQuad; ++j) columns_[j] = task_.column + ((first + j) & (S::kColumns - 1));
+    is_whole_ = first >= 0 && has(kQuad - 1);
+    out_ = static_cast<char*>(task_.output.out) +
+           (task_.row + line) * task_.output.stride * out_bytes();
+  }
+
+  // Takes a row's first quad, or the one at the output's edge. Returns whether that is broken.
+  __device__ __forceinline__ bool take_end() {
+    const int line = threadIdx.x % S::kRows, end = threadIdx.x / S::kRows;
+    const int at_edge = (task_.b.rows - task_.column - 1 + sums_.rotation(line)) / kQuad;
+    if (end > 1 || (end && (at_edge == 0 || at_edge >= kLineQuads))) return false;
+    take_quad(line, end ? at_edge : 0);
+    rows_left_ = min(rows_left_, 1);
+    return !is_whole_;
+  }
+
+  __device__ __forceinline__ bool is_fp32() const { return sizeof(E) == 4 || task_.output.is_fp32; }
+  __device__ __forceinline__ int out_bytes() const { return is_fp32() ? sizeof(float) : sizeof(E); }
 
   template <class Body>
   __device__ __forceinline__ void with_output_type(Body body) const {
@@ -93,11 +114,11 @@ class TileEpilogue {
         [&](int sender) { return sender < inbox.size() ? *inbox.slot(sender, pass) : float4{}; });
   }
 
-  template <class Out>
-  __device__ __forceinline__ const Out* residual(int rows, int j) const {
+  __device__ __forceinline__ const void* residual(int rows, int j, int element_bytes) const {
     const Addend& addend = task_.output.residual;
-    return static_cast<const Out*>(addend.data) + (task_.row + line_ + rows) * addend.row_stride +
-           columns_[j] * addend.column_stride;
+    const int64_t offset =
+        (task_.row + line_ + rows) * addend.row_stride + columns_[j] * addend.column_stride;
+    return static_cast<const char*>(addend.data) + offset * element_bytes;
   }
 
   template <class Out>
@@ -118,7 +139,7 @@ class TileEpilogue {
       const auto rows = [&](int i) { return (first + i) * S::kPassRows; };
       if (rows(0) >= rows_left_) break;
       float4 quads[kAtOnce];
-      if (__builtin_expect(inbox.is_used(), false)) {
+      if (inbox.is_used()) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) quads[i] = received_sums(inbox, first + i);
       } else {
@@ -137,7 +158,8 @@ class TileEpilogue {
 #pragma unroll
         for (int i = 0; i < kAtOnce * kQuad; ++i) {
           if (rows(i / kQuad) < rows_left_ && has(i % kQuad)) {
-            addends[i] = *residual<Out>(rows(i / kQuad), i % kQuad);
+            addends[i] =
+                *static_cast<const Out*>(residual(rows(i / kQuad), i % kQuad, sizeof(Out)));
           }
         }
 #pragma unroll
@@ -151,20 +173,20 @@ class TileEpilogue {
         values[i] = Values::from([&](int j) { return totals[i][j]; });
       if (kIsGeneral && output.activation != Activation::kNone) {
         if (output.kept) {
-          store(static_cast<char*>(output.kept) + (out_ - static_cast<char*>(output.out)), rows(0),
-                values);
+          store<true>(static_cast<char*>(output.kept) + (out_ - static_cast<char*>(output.out)),
+                      rows(0), values);
         }
         // The activation sees rounded sums, as it does after torch's own product.
         with_activation(output.activation, [&]<Activation kKind>() {
           values[0] = Values::from([&](int j) { return activate<kKind, Out>(values[0][j]); });
         });
       }
-      store(out_, rows(0), values);
+      store<kIsGeneral || !kDefersEnds>(out_, rows(0), values);
     }
   }
 
   // Stores the quads of consecutive passes, from `rows` below the thread's first.
-  template <class Out, int kCount>
+  template <bool kBrokenToo, class Out, int kCount>
   __device__ __forceinline__ void store(void* thread_line, int rows,
                                         const Pack<Out, kQuad> (&values)[kCount]) const {
     using Bits = std::conditional_t<sizeof(Out) == 2, uint16_t, uint32_t>;
@@ -176,7 +198,7 @@ class TileEpilogue {
     for (int i = 0; i < kCount; ++i) {
       store_if(is_whole_ && is_inside(i), line(i) + columns_[0], bits_as<Whole>(values[i]));
     }
-    if (is_whole_) return;
+    if (is_whole_ || !kBrokenToo) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
 #pragma unroll

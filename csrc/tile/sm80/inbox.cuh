@@ -37,8 +37,6 @@ class Inbox {
     return kHasClusters && !S::kIsLarge && size_ > 1;
   }
 
-  __device__ __forceinline__ int bytes() const { return is_used() ? S::kInboxBytes : 0; }
-
   // For all threads, before any of them sends.
   __device__ __forceinline__ void await_other_blocks() const {
     if (is_used()) asm volatile("barrier.cluster.wait;" ::: "memory");

@@ -122,10 +122,11 @@ __device__ __forceinline__ void multiply_add(float (&sums)[4], const Fragment& a
 #undef HPC_MMA
 }
 
-// Left to themselves, the tensor cores would truncate.
+// The tensor cores truncate, so adding half of TF32's last place rounds. cvt.rna takes twice the
+// instructions, and an integer addition would turn NaN into zero.
 __device__ __forceinline__ uint32_t rounded_to_tf32(uint32_t bits) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  return bits;
+  const float leading_power = __uint_as_float(bits & 0xff800000u);
+  return __float_as_uint(fmaf(leading_power, 0x1p-11f, __uint_as_float(bits)));
 }
 
 }  // namespace hpc::sm80

@@ -25,62 +25,55 @@ __host__ __device__ __forceinline__ int cluster_of(const Job& job) {
   return 1;
 }
 
-// If kSpecialise, `body` is compiled once for each pair of orders.
-template <bool kSpecialise, class Body>
-__device__ __forceinline__ void with_major_orders(TileTask task, Body body) {
-  if constexpr (kSpecialise) {
-    const int orders = 2 * task.a.k_major + task.b.k_major;
-    const auto known = [&](int choice) {
-      task.a.k_major = choice / 2;
-      task.b.k_major = choice % 2;
-      body(task);
-    };
-    if (orders == 3) return known(3);
-    if (orders == 2) return known(2);
-    if (orders == 1) return known(1);
-    known(0);
-  } else {
-    body(task);
+// Calls body<kAKMajor, kBKMajor>().
+template <class Body>
+__device__ __forceinline__ void with_major_orders(const TileTask& task, Body body) {
+  if (task.a.k_major) {
+    if (task.b.k_major) return body.template operator()<true, true>();
+    return body.template operator()<true, false>();
   }
+  if (task.b.k_major) return body.template operator()<false, true>();
+  body.template operator()<false, false>();
 }
 
 template <class S>
 __device__ __forceinline__ void compute_tile(const TileTask& task, char* memory,
                                              const Inbox<S>& inbox) {
-  if constexpr (S::kIsLarge) {
-    // The main loop has no registers to spare for the epilogue's.
-    StagedSums<S> sums(task, memory);
-    with_major_orders<!S::kCut.any_alignment>(task, [&](const TileTask& ordered) {
-      MainLoop<S> loop(ordered, memory);
-      loop.start([] {});
-      sums.write(loop.finish());
+  WarpProduct<S> product;
+  const auto sum = [&](auto meanwhile) {
+    with_major_orders(task, [&]<bool kAKMajor, bool kBKMajor>() {
+      MainLoop<S, kAKMajor, kBKMajor> loop(task, memory);
+      inbox.await_other_blocks();
+      loop.start();
+      meanwhile();
+      loop.finish(product);
     });
-    TileEpilogue<S> epilogue(task, sums);
-    epilogue.request_addends();
-    sums.settle(task);
-    epilogue.finish(inbox);
+  };
+  // A large tile's main loop has no registers to spare for the epilogue's.
+  if constexpr (S::kIsLarge) sum([] {});
+  StagedSums<S> sums(task, memory);
+  TileEpilogue<S> epilogue(task, sums);
+  epilogue.prefetch_residual();
+  if constexpr (S::kIsLarge) {
+    epilogue.load_bias();
   } else {
-    MainLoop<S> loop(task, memory);
-    StagedSums<S> sums(task, memory);
-    TileEpilogue<S> epilogue(task, sums);
-    loop.start([&] { inbox.await_other_blocks(); });
-    epilogue.request_addends();
-    sums.write(loop.finish());
-    sums.settle(task);
-    epilogue.finish(inbox);
+    sum([&] { epilogue.load_bias(); });
   }
+  sums.write(product);
+  sums.settle(task);
+  epilogue.finish(inbox);
 }
 
 template <class S, class Job>
 __global__ void __launch_bounds__(S::kThreads, S::kCut.blocks)
-    pipelined_kernel(const __grid_constant__ Job job) {
+    pipelined_kernel(const __grid_constant__ Job job, int inbox_offset) {
   extern __shared__ __align__(128) char pipelined_memory[];
-  const Inbox<S> inbox(pipelined_memory, cluster_of(job));
+  const Inbox<S> inbox(pipelined_memory + inbox_offset, cluster_of(job));
   bool is_first = true;
   job.for_each_tile([&](const TileTask& task) {
     if (!is_first) __syncthreads();
     is_first = false;
-    compute_tile(task, pipelined_memory + inbox.bytes(), inbox);
+    compute_tile(task, pipelined_memory, inbox);
   });
 }
 
@@ -90,8 +83,9 @@ void launch_pipelined(const Context& context, int64_t blocks, const Job& job,
                       int64_t depth = INT32_MAX) {
   const int cluster = cluster_of(job);
   require(cluster <= (S::kIsLarge ? 1 : kMaxCluster), "a cluster that the tile has room for");
-  launch<pipelined_kernel<S, Job>>(
-      context, {blocks, S::kThreads, S::shared_bytes(depth, cluster), cluster}, job);
+  const int own_bytes = S::shared_bytes(depth), inbox_bytes = cluster > 1 ? S::kInboxBytes : 0;
+  launch<pipelined_kernel<S, Job>>(context, {blocks, S::kThreads, own_bytes + inbox_bytes, cluster},
+                                   job, own_bytes);
 }
 
 }  // namespace hpc::sm80

@@ -2,35 +2,30 @@
 // packs are permuted, so that the same pack of eight lines covers all banks.
 #pragma once
 
-#include <bit>
+#include <algorithm>
 
 #include "tile/sm80/instructions.cuh"
 
 namespace hpc::sm80 {
 
-template <class E, int kRows, int kDepth>
-class TileLayout {
- public:
-  __device__ __forceinline__ explicit TileLayout(bool k_major) : k_major_(k_major) {}
+template <class E, int kRows_, int kDepth, bool kKMajor_>
+struct TileLayout {
+  static constexpr int kRows = kRows_;
+  static constexpr bool kKMajor = kKMajor_;
+  static constexpr int kLinePacks = (kKMajor ? kDepth : kRows) / kPackSize<E>;
+  static constexpr int kLineBytes = kLinePacks * kPackBytes;
+  // Without ldmatrix, fp32 is read across its lines: two packs of four lines at a time.
+  static constexpr bool kInPairs = sizeof(E) == 4 && !kKMajor;
+  // The lines after which the permutation repeats.
+  static constexpr int kPeriod = kInPairs ? 4 : 8;
 
-  __device__ __forceinline__ int line_shift() const { return k_major_ ? kDepthShift : kRowShift; }
-  __device__ __forceinline__ int line_packs() const { return 1 << line_shift(); }
-  __device__ __forceinline__ int line_bytes() const { return kPackBytes << line_shift(); }
-
-  // In bytes. The permutation repeats after eight lines.
-  __device__ __forceinline__ uint32_t offset(int line, int pack) const {
-    // Without ldmatrix, fp32 is read across its lines: two packs of four lines at a time.
-    const bool in_pairs = sizeof(E) == 4 && !k_major_;
-    const int index = (line << line_shift()) + pack;
-    const int turn = index >> (max(line_shift(), 3) - in_pairs);
-    return (index ^ (turn & (line_packs() - 1) & (7 - in_pairs))) * kPackBytes;
+  // In bytes.
+  static __device__ __forceinline__ uint32_t offset(unsigned line, unsigned pack) {
+    constexpr unsigned kRun = std::max(kLinePacks, 8) >> kInPairs;
+    constexpr unsigned kMask = (kLinePacks - 1) & (7 - kInPairs);
+    const unsigned index = line * kLinePacks + pack;
+    return (index ^ (index / kRun & kMask)) * kPackBytes;
   }
-
- private:
-  static constexpr int kDepthShift = std::countr_zero(unsigned{kDepth / kPackSize<E>});
-  static constexpr int kRowShift = std::countr_zero(unsigned{kRows / kPackSize<E>});
-
-  bool k_major_;
 };
 
 }  // namespace hpc::sm80

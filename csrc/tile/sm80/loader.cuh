@@ -3,7 +3,10 @@
 //
 // cp.async moves only aligned packs. So a line that starts between two boundaries is copied from
 // the one before, with a spare pack at its end, and is shifted into place once it has arrived. A
-// thread's lines lie a multiple of eight apart, so they all have the same shift.
+// thread's lines lie a multiple of 16 bytes apart, so they all have the same shift.
+//
+// The range's last step, which alone may be short, is taken first. Its costlier addresses are then
+// worked out while the kernel before still runs, and the other steps need no count of what is left.
 #pragma once
 
 #include "device/unaligned.cuh"
@@ -13,136 +16,139 @@
 
 namespace hpc::sm80 {
 
-template <class S, int kRows>
+template <class S, class Layout>
 class Loader {
   using E = typename S::Element;
-  static constexpr int kPack = kPackSize<E>, kPassBytes = S::kThreads * kPackBytes;
-  static constexpr int kTileBytes = kRows * S::kDepth * sizeof(E);
-  static constexpr int kLongestLine = std::max(kRows, S::kDepth) / kPack;
+  static constexpr bool kKMajor = Layout::kKMajor, kMayShift = S::kCut.any_alignment;
+  static constexpr int kPack = kPackSize<E>, kLinePacks = Layout::kLinePacks;
+  static constexpr int kTileBytes = Layout::kRows * S::kDepth * sizeof(E);
+  // A pass gives each thread a pack.
+  static constexpr int kPassBytes = S::kThreads * kPackBytes, kPassLines = S::kThreads / kLinePacks;
+  static constexpr int kPasses = kTileBytes / kPassBytes, kCopies = kPasses + kMayShift;
+  static_assert(kPasses >= 1 && kPassLines % Layout::kPeriod == 0);
+  static_assert(!kMayShift ||
+                (kPassLines % kPack == 0 && kPasses <= kLinePacks && kLinePacks <= kWarpSize));
 
  public:
-  // A pass gives each thread a pack.
-  static constexpr int kPasses = kTileBytes / kPassBytes;
-  static constexpr int kCopies = kPasses + S::kCut.any_alignment;
-  static_assert(kPasses >= 1 && kLongestLine <= kWarpSize && 8 * kLongestLine <= S::kThreads);
-  static_assert(!S::kCut.any_alignment || kPasses <= std::min(kRows, S::kDepth) / kPack);
-
-  __device__ __forceinline__ Loader(const Factor& factor, int row, int first_k, int depth) {
-    const bool k_major = factor.k_major;
-    const TileLayout<E, kRows, S::kDepth> layout(k_major);
-    const int line = threadIdx.x >> layout.line_shift();
-    const int pack = threadIdx.x & (layout.line_packs() - 1);
-    const int rows = min(factor.rows - row, kRows);
-    const E* corner = static_cast<const E*>(factor.data) + (k_major ? first_k : row) +
-                      (k_major ? row : first_k) * factor.stride;
-    const E* start = corner + line * factor.stride;
-    const auto address = [](const E* pointer) -> unsigned {
-      return reinterpret_cast<uintptr_t>(pointer);
-    };
-
-    is_shifted_ =
-        S::kCut.any_alignment &&
-        (address(corner) / unsigned{sizeof(E)} | static_cast<unsigned>(factor.stride)) % kPack;
-    skipped_ = S::kCut.any_alignment ? address(start) % kPackBytes / sizeof(E) : 0;
-    source_ = start - skipped_ + pack * kPack;
-    elements_left_ = (k_major ? depth : rows) + skipped_ - pack * kPack;
-    lines_left_ = (k_major ? rows : depth) - line;
-    target_ = layout.offset(line, pack);
-
-    pass_lines_ = S::kThreads >> layout.line_shift();
-    pass_stride_ = pass_lines_ * factor.stride;
-    step_stride_ = k_major ? S::kDepth : S::kDepth * factor.stride;
-    step_elements_ = k_major ? S::kDepth : 0;
+  // The last step starts `last_k` into the range.
+  __device__ __forceinline__ Loader(const Factor& factor, int row, int first_k, int depth,
+                                    int last_k) {
+    const int line = threadIdx.x / kLinePacks, pack = threadIdx.x % kLinePacks;
+    const int rows = min(factor.rows - row, Layout::kRows);
+    const int64_t stride = factor.stride;
+    const E* corner = static_cast<const E*>(factor.data) + (kKMajor ? first_k : row) +
+                      (kKMajor ? row : first_k) * stride;
+    const E* start = corner + line * stride;
+    is_shifted_ = kMayShift && (skipped_at(corner) | static_cast<int>(stride)) % kPack;
+    skipped_ = kMayShift ? skipped_at(start) : 0;
+    source_ = start + (pack * kPack - skipped_);
+    stride_ = stride;
+    target_ = Layout::offset(line, pack);
 
     // The thread of a line's pack p also copies the spare pack of its line in pass p.
+    const int spare_lines = pack * kPassLines, spare_elements = (kLinePacks - pack) * kPack;
     has_spare_ = skipped_ && pack < kPasses;
-    spare_lines_ = pack * pass_lines_;
-    spare_elements_ = (layout.line_packs() - pack) * kPack;
-    spare_source_ = pack * pass_stride_ + spare_elements_;
-    spare_target_ = kTileBytes + (line + pack * pass_lines_) * kPackBytes;
-    const bool is_last = pack == layout.line_packs() - 1;
-    following_ = is_last ? kTileBytes + line * kPackBytes : layout.offset(line, pack + 1);
-    following_pass_bytes_ = is_last ? pass_lines_ * kPackBytes : kPassBytes;
+    spare_source_ = source_ + spare_lines * stride + spare_elements;
+    spare_target_ = kTileBytes + (line + spare_lines) * kPackBytes;
+    const bool is_last = pack == kLinePacks - 1;
+    following_ = is_last ? kTileBytes + line * kPackBytes : Layout::offset(line, pack + 1);
+    following_pass_bytes_ = is_last ? kPassLines * kPackBytes : kPassBytes;
+
+    // How far a step reaches from the thread's first pack.
+    const auto lines = [&](int step_depth) { return (kKMajor ? rows : step_depth) - line; };
+    const auto elements = [&](int step_depth) {
+      return (kKMajor ? step_depth : rows) + skipped_ - pack * kPack;
+    };
+    lines_ = kKMajor || elements(S::kDepth) > 0 ? lines(S::kDepth) : 0;
+    spare_exists_ = spare_lines < lines_ && elements(S::kDepth) > spare_elements;
+    const int64_t last_offset = kKMajor ? last_k : last_k * stride;
+    last_source_ = source_ + last_offset;
+    last_spare_source_ = spare_source_ + last_offset;
+    const int last_lines = lines(depth - last_k), last_elements = elements(depth - last_k);
+    last_lines_ = last_lines;
+    last_bytes_ = bytes_of(last_elements);
+    last_spare_bytes_ = spare_lines < last_lines ? bytes_of(last_elements - spare_elements) : 0;
+    compute_now(last_source_);
+    compute_now(last_bytes_);
+    if constexpr (kMayShift) {
+      compute_now(last_spare_source_);
+      compute_now(last_spare_bytes_);
+    }
   }
 
-  // The thread's copies for one step: its packs, then the spare one.
-  struct Copies {
-    const E* sources[kCopies];
-    int bytes[kCopies];
-    bool exist[kCopies];
-
-    __device__ __forceinline__ void compute_now() {
+  // Each starts a step's copies.
+  __device__ __forceinline__ void load_last(uint32_t tile, bool wanted) const {
 #pragma unroll
-      for (int i = 0; i < kCopies; ++i) {
-        sm80::compute_now(sources[i]);
-        sm80::compute_now(bytes[i]);
-      }
+    for (int pass = 0; pass < kPasses; ++pass) {
+      copy_pack_start(tile + target_ + pass * kPassBytes,
+                      last_source_ + pass * kPassLines * stride_,
+                      pass * kPassLines < last_lines_ ? last_bytes_ : 0, wanted);
     }
-  };
-
-  __device__ __forceinline__ Copies copies() const {
-    Copies copies;
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const bool is_spare = i == kPasses;
-      const int elements = elements_left_ - (is_spare ? spare_elements_ : 0);
-      const bool has_line = (is_spare ? spare_lines_ : i * pass_lines_) < lines_left_;
-      copies.sources[i] = source_ + (is_spare ? spare_source_ : i * pass_stride_);
-      copies.bytes[i] = has_line && elements > 0 ? min(elements, kPack) * sizeof(E) : 0;
-      copies.exist[i] = has_line && elements > 0;
+    if constexpr (kMayShift) {
+      copy_pack_start(tile + spare_target_, last_spare_source_, last_spare_bytes_,
+                      wanted && has_spare_);
     }
-    return copies;
   }
 
-  __device__ __forceinline__ void advance() {
-    source_ += step_stride_;
-    elements_left_ -= step_elements_;
-    lines_left_ -= S::kDepth - step_elements_;
-  }
-
-  // Starts the share `share` in `shares` of the copies. Only kExact stops within a pack, which a
-  // step must do if K ends in it.
-  template <bool kExact>
-  __device__ __forceinline__ void start(const Copies& copies, uint32_t tile, bool wanted = true,
-                                        int share = 0, int shares = 1) const {
+  // Or the share `share` in `shares` of them.
+  __device__ __forceinline__ void load_next(uint32_t tile, bool wanted = true, int share = 0,
+                                            int shares = 1) {
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      if (i * shares / kCopies != share) continue;
-      const uint32_t target = tile + (i == kPasses ? spare_target_ : target_ + i * kPassBytes);
-      const bool is_made = wanted && (i < kPasses || has_spare_);
-      if constexpr (kExact) {
-        copy_pack_start(target, copies.sources[i], copies.bytes[i], is_made);
-      } else {
-        copy_pack(target, copies.sources[i], copies.exist[i], is_made);
-      }
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass * shares / kPasses != share) continue;
+      copy_pack(tile + target_ + pass * kPassBytes, source_ + pass * kPassLines * stride_,
+                (kKMajor ? pass * kPassLines : 0) < lines_, wanted);
     }
+    if (share < shares - 1) return;
+    if constexpr (kMayShift) {
+      copy_pack(tile + spare_target_, spare_source_, spare_exists_, wanted && has_spare_);
+    }
+    const int64_t step = kKMajor ? S::kDepth : S::kDepth * stride_;
+    source_ += step;
+    spare_source_ += step;
   }
 
   // The same for the whole block.
   __device__ __forceinline__ bool is_shifted() const { return is_shifted_; }
 
-  // A line belongs to one warp. So `read_shifted` needs only the warp's copies to have arrived, and
-  // `write_shifted` only the warp's reads to be done.
+  // A line belongs to one warp. So reading it needs only the warp's copies to have arrived, and
+  // writing it only the warp's reads to be done.
+  template <int kCount = kPasses>
   struct Shifted {
-    Pack<E> packs[kPasses];
+    Pack<E> packs[kCount];
   };
 
-  __device__ __forceinline__ Shifted read_shifted(const char* tile) const {
-    Shifted shifted;
+  template <int kCount = kPasses>
+  __device__ __forceinline__ Shifted<kCount> read_shifted(const char* tile, int first = 0) const {
+    Shifted<kCount> shifted;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const auto own = load_words(tile + target_ + pass * kPassBytes);
-      const auto following = load_words(tile + following_ + pass * following_pass_bytes_);
-      shifted.packs[pass] = UnalignedPack<E, kPack>(own, following, skipped_ * sizeof(E)).get();
+    for (int i = 0; i < kCount; ++i) {
+      const auto own = load_words(tile + target_ + (first + i) * kPassBytes);
+      const auto following = load_words(tile + following_ + (first + i) * following_pass_bytes_);
+      shifted.packs[i] = UnalignedPack<E, kPack>(own, following, skipped_ * sizeof(E)).get();
     }
     return shifted;
   }
 
-  __device__ __forceinline__ void write_shifted(char* tile, const Shifted& shifted) const {
+  template <int kCount>
+  __device__ __forceinline__ void write_shifted(char* tile, const Shifted<kCount>& shifted,
+                                                int first = 0) const {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      *reinterpret_cast<uint4*>(tile + target_ + pass * kPassBytes) =
-          bits_as<uint4>(shifted.packs[pass]);
+    for (int i = 0; i < kCount; ++i) {
+      *reinterpret_cast<uint4*>(tile + target_ + (first + i) * kPassBytes) =
+          bits_as<uint4>(shifted.packs[i]);
+    }
+  }
+
+  // Both, for a whole warp. A large tile has registers for only a few passes at once.
+  __device__ __forceinline__ void shift(char* tile) const {
+    constexpr int kAtOnce = S::kIsLarge ? std::min(kPasses, 2) : kPasses;
+    __syncwarp();
+#pragma unroll
+    for (int first = 0; first < kPasses; first += kAtOnce) {
+      const auto shifted = read_shifted<kAtOnce>(tile, first);
+      __syncwarp();
+      write_shifted(tile, shifted, first);
     }
   }
 
@@ -152,12 +158,20 @@ class Loader {
     return {{words.x, words.y, words.z, words.w}};
   }
 
-  const E* source_;                 // The thread's pack of the first pass...
-  int elements_left_, lines_left_;  // ...and how far the factor reaches from there.
-  int64_t pass_stride_, step_stride_, spare_source_;
-  int pass_lines_, step_elements_, spare_lines_, spare_elements_, skipped_;
+  static __device__ __forceinline__ int skipped_at(const E* address) {
+    return static_cast<unsigned>(reinterpret_cast<uintptr_t>(address)) % kPackBytes / sizeof(E);
+  }
+
+  static __device__ __forceinline__ int bytes_of(int elements) {
+    return max(min(elements, kPack), 0) * sizeof(E);
+  }
+
+  const E *source_, *spare_source_;  // In the next whole step.
+  const E *last_source_, *last_spare_source_;
+  int64_t stride_;
+  int skipped_, lines_, last_lines_, last_bytes_, last_spare_bytes_;
   uint32_t target_, spare_target_, following_, following_pass_bytes_;
-  bool is_shifted_, has_spare_;
+  bool is_shifted_, has_spare_, spare_exists_;
 };
 
 }  // namespace hpc::sm80

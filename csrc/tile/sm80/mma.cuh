@@ -9,80 +9,71 @@ namespace hpc::sm80 {
 
 // A fragment is four 8-row matrices: the upper and lower rows, and the near and far half of the
 // slice. The left factor's come rows first; the right factor's come halves first.
-template <class S, int kRows, bool kIsRight>
+template <class S, class Layout, bool kIsRight>
 class FragmentReader {
   using E = typename S::Element;
+  static constexpr bool kKMajor = Layout::kKMajor;
   static constexpr int kHalfDepth = kPackSize<E>;
 
  public:
-  __device__ __forceinline__ FragmentReader(bool k_major, int first_row, int first_slice)
-      : k_major_(k_major) {
-    const TileLayout<E, kRows, S::kDepth> layout(k_major);
-    const int lane = threadIdx.x % kWarpSize;
-    const int lower = (kIsRight ? lane / 16 : lane / 8) % 2;
-    const int far = (kIsRight ? lane / 8 : lane / 16) % 2;
-    const int row = first_row + 8 * lower, half = 2 * first_slice + far;
-    if (k_major) {
-      offset_ = layout.offset(row + lane % 8, half);
+  __device__ __forceinline__ FragmentReader(unsigned first_row, unsigned first_slice) {
+    const unsigned lane = threadIdx.x % kWarpSize;
+    const unsigned lower = (kIsRight ? lane / 16 : lane / 8) % 2;
+    const unsigned far = (kIsRight ? lane / 8 : lane / 16) % 2;
+    const unsigned row = first_row + 8 * lower, half = 2 * first_slice + far;
+    if constexpr (kKMajor) {
+      offset_ = Layout::offset(row + lane % 8, half);
     } else if constexpr (sizeof(E) == 2) {
-      offset_ = layout.offset(half * kHalfDepth + lane % 8, row / 8);
+      offset_ = Layout::offset(half * kHalfDepth + lane % 8, row / 8);
     } else {
-      offset_ = layout.offset(2 * first_slice * kHalfDepth + lane % 4, first_row / 4 + lane / 16) +
+      offset_ = Layout::offset(2 * first_slice * kHalfDepth + lane % 4, first_row / 4 + lane / 16) +
                 lane / 4 % 4 * sizeof(E);
     }
-    fragment_bytes_ = kFragmentRows * (k_major ? layout.line_bytes() : sizeof(E));
-    slice_bytes_ = k_major ? kSliceBytes : 2 * kHalfDepth * layout.line_bytes();
   }
 
   template <int kSlices, int kCount>
   __device__ __forceinline__ void read(const char* tile, int first_slice,
                                        Fragment (&fragments)[kSlices][kCount]) const {
-    const auto each = [&](auto load) {
 #pragma unroll
-      for (int i = 0; i < kSlices * kCount; ++i) {
-        const int slice = i / kCount, index = i % kCount;
-        // Each term has bits of its own, so this adds them before the permutation.
-        fragments[slice][index] =
-            load(offset_ ^ index * fragment_bytes_ ^ (first_slice + slice) * slice_bytes_);
+    for (int i = 0; i < kSlices * kCount; ++i) {
+      const int row = i % kCount * kFragmentRows, k = (first_slice + i / kCount) * 2 * kHalfDepth;
+      Fragment& fragment = fragments[i / kCount][i % kCount];
+      if constexpr (kKMajor || sizeof(E) == 2) {
+        fragment = load_matrices<!kKMajor>(shared_address(tile) + moved(row, k));
+      } else {
+        // ldmatrix transposes only 16-bit values.
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const int lower = kIsRight ? j / 2 : j % 2, far = kIsRight ? j % 2 : j / 2;
+          const uint32_t offset = moved(row + 8 * lower, k + far * kHalfDepth);
+          fragment.words[j] = *reinterpret_cast<const uint32_t*>(tile + offset);
+        }
       }
-    };
-    if (k_major_) {
-      each([&](uint32_t offset) { return load_matrices<false>(shared_address(tile) + offset); });
-    } else if constexpr (sizeof(E) == 2) {
-      each([&](uint32_t offset) { return load_matrices<true>(shared_address(tile) + offset); });
-    } else {
-      each([&](uint32_t offset) { return gather(tile, offset); });
     }
   }
 
  private:
-  // ldmatrix transposes only 16-bit values.
-  __device__ __forceinline__ Fragment gather(const char* tile, uint32_t offset) const {
-    Fragment fragment;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int lower = kIsRight ? i / 2 : i % 2, far = kIsRight ? i % 2 : i / 2;
-      const char* word = tile + (offset ^ lower * 8 * sizeof(E));
-      fragment.words[i] =
-          *reinterpret_cast<const uint32_t*>(word + far * kHalfDepth * kRows * sizeof(E));
-    }
-    return fragment;
+  // A move has bits of its own in the offset, so XOR adds it before the permutation. That reaches
+  // only 128 bytes, and whatever lies beyond becomes a constant of the instruction.
+  __device__ __forceinline__ uint32_t moved(int rows, int depth) const {
+    const uint32_t along = (kKMajor ? depth : rows) * sizeof(E);
+    return (offset_ ^ along % 128) + along / 128 * 128 +
+           (kKMajor ? rows : depth) * Layout::kLineBytes;
   }
 
-  uint32_t offset_, fragment_bytes_, slice_bytes_;
-  bool k_major_;
+  uint32_t offset_;
 };
 
 template <class S>
 class WarpProduct {
   using T = typename S::Type;
-  static constexpr bool kIsSplit = std::is_same_v<T, float>;
   static constexpr int kDown = S::kWarpRows / kFragmentRows;
   static constexpr int kAcross = S::kWarpColumns / kFragmentRows;
-  // Two slices of fp32 make one of bf16.
-  static constexpr int kSlices = kIsSplit ? 2 : 1;
 
  public:
+  static constexpr bool kIsSplit = std::is_same_v<T, float>;
+  // Two slices of fp32 make one of bf16.
+  static constexpr int kSlices = kIsSplit ? 2 : 1;
   // A round reads and multiplies kSlices of a stage.
   static constexpr int kRounds =
       S::kDepth * sizeof(Stored<T>) / (kSliceBytes * kSlices * S::kCut.warps_k);
@@ -92,16 +83,18 @@ class WarpProduct {
     Fragment a[kSlices][kDown], b[kSlices][kAcross];
   };
 
-  __device__ __forceinline__ WarpProduct(bool a_k_major, bool b_k_major)
-      : a_(a_k_major, S::warp_row(), S::warp_part() * kRounds * kSlices),
-        b_(b_k_major, S::warp_column(), S::warp_part() * kRounds * kSlices) {}
+  template <class LayoutA, class LayoutB>
+  struct Reader {
+    FragmentReader<S, LayoutA, false> a{S::warp_row(), S::warp_part() * kRounds * kSlices};
+    FragmentReader<S, LayoutB, true> b{S::warp_column(), S::warp_part() * kRounds * kSlices};
 
-  __device__ __forceinline__ Operands read(const char* stage, int round) const {
-    Operands operands;
-    a_.read(stage, round * kSlices, operands.a);
-    b_.read(stage + S::kABytes, round * kSlices, operands.b);
-    return operands;
-  }
+    __device__ __forceinline__ Operands read(const char* stage, int round) const {
+      Operands operands;
+      a.read(stage, round * kSlices, operands.a);
+      b.read(stage + S::kABytes, round * kSlices, operands.b);
+      return operands;
+    }
+  };
 
   __device__ __forceinline__ void add(Operands operands) {
     if constexpr (kIsSplit) {
@@ -178,8 +171,6 @@ class WarpProduct {
     }
   }
 
-  FragmentReader<S, S::kRows, false> a_;
-  FragmentReader<S, S::kColumns, true> b_;
   float sums_[kDown][2 * kAcross][4] = {};
 };
 

@@ -20,7 +20,7 @@ struct Cut {
   int warps_m, warps_n, warps_k;
   int stages;
   int blocks;  // That a multiprocessor's registers must have room for.
-  // Without this, every line of a factor must be whole, aligned packs within a task's range of K.
+  // Without this, every line of a factor must start on a 16-byte boundary, and so must `first_k`.
   bool any_alignment = true;
 
   bool operator==(const Cut&) const = default;
@@ -55,23 +55,25 @@ struct Shape {
   static constexpr int kPassRows = kThreads * kQuad / kColumns;
   static constexpr int kPasses = ceil_div(kRows, kPassRows);
 
-  // Ahead of all that in a cluster: a barrier for each warp, and the quads that other blocks send.
+  // After all that in a cluster: a barrier for each warp, and the quads that other blocks send.
   static constexpr int kInboxBarrierBytes = 128;
   static constexpr int kInboxBytes =
       kInboxBarrierBytes + std::max(kWarps, kMaxCluster) * kPasses * kWarpSize * kPackBytes;
 
-  // For ranges of K up to `depth`.
-  static constexpr int shared_bytes(int64_t depth = INT32_MAX, int cluster = 1) {
+  // For ranges of K up to `depth`, and without the inbox.
+  static constexpr int shared_bytes(int64_t depth = INT32_MAX) {
     const int stages = std::min<int64_t>(kCut.stages, ceil_div(depth, kDepth));
-    return std::max(stages * kStageBytes, kSumBytes) + (cluster > 1 ? kInboxBytes : 0);
+    return std::max(stages * kStageBytes, kSumBytes);
   }
 
   // The calling warp's place in the cut.
-  static __device__ __forceinline__ int warp_row() { return warp() % kCut.warps_m * kWarpRows; }
-  static __device__ __forceinline__ int warp_column() {
+  static __device__ __forceinline__ unsigned warp_row() {
+    return warp() % kCut.warps_m * kWarpRows;
+  }
+  static __device__ __forceinline__ unsigned warp_column() {
     return warp() / kCut.warps_m % kCut.warps_n * kWarpColumns;
   }
-  static __device__ __forceinline__ int warp_part() {
+  static __device__ __forceinline__ unsigned warp_part() {
     return kCut.warps_k > 1 ? warp() / (kCut.warps_m * kCut.warps_n) : 0;
   }
   static __device__ __forceinline__ unsigned warp() { return threadIdx.x / kWarpSize; }
