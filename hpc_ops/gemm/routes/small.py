@@ -1,8 +1,0 @@
-from collections.abc import Iterator
-
-from hpc_ops.gemm.problem import Offer, Problem
-from hpc_ops.runtime.cards import Card
-
-
-def offers(card: Card, problem: Problem) -> Iterator[Offer]:
-    yield from ()
