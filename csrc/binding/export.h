@@ -1,5 +1,6 @@
 // Exposes launchers to Python. A launcher is `void f(const Context&, const Params&)` (or returns
-// an int), where Params is a plain struct; Python passes its fields as a tuple, in order.
+// an int), where Params is a plain struct; Python passes its fields as a tuple, in order, and
+// a list for a std::vector.
 //
 // Calls bypass torch's dispatcher and C++ API: they cost less than an aten call, and one build
 // serves every version of torch.
@@ -12,6 +13,7 @@
 #include <limits>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "core/context.h"
 
@@ -25,6 +27,12 @@ void* to_pointer(PyObject* tensor_or_none);
 int64_t to_integer(PyObject* object, int64_t lowest, int64_t highest);
 double to_real(PyObject* object);
 void expect_tuple(PyObject* object, Py_ssize_t size);
+Py_ssize_t list_size(PyObject* object);
+
+template <class T>
+constexpr bool kIsVector = false;
+template <class Item>
+constexpr bool kIsVector<std::vector<Item>> = true;
 
 // Converts to the type of whichever field it initialises.
 struct Field {
@@ -54,6 +62,12 @@ Field::operator T() const {
     static_assert(sizeof(T) < 8 || std::is_signed_v<T>, "pass 64-bit integers as int64_t");
     using Limits = std::numeric_limits<T>;
     return static_cast<T>(to_integer(object, Limits::lowest(), Limits::max()));
+  } else if constexpr (kIsVector<T>) {
+    T items(list_size(object));
+    for (size_t i = 0; i < items.size(); ++i) {
+      items[i] = Field{PyList_GetItem(object, i)}.operator typename T::value_type();
+    }
+    return items;
   } else {
     expect_tuple(object, count_fields<T>());
     return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {

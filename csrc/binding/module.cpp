@@ -49,6 +49,8 @@ int64_t to_integer(PyObject* object, int64_t lowest, int64_t highest) {
 
 double to_real(PyObject* object) { return unless_failed(PyFloat_AsDouble(object)); }
 
+Py_ssize_t list_size(PyObject* object) { return unless_failed(PyList_Size(object)); }
+
 void expect_tuple(PyObject* object, Py_ssize_t size) {
   if (PyTuple_Check(object) && PyTuple_Size(object) == size) return;
   PyErr_Format(PyExc_TypeError,

@@ -36,6 +36,8 @@ class Op:
     `reference(*args)` computes the same outputs in differentiable stock torch.
     """
 
+    _is_flat = True
+
     def __init__(
         self,
         schema: str,
@@ -78,20 +80,21 @@ class Op:
 
     def in_backward(self, *args: Any) -> Any:
         """Runs the op on whatever autograd delivers, and keeps double backward right."""
-        reason = routing.obstacle(args)
+        values = args if self._is_flat else routing.flattened(args)
+        reason = routing.obstacle(values)
         if reason is None:
             if not (is_grad_enabled() and _any_requires_grad(*args)):
                 return self.registered(*args) if routing.is_traced() else self._run(args)
             if self.gradient:
                 return self(*args)
             reason = "it is being differentiated again"
-        routing.announce_reference(self.name, reason, args)
+        routing.announce_reference(self.name, reason, values)
         return self.reference(*args)
 
     def _run(self, args: tuple[Any, ...]) -> Any:
         outputs = self.outputs(*args)
-        if not args[0].is_cuda:
-            self._stand_in(outputs, *args)
+        if not (first := args[0] if self._is_flat else args[0][0]).is_cuda:
+            self._stand_in(first.device.type, outputs, args)
         elif config.current.nvtx:
             with torch.cuda.nvtx.range(f"hpc_ops::{self.name}"):
                 self.kernel(outputs, *args)
@@ -109,9 +112,9 @@ class Op:
                 raise bad_argument(self.name, argument, f"be on {device}", value.device)
         return self._run(args)
 
-    def _stand_in(self, outputs: Any, *args: Any) -> None:
+    def _stand_in(self, device_type: str, outputs: Any, args: tuple[Any, ...]) -> None:
         """Serves other devices, where an exported program may be moved."""
-        with torch.autocast(args[0].device.type, enabled=False):
+        with torch.autocast(device_type, enabled=False):
             results = self.reference(*args)
         if isinstance(outputs, Tensor):
             outputs, results = (outputs,), (results,)
@@ -136,13 +139,18 @@ class Op:
             return gradient.backward(ctx, *grads)
 
         torch.library.register_autograd(self.registered, backward, setup_context=save, lib=_library)
+        self._apply = self._direct_function(forward, backward)
+
+    def _direct_function(
+        self, forward: Callable[..., Any], backward: Callable[..., Any]
+    ) -> Callable[..., Any]:
         function = type(
             "HpcOps" + self.name.title().replace("_", ""),
             (torch.autograd.Function,),
             {"forward": staticmethod(forward), "backward": staticmethod(backward)},
         )
         # Function.apply's Python layer only serves torch.func, which never gets this far.
-        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
     def _register_shortcut(self, backend: str) -> None:
         """Spares compiled code a second trip through the dispatcher, a third of its host time."""
@@ -157,3 +165,35 @@ class Op:
             return self._run_dispatched(args)
 
         _library.impl(self.name, shortcut, key, with_keyset=True)
+
+
+class ListOp(Op):
+    """An op from lists of tensors, which come first and are not empty, to one such list.
+
+    `backward(ctx, grads)` takes a list, and returns one for each list among the arguments. It must
+    not read `ctx.needs_input_grad`, whose shape depends on the route.
+    """
+
+    _is_flat = False
+
+    def _run_dispatched(self, args: tuple[Any, ...]) -> Any:
+        device = None
+        for argument, value in zip(self.registered._schema.arguments, args, strict=True):
+            if isinstance(value, list):
+                if not value:
+                    raise bad_argument(self.name, argument.name, "hold a tensor", "an empty list")
+                device = device or value[0].device
+                for tensor in value:
+                    if tensor.device != device:
+                        raise bad_argument(self.name, argument.name, f"be on {device}", tensor.device)
+        return self._run(args)
+
+    def _direct_function(
+        self, forward: Callable[..., Any], backward: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """Autograd sees no tensor inside a list, so each is passed again, after the arguments."""
+        apply = super()._direct_function(
+            lambda ctx, args, *_: tuple(forward(ctx, *args)),
+            lambda ctx, *grads: (None, *routing.flattened(backward(ctx, list(grads)))),
+        )
+        return lambda *args: list(apply(args, *routing.flattened(args)))

@@ -116,12 +116,14 @@ def public(
     specialists: Sequence[str] = (),
     dtypes: Collection[torch.dtype] = FLOAT_DTYPES,
     autocast: Literal["lower", "fp32"] | None = None,
+    takes_lists: bool = False,
 ) -> Callable[[Callable[P, R | Unsupported]], Callable[P, R]]:
     """Makes a public function from a body that calls ops, and its formula in stock torch.
 
     The body sees only dense CUDA tensors on one card, already cast for autocast, the first of
     them in one of `dtypes`. Every other call goes to `stock`, without its `algorithm=`.
     `specialists` are algorithms for some shapes only, which `hpc_ops.algorithms` does not list.
+    Tensors inside lists and tuples count only if it `takes_lists`.
     """
 
     def decorate(body: Callable[P, R | Unsupported]) -> Callable[P, R]:
@@ -129,6 +131,8 @@ def public(
 
         def routed(*args: Any, **kwargs: Any) -> Any:
             values = (*args, *kwargs.values()) if kwargs else args
+            if takes_lists:
+                values = flattened(values)
             if not is_dynamo_compiling() and has_torch_function(values) and _is_overridden(values):
                 return handle_torch_function(routed, values, *args, **kwargs)
             if kwargs and (algorithm := kwargs.get("algorithm")) is not None:
@@ -162,6 +166,14 @@ def public(
         return routed
 
     return decorate
+
+
+def flattened(values: Iterable[Any]) -> tuple[Any, ...]:
+    """The values, with the items of each list or tuple in its place."""
+    flat: list[Any] = []
+    for value in values:
+        flat += value if isinstance(value, list | tuple) else (value,)
+    return tuple(flat)
 
 
 def _is_overridden(values: Iterable[Any]) -> bool:
@@ -208,6 +220,8 @@ def _cast_arguments(args: Any, kwargs: Any, dtype: torch.dtype) -> tuple[Any, An
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor) for item in value):
+        return [_cast(item, dtype) for item in value]
     if not _is_castable(value) or value.dtype == dtype:
         return value
     is_weight = not is_traced() and value.requires_grad and value.is_leaf and value.dim() > 1
