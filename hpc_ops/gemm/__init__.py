@@ -1,5 +1,6 @@
 """Dense matrix products."""
 
+from hpc_ops.gemm.foreach import foreach_mm
 from hpc_ops.gemm.functions import addmm, baddbmm, bmm, matmul, mm
 from hpc_ops.gemm.gated import gated_linear
 from hpc_ops.gemm.grouped import grouped_mm
@@ -9,6 +10,7 @@ __all__ = [
     "addmm",
     "baddbmm",
     "bmm",
+    "foreach_mm",
     "gated_linear",
     "grouped_mm",
     "linear",

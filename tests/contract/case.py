@@ -63,18 +63,28 @@ class Make:
 
 
 class Call:
-    """The arguments of one call. An argument's key is its position or its keyword."""
+    """The arguments of one call. An argument's key is its position or its keyword.
+
+    The key of an item in a list is the pair of the list's key and its index.
+    """
 
     def __init__(self, /, *args, **kwargs):
         self.args, self.kwargs = args, kwargs
 
     def tensors(self):
-        pairs = (*enumerate(self.args), *self.kwargs.items())
+        pairs = [*enumerate(self.args), *self.kwargs.items()]
+        lists = [(key, value) for key, value in pairs if isinstance(value, list)]
+        pairs += [((key, index), item) for key, items in lists for index, item in enumerate(items)]
         return {key: value for key, value in pairs if isinstance(value, Tensor)}
 
     def replace(self, changes):
-        args = (changes.get(position, value) for position, value in enumerate(self.args))
-        return Call(*args, **{key: changes.get(key, value) for key, value in self.kwargs.items()})
+        def changed(key, value):
+            if isinstance(value, list):
+                return [changes.get((key, index), item) for index, item in enumerate(value)]
+            return changes.get(key, value)
+
+        args = (changed(position, value) for position, value in enumerate(self.args))
+        return Call(*args, **{key: changed(key, value) for key, value in self.kwargs.items()})
 
     def map(self, change):
         return self.replace({key: change(value) for key, value in self.tensors().items()})
@@ -84,7 +94,7 @@ class Call:
 class Case:
     name: str
     inputs: Callable[[Make], Call]
-    # An hpc_ops function, or a wrapper of one. It returns a tensor or a tuple of tensors and None.
+    # An hpc_ops function, or a wrapper of one. It returns a tensor, or a sequence of tensors and None.
     # If it takes `algorithm=`, every plan that hpc_ops.candidates lists is checked.
     ours: Callable
     # The same in stock torch, with the same arguments. Run in fp64 it is the oracle, and in the
