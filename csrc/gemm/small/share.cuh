@@ -1,18 +1,17 @@
 // A block's share of the batch, on its way into shared memory and out of it.
 #pragma once
 
-#include "device/pack.cuh"
-#include "device/row_share.cuh"
 #include "gemm/small/small.h"
+#include "tile/sm80/instructions.cuh"
 
 namespace hpc::small {
 
-constexpr int kChunkBytes = 16;
+using sm80::kPackBytes;
 
+// Places are addresses in shared memory: an offset would have its base worked out at every use.
 template <class T>
-__device__ __forceinline__ T* in_shared(int offset) {
-  extern __shared__ __align__(128) char shared[];
-  return reinterpret_cast<T*>(shared + offset);
+__device__ __forceinline__ T* in_shared(int place) {
+  return static_cast<T*>(__cvta_shared_to_generic(place));
 }
 
 struct Division {
@@ -34,9 +33,36 @@ struct View {
   }
 };
 
+// One chunk in each pass over a share.
+struct Copies {
+  const char* source;
+  int place;
+  int reach;  // The bytes from `source` on within which there are chunks to copy.
+
+  __device__ __forceinline__ void start(const Staging& staging, bool l1) {
+#pragma unroll 1
+    while (reach > 0) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        asm volatile(
+            "{ .reg .pred p, q, l; setp.ne.b32 l, %3, 0; setp.gt.and.s32 p, %2, 0, l; setp.gt.and.s32 q, %2, 0, !l;\n"
+            "@q cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n"
+            "@p cp.async.ca.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(place),
+            "l"(source), "r"(reach), "r"(int{l1})
+            : "memory");
+        source += static_cast<unsigned>(staging.pass_stride);
+        reach -= staging.pass_stride;
+        place += staging.pass_pitch;
+      }
+    }
+  }
+};
+
 class Share {
  public:
   __device__ __forceinline__ explicit Share(const Params& params) {
+    extern __shared__ __align__(128) char small_memory[];
+    base_ = __shfl_sync(kFullWarp, sm80::shared_address(small_memory), 0);
     const Shares& shares = params.shares;
     group_ = shares.parts == 1 ? blockIdx.x : blockIdx.x / shares.parts;
     part_ = blockIdx.x - group_ * shares.parts;
@@ -48,76 +74,71 @@ class Share {
   }
 
   // The last share may reach past the batch or the rows; it then stops at the tensor's end.
-  __device__ __forceinline__ void start_loading(const Operand& operand, bool l1) const {
+  __device__ __forceinline__ Copies copies(const Operand& operand, int index) const {
     const Staging& staging = operand.staging;
-    const uintptr_t first = start(operand);
-    const uintptr_t end = reinterpret_cast<uintptr_t>(operand.data) + staging.extent;
-    const int origin = staging.pitches.offset + first % kChunkBytes;
-    const auto copy = [&](int place, uintptr_t source) {
-      if (l1) return copy_async<true>(in_shared<char>(place), reinterpret_cast<void*>(source));
-      copy_async(in_shared<char>(place), reinterpret_cast<void*>(source));
-    };
-    if (staging.chunks == staging.run_chunks.value) {
-      const int length = min(end - first, uintptr_t(staging.run_bytes));
-#pragma unroll 1
-      for (int along = threadIdx.x * kChunkBytes - first % kChunkBytes; along < length;
-           along += blockDim.x * kChunkBytes) {
-        copy(origin + along, first + along);
-      }
-      return;
-    }
-#pragma unroll 1
-    for (int index = threadIdx.x; index < staging.chunks; index += blockDim.x) {
-      const auto [run, chunk] = divide(index, staging.run_chunks);
-      const auto [outer, inner] = divide(run, staging.inner_runs);
-      const int place = origin + outer * staging.outer_pitch + inner * staging.inner_pitch;
-      const int along = chunk * kChunkBytes - (place & (kChunkBytes - 1));
-      const uintptr_t source = first + along + uint64_t{unsigned(outer)} * staging.outer_stride +
-                               uint64_t{unsigned(inner)} * staging.inner_stride;
-      if (along < staging.run_bytes && source < end) copy(place + along, source);
-    }
+    const int64_t skipped = start(staging);
+    const char* first = static_cast<const char*>(operand.data) + skipped;
+    const auto [run, chunk] = divide(index, staging.run_chunks);
+    const auto [outer, inner] = divide(run, staging.inner_runs);
+    const int place =
+        origin(staging.pitches, first) + outer * staging.outer_pitch + inner * staging.inner_pitch;
+    const int along = chunk * kPackBytes - (place & (kPackBytes - 1));
+    const int offset = outer * staging.outer_stride + inner * staging.inner_stride + along;
+    const int span = min(staging.extent - skipped, int64_t{staging.span});
+    const int reach = min(span - offset, (staging.outer_runs - outer) * staging.outer_stride);
+    const bool exists = index < staging.pass_chunks && along < staging.run_bytes;
+    return {first + offset, place + along, exists ? reach : 0};
   }
 
   __device__ __forceinline__ View view(const Operand& operand, int matrix) const {
-    return view(operand.staging.pitches, start(operand), matrix);
+    const char* first = static_cast<const char*>(operand.data) + start(operand.staging);
+    return view(operand.staging.pitches, first, matrix);
   }
 
   __device__ __forceinline__ View out_view(const Shares& shares, int matrix) const {
-    return view(shares.out, reinterpret_cast<uintptr_t>(out_), matrix);
+    return view(shares.out, out_, matrix);
   }
 
   __device__ __forceinline__ void store(const Shares& shares) const {
-    const int begin = reinterpret_cast<uintptr_t>(out_) % kChunkBytes, end = begin + out_bytes_;
+    const unsigned begin = reinterpret_cast<uintptr_t>(out_) % kPackBytes, end = begin + out_bytes_;
     char* const aligned = out_ - begin;
-    const int first_whole = begin > 0, end_whole = end / kChunkBytes;
-#pragma unroll 1
-    for (int chunk = first_whole + threadIdx.x; chunk < end_whole; chunk += blockDim.x) {
+    const int staged = base_ + shares.out.offset;
+    const unsigned end_whole = end / kPackBytes;
+    const auto read = [&](unsigned chunk) {
       const int padding = divide(chunk, shares.out_run).quotient * shares.out_padding;
-      reinterpret_cast<uint4*>(aligned)[chunk] =
-          in_shared<uint4>(shares.out.offset + padding)[chunk];
+      return in_shared<uint4>(staged + padding)[chunk];
+    };
+#pragma unroll 1
+    for (unsigned chunk = (begin > 0) + threadIdx.x; chunk < end_whole; chunk += 2 * blockDim.x) {
+      const unsigned next = chunk + blockDim.x;
+      const uint4 first = read(chunk), second = read(min(next, end_whole - 1));
+      reinterpret_cast<uint4*>(aligned)[chunk] = first;
+      if (next < end_whole) reinterpret_cast<uint4*>(aligned)[next] = second;
     }
     // The chunks at the two ends may be shared with the neighbours. There is then no padding.
-    if ((begin | end) % kChunkBytes && threadIdx.x < kChunkBytes) {
-      const int chunk = threadIdx.x < kChunkBytes / 2 ? 0 : end_whole;
-      const int byte = chunk * kChunkBytes + threadIdx.x * 2 % kChunkBytes;
+    if ((begin | end) % kPackBytes && threadIdx.x < kPackBytes) {
+      const unsigned chunk = threadIdx.x < kPackBytes / 2 ? 0 : end_whole;
+      const unsigned byte = chunk * kPackBytes + threadIdx.x * 2 % kPackBytes;
       if (begin <= byte && byte < end) {
-        *reinterpret_cast<uint16_t*>(aligned + byte) =
-            *in_shared<uint16_t>(shares.out.offset + byte);
+        *reinterpret_cast<uint16_t*>(aligned + byte) = *in_shared<uint16_t>(staged + byte);
       }
     }
   }
 
  private:
-  __device__ __forceinline__ uintptr_t start(const Operand& operand) const {
-    return reinterpret_cast<uintptr_t>(operand.data) + group_ * operand.staging.group_stride +
-           part_ * operand.staging.part_stride;
+  __device__ __forceinline__ int64_t start(const Staging& staging) const {
+    return group_ * staging.group_stride + part_ * staging.part_stride;
   }
 
-  static __device__ __forceinline__ View view(const Pitches& pitches, uintptr_t start, int matrix) {
-    const int origin = pitches.offset + static_cast<int>(start % kChunkBytes);
-    return {origin + matrix * pitches.matrix, pitches.row, pitches.column};
+  __device__ __forceinline__ int origin(const Pitches& pitches, const char* first) const {
+    return base_ + pitches.offset + reinterpret_cast<uintptr_t>(first) % kPackBytes;
   }
 
+  __device__ __forceinline__ View view(const Pitches& pitches, const char* first, int matrix) const {
+    return {origin(pitches, first) + matrix * pitches.matrix, pitches.row, pitches.column};
+  }
+
+  int base_;
   unsigned group_, part_;
   char* out_;
   int out_bytes_;

@@ -25,15 +25,17 @@ struct Pitches {
 
 // A share is copied in runs, as the aligned 16-byte chunks that cover them. Runs are numbered along
 // an inner dimension and then an outer one. Each pitch equals its stride modulo 16, so elements
-// keep their place within a chunk.
+// keep their place within a chunk. A thread finds a chunk of the first pass, and then steps on.
 struct Staging {
   int64_t group_stride, part_stride;
   int64_t extent;  // From the tensor's first byte to its end.
-  unsigned inner_stride, outer_stride;
-  int inner_pitch, outer_pitch;
+  int span;        // Likewise for a share.
+  int inner_stride, outer_stride, pass_stride;
+  int inner_pitch, outer_pitch, pass_pitch;
   int run_bytes;
   Divisor run_chunks, inner_runs;
-  int chunks;
+  int outer_runs;
+  int pass_chunks;
   Pitches pitches;
 };
 
@@ -63,6 +65,7 @@ struct Shares {
   bool packed_out;  // Whether a thread's neighbouring columns make one aligned vector.
   bool in_place;    // The results overwrite the factors. No thread or warp then has two tiles.
   bool through_l1;
+  bool long_passes;  // Whether a factor's pass has more chunks than the block has threads.
   DType dtype, out_dtype;
 };
 

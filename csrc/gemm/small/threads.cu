@@ -12,7 +12,7 @@ struct ThreadMultiplier {
   using Element = T;
   using Result = Sums<kRows, kColumns, kColumns>;
   static constexpr int kThreads = 1;
-  static constexpr int kLeastBlocks = kRows == 8 ? 2 : kRows == 4 ? 3 : 5;
+  static constexpr int kLeastBlocks = kRows == 8 ? 2 : kRows == 4 ? 4 : 5;
 
   static __device__ __forceinline__ void multiply(Result& sums, const Shares& shares, View x,
                                                   View weight, int tile_m, int tile_n) {
@@ -30,7 +30,7 @@ struct ThreadMultiplier {
                  ? add_vectors<Read::kAcrossK, Read::kAlongK>(sums, x, weight, shares.k)
                  : add_vectors<Read::kAcrossK, Read::kAcrossK>(sums, x, weight, shares.k);
     }
-#pragma unroll 1
+#pragma unroll 2
     for (int k = done; k < shares.k; ++k) add_elements(sums.values, sums, x, weight, k);
   }
 

@@ -4,120 +4,110 @@
 namespace hpc::small {
 namespace {
 
-// The side of a fragment, and the depth of a step along K.
-constexpr int kSide = 16;
+using sm80::Fragment;
 
-// Four 8 x 8 blocks: the upper and lower rows of the first half of K, then those of the second.
-using Fragment = uint32_t[4];
+// A fragment is a square of this side, and of four blocks.
+constexpr int kSide = 16, kBlockSide = 8;
 
-template <class T>
-__device__ __forceinline__ void add_product(float* upper, float* lower, const Fragment& x,
-                                            uint32_t first, uint32_t second) {
-#define HPC_MMA(type)                                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
-      : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                       \
-      : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(first), "r"(second))
-  if constexpr (std::is_same_v<T, bf16>) {
-    HPC_MMA("bf16");
-  } else {
-    HPC_MMA("f16");
-  }
-#undef HPC_MMA
-}
-
-template <bool kTransposed>
-__device__ __forceinline__ void load_matrices(Fragment& f, int place) {
-  const unsigned address = __cvta_generic_to_shared(in_shared<char>(place));
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3]) : "r"(address) : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3]) : "r"(address) : "memory");
-  }
-}
-
-// Walks kCount fragments of a factor along K.
-template <int kCount>
+// Walks kCount fragments of a factor along K. The instruction wants the blocks of x in the order of
+// their rows first, and those of the weight in the order of K first.
+template <int kCount, bool kIsWeight>
 class FragmentReader {
  public:
   __device__ __forceinline__ FragmentReader(const View& factor, Read read, int first_row)
       : factor_(factor), read_(read) {
-    const int lane = threadIdx.x % kWarpSize;
-    const int line = lane % 8, lower = lane & 8, later = lane / 16 * 8;
-    const int row = read == Read::kElements ? lane / 4 : read == Read::kAlongK ? lower + line : lower;
-    const int k = read == Read::kElements ? lane % 4 * 2 : read == Read::kAlongK ? later : later + line;
+    const int lane = threadIdx.x % kWarpSize, block = lane / kBlockSide, line = lane % kBlockSide;
+    const bool by_elements = read == Read::kElements;
+    const int row = by_elements ? lane / 4 : block_row(block) + (read == Read::kAlongK) * line;
+    const int k = by_elements ? lane % 4 * 2 : block_k(block) + (read == Read::kAcrossK) * line;
     factor_.origin = factor.at(first_row + row, k);
   }
 
-  __device__ __forceinline__ void next(Fragment (&fragments)[kCount]) {
+  __device__ __forceinline__ void read(Fragment (&fragments)[kCount], int k) const {
     if (read_ == Read::kElements) {
-#pragma unroll
-      for (int i = 0; i < 4 * kCount; ++i) {
-        const int row = i / 4 * kSide + i % 2 * 8, k = i % 4 / 2 * 8;
-        fragments[i / 4][i % 4] = __byte_perm(*in_shared<uint16_t>(factor_.at(row, k)),
-                                              *in_shared<uint16_t>(factor_.at(row, k + 1)), 0x5410);
-      }
-    } else if (read_ == Read::kAlongK) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) load_matrices<false>(fragments[i], factor_.at(i * kSide, 0));
+      each_word(fragments, [&](uint32_t& word, int row, int ahead) {
+        word = __byte_perm(*in_shared<uint16_t>(factor_.at(row, k + ahead)),
+                           *in_shared<uint16_t>(factor_.at(row, k + ahead + 1)), 0x5410);
+      });
     } else {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) load_matrices<true>(fragments[i], factor_.at(i * kSide, 0));
+      for (int i = 0; i < kCount; ++i) {
+        const int line = factor_.at(i * kSide, k);
+        fragments[i] = read_ == Read::kAlongK ? sm80::load_matrices<false>(line)
+                                              : sm80::load_matrices<true>(line);
+      }
     }
-    factor_.origin = factor_.at(0, kSide);
+  }
+
+  // What lies past the end of K may be NaN, so both factors must lose it.
+  static __device__ __forceinline__ void clear_beyond(Fragment (&fragments)[kCount], int depth) {
+    each_word(fragments, [&](uint32_t& word, int, int ahead) {
+      const int left = depth - ahead - static_cast<int>(threadIdx.x % 4) * 2;
+      word &= left > 1 ? ~0u : left == 1 ? 0xffffu : 0u;
+    });
   }
 
  private:
+  static __device__ __forceinline__ int block_row(int block) {
+    return (kIsWeight ? block / 2 : block % 2) * kBlockSide;
+  }
+
+  static __device__ __forceinline__ int block_k(int block) {
+    return (kIsWeight ? block % 2 : block / 2) * kBlockSide;
+  }
+
+  template <class Body>
+  static __device__ __forceinline__ void each_word(Fragment (&fragments)[kCount], Body body) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) {
+      body(fragments[i / 4].words[i % 4], i / 4 * kSide + block_row(i % 4), block_k(i % 4));
+    }
+  }
+
   View factor_;
   Read read_;
 };
-
-// What lies past the end of K may be NaN, so both factors must lose it.
-template <int kCount>
-__device__ __forceinline__ void clear_beyond(Fragment (&fragments)[kCount], int depth) {
-#pragma unroll
-  for (int i = 0; i < 4 * kCount; ++i) {
-    const int left = depth - i % 4 / 2 * 8 - static_cast<int>(threadIdx.x % 4) * 2;
-    fragments[i / 4][i % 4] &= left > 1 ? ~0u : left == 1 ? 0xffffu : 0u;
-  }
-}
 
 // The tile is a square of kCount fragments a side.
 template <class T, int kCount>
 struct WarpMultiplier {
   using Element = T;
-  using Result = Sums<2 * kCount, 4 * kCount, 2>;
+  using Result = Sums<2 * kCount, 4 * kCount, 2, kBlockSide>;
   static constexpr int kThreads = kWarpSize;
-  static constexpr int kLeastBlocks = kCount == 1 ? 4 : 3;
+  static constexpr int kLeastBlocks = kCount == 1 ? 5 : 3;
 
   static __device__ __forceinline__ void multiply(Result& sums, const Shares& shares, View x,
                                                   View weight, int tile_m, int tile_n) {
     const int lane = threadIdx.x % kWarpSize;
     const int row = tile_m * kCount * kSide, column = tile_n * kCount * kSide;
-    sums.rows = {row + lane / 4, 8};
+    sums.rows = {row + lane / 4, kBlockSide};
     sums.columns = {column + lane % 4 * 2, 1};
-    sums.run_step = 8;
-    FragmentReader<kCount> x_reader(x, shares.x_read, row);
-    FragmentReader<kCount> weight_reader(weight, shares.weight_read, column);
+    const FragmentReader<kCount, false> x_reader(x, shares.x_read, row);
+    const FragmentReader<kCount, true> weight_reader(weight, shares.weight_read, column);
+    float blocks[kCount][2 * kCount][4] = {};
+    int k = 0;
 #pragma unroll 1
-    for (int depth = shares.k; depth > 0; depth -= kSide) {
+    do {
       Fragment left[kCount], right[kCount];
-      x_reader.next(left);
-      weight_reader.next(right);
-      if (depth < kSide) {
-        clear_beyond(left, depth);
-        clear_beyond(right, depth);
+      x_reader.read(left, k);
+      weight_reader.read(right, k);
+      if (shares.k - k < kSide) {
+        x_reader.clear_beyond(left, shares.k - k);
+        weight_reader.clear_beyond(right, shares.k - k);
       }
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
 #pragma unroll
         for (int j = 0; j < 2 * kCount; ++j) {
-          add_product<T>(&sums.values[2 * i][2 * j], &sums.values[2 * i + 1][2 * j], left[i],
-                         right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
+          const uint32_t* words = &right[j / 2].words[j % 2 * 2];
+          sm80::multiply_add<T>(blocks[i][j], left[i], words[0], words[1]);
         }
       }
+    } while ((k += kSide) < shares.k);
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i) {
+#pragma unroll
+      for (int j = 0; j < 4 * kCount; ++j) sums.values[i][j] = blocks[i / 2][j / 2][i % 2 * 2 + j % 2];
     }
   }
 };

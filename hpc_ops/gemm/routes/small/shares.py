@@ -65,6 +65,7 @@ class Shares(NamedTuple):
     packed_out: bool
     in_place: bool
     through_l1: bool
+    long_passes: bool
     dtype: int
     out_dtype: int
 
@@ -131,7 +132,7 @@ def lay_out(problem: Problem, sources: Sources, cut: Cut) -> SmallLaunch | None:
             access, count = pattern.out._replace(width=out_size), sums
         else:
             count = warps * lines * depth * itemsize // (len(access.places) * access.width if tile.threads == WARP else access.width)
-        best = _cheapest(stagings(source, share, used), access, count, cut.thrift)
+        best = _cheapest(stagings(source, share, threads, used), access, count, cut.thrift)
         if best is None:
             return None
         staging, size, cost = best
@@ -161,6 +162,7 @@ def lay_out(problem: Problem, sources: Sources, cut: Cut) -> SmallLaunch | None:
         run > 1,
         in_place,
         cut.through_l1,
+        max(staged[2].pass_chunks, staged[3].pass_chunks) > threads,
         DTYPE_CODES[problem.dtype],
         DTYPE_CODES[problem.out_dtype],
     )
@@ -178,6 +180,8 @@ def _cheapest(
         conflicts = access.conflicts(layout.pitches)
         # Padding leaves room for fewer blocks, so bytes count too.
         cost = count * conflicts + thrift * size / 32
+        if isinstance(layout, Staging):
+            cost += layout.pass_chunks / 2
         if cost < least:
             best, least = (layout, size, count * conflicts + size / 128), cost
         if conflicts <= unavoidable:

@@ -3,8 +3,8 @@
 The tuples fill their namesakes in csrc/gemm/small/small.h. Strides and pitches count bytes.
 """
 
+import math
 from collections.abc import Iterator
-from operator import itemgetter
 from typing import NamedTuple
 
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
@@ -15,6 +15,8 @@ Divisor = tuple[int, int]
 
 _BANKS, _BANK_BYTES = 32, 4
 _WAVEFRONT_BYTES = _BANKS * _BANK_BYTES
+# The kernel's 32-bit offsets run up to four passes past a share.
+_LONGEST_SPAN = 2**27
 _PADDINGS = 0, PACK_BYTES, 2 * PACK_BYTES
 
 
@@ -45,18 +47,22 @@ class Staging(NamedTuple):
     group_stride: int
     part_stride: int
     extent: int
+    span: int
     inner_stride: int
     outer_stride: int
+    pass_stride: int
     inner_pitch: int
     outer_pitch: int
+    pass_pitch: int
     run_bytes: int
     run_chunks: Divisor
     inner_runs: Divisor
-    chunks: int
+    outer_runs: int
+    pass_chunks: int
     pitches: Pitches
 
 
-ABSENT = Staging(0, 0, 0, 0, 0, 0, 0, 0, (0, 0), (0, 0), 0, Pitches(0, 0, 0, 0))
+ABSENT = Staging(0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, (0, 0), (0, 0), 0, 0, Pitches(0, 0, 0, 0))
 
 
 class Reads(NamedTuple):
@@ -76,51 +82,84 @@ class Reads(NamedTuple):
         return max(banks)
 
 
-def stagings(source: Source, share: Triple, offset: int) -> Iterator[tuple[Staging, int]]:
+def stagings(
+    source: Source, share: Triple, threads: int, offset: int
+) -> Iterator[tuple[Staging, int]]:
     """Ways to copy a share, with the bytes that each takes. The longest runs come first."""
     (batch, rows, columns), strides, itemsize, aligned = source
-    extent = (batch - 1) * strides[0] + (rows - 1) * strides[1] + (columns - 1) * strides[2]
     group_stride = share[0] * strides[0] if share[0] < batch else 0
     part_stride = share[1] * strides[1] if share[1] < rows else 0
-    dims = [(s, n, dim) for dim, (s, n) in enumerate(zip(strides, share, strict=True)) if s and n > 1]
-    dims.sort(key=itemgetter(0))
-    spans, wanted = [itemsize], itemsize
+    whole = group_stride, part_stride, _span(source.shape, strides) + itemsize
+    span = _span(share, strides) + itemsize
+    if span > _LONGEST_SPAN:
+        return
+    aligned = aligned and (group_stride | part_stride) % PACK_BYTES == 0
+    dims = sorted(dim for dim in zip(strides, share, range(3), strict=True) if dim[0] and dim[1] > 1)
+    runs, wanted = [itemsize], itemsize
     for stride, count, _ in dims:
-        span, wanted = spans[-1] + (count - 1) * stride, wanted * count
-        if span > 2 * wanted + PACK_BYTES:  # Mostly gaps.
+        run, wanted = runs[-1] + (count - 1) * stride, wanted * count
+        if run > 2 * wanted + PACK_BYTES:  # It would be mostly gaps.
             break
-        spans.append(span)
-    for merged in range(len(spans) - 1, max(len(dims) - 2, min(len(spans) - 1, 1)) - 1, -1):
-        apart = dims[merged:]
-        (inner_stride, inner, _), (outer_stride, outer, _) = (*apart, (0, 1, 0), (0, 1, 0))[:2]
-        if outer_stride >= 2**32 or inner_stride >= 2**32:
-            return
-        whole = aligned and (group_stride | part_stride | inner_stride | outer_stride) % PACK_BYTES == 0
-        # No two runs may meet in a chunk.
-        room = round_up(spans[merged], PACK_BYTES) if whole else spans[merged] + PACK_BYTES - itemsize
-        chunks = ceil_div(room, PACK_BYTES)
-        for padding in _PADDINGS if apart else (0,):
-            inner_pitch = room + (inner_stride - room) % PACK_BYTES + padding
-            lines = (inner - 1) * inner_pitch + room
-            outer_pitch = lines + (outer_stride - lines) % PACK_BYTES + padding
-            pitches = list(strides)
-            for (_, _, dim), pitch in zip(apart, (inner_pitch, outer_pitch), strict=False):
-                pitches[dim] = pitch
-            staging = Staging(
-                group_stride,
-                part_stride,
-                extent + itemsize,
-                inner_stride,
-                outer_stride,
-                inner_pitch,
-                outer_pitch,
-                spans[merged],
-                divisor(chunks),
-                divisor(inner),
-                chunks * inner * outer,
-                Pitches(offset, *(p if n > 1 else 0 for p, n in zip(pitches, share, strict=True))),
-            )
-            yield staging, round_up((outer - 1) * outer_pitch + lines, PACK_BYTES)
+        runs.append(run)
+    if len(runs) > len(dims):
+        room, step = _room(span, itemsize, aligned), threads * PACK_BYTES
+        pitches = Pitches(offset, *[s * (n > 1) for s, n in zip(strides, share, strict=True)])
+        walk = 0, span + PACK_BYTES, step, 0, 0, step, span, divisor(threads), divisor(1), 1, threads
+        yield Staging(*whole, span, *walk, pitches), round_up(room, PACK_BYTES)
+    for merged in range(min(len(runs), len(dims)) - 1, max(len(dims) - 2, len(runs) > 1) - 1, -1):
+        for padding in _PADDINGS:
+            yield _in_runs(whole, span, runs[merged], dims, merged, padding, aligned, itemsize, threads, offset)
+
+
+def _in_runs(whole, span, run, dims, merged, padding, aligned, itemsize, threads, offset):
+    apart = dims[merged:]
+    (inner_stride, inner, _), (outer_stride, outer, _) = [(0, 1, 0), *apart][-2:]
+    room = _room(run, itemsize, aligned and (inner_stride | outer_stride) % PACK_BYTES == 0)
+    chunks = ceil_div(room, PACK_BYTES)
+    inner_pitch = room + (inner_stride - room) % PACK_BYTES + padding
+    lines = (inner - 1) * inner_pitch + room
+    if inner * inner_stride == outer_stride:
+        outer_pitch = inner * inner_pitch
+    else:
+        outer_pitch = lines + (outer_stride - lines) % PACK_BYTES + padding
+    pitches = [0, 0, 0]
+    for stride, _, dim in dims:
+        pitches[dim] = stride
+    for (_, _, dim), pitch in zip(apart[::-1], (outer_pitch, inner_pitch), strict=False):
+        pitches[dim] = pitch
+    size = round_up((outer - 1) * outer_pitch + lines, PACK_BYTES)
+    if inner * inner_stride == outer_stride:
+        outer_stride, outer_pitch, outer, inner = inner_stride, inner_pitch, inner * outer, 1
+    # A pass must keep each thread's place within a chunk.
+    least = PACK_BYTES // math.gcd(outer_stride, PACK_BYTES)
+    per_pass = min(outer, least * max(threads // (least * inner * chunks), 1))
+    staging = Staging(
+        *whole,
+        span,
+        inner_stride,
+        outer_stride,
+        per_pass * outer_stride,
+        inner_pitch,
+        outer_pitch,
+        per_pass * outer_pitch,
+        run,
+        divisor(chunks),
+        divisor(inner),
+        outer,
+        per_pass * inner * chunks,
+        Pitches(offset, *pitches),
+    )
+    return staging, size
+
+
+def _span(shape: Triple, strides: Triple) -> int:
+    """From the first element to the last."""
+    return (shape[0] - 1) * strides[0] + (shape[1] - 1) * strides[1] + (shape[2] - 1) * strides[2]
+
+
+def _room(run: int, itemsize: int, aligned: bool) -> int:
+    """The least distance between runs at which no two meet in a chunk."""
+    return round_up(run, PACK_BYTES) if aligned else run + PACK_BYTES - itemsize
 
 
 class Results(NamedTuple):
