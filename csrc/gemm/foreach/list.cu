@@ -7,7 +7,14 @@ namespace {
 
 using namespace sm80;
 
-template <class S, int kCapacity>
+// So many descriptions fit in the 32 KB that a kernel's parameters may take.
+constexpr int kCapacity = 424;
+
+// Mirrored in hpc_ops/gemm/foreach/planning.py.
+constexpr Cut kNarrowHalf{64, 64, 64, 2, 2, 2, 4, 2}, kWideHalf{64, 128, 32, 2, 2, 1, 4, 3};
+constexpr Cut kFloat{64, 64, 32, 2, 2, 1, 4, 3};
+
+template <class S>
 struct ListJob {
   TileIndex<kCapacity> index;
   Member members[kCapacity];
@@ -28,10 +35,10 @@ struct ListJob {
   }
 };
 
-template <class S, int kCapacity = 424>
+template <class S>
 void launch_list(const Context& context, const Params& params) {
   in_launches<kCapacity>(params, [&](std::span<const Member> members, const auto& index) {
-    ListJob<S, kCapacity> job{index};
+    ListJob<S> job{index};
     std::ranges::copy(members, job.members);
     launch_pipelined<S>(context, index.tiles(), job, members[0].geometry.k);
   });
@@ -40,12 +47,11 @@ void launch_list(const Context& context, const Params& params) {
 }  // namespace
 
 void multiply(const Context& context, const Params& params) {
-  if (params.stages == 11) return launch_list<GeneralShape<bf16>, 16>(context, params);  // EXPERIMENT
-  if (params.is_tf32) return launch_list<GeneralShape<tf32>>(context, params);
-  if (params.dtype == DType::kFp32) return launch_list<GeneralShape<float>>(context, params);
+  if (params.is_tf32) return launch_list<Shape<tf32, kFloat>>(context, params);
+  if (params.dtype == DType::kFp32) return launch_list<Shape<float, kFloat>>(context, params);
   dispatch_half(params.dtype, [&]<class T>() {
-    if (params.tile_m == 64) return launch_list<GeneralShape<T>>(context, params);
-    launch_list<Shape<T, Cut{128, 128, 32, 2, 4, 1, 4, 2}>>(context, params);
+    if (params.tile_n == 64) return launch_list<Shape<T, kNarrowHalf>>(context, params);
+    launch_list<Shape<T, kWideHalf>>(context, params);
   });
 }
 

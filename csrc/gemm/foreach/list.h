@@ -36,7 +36,6 @@ struct Params {
   DType dtype;
   bool is_tf32;
   int tile_m, tile_n;
-  int stages;
   int most_blocks;
 };
 

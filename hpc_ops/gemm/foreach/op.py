@@ -71,10 +71,10 @@ def _kernel(
     by_kernel = defaultdict(list)
     for kind, members in by_kind.items():
         by_kernel[kernels[kind]] += members
-    for out, a, b, _ in by_kernel.pop(None, ()):
+    for out, a, b, _geometry in by_kernel.pop(None, ()):
         run_product((out, None), a, b.mT, None, None, 1.0, 1.0, None, False, None, None)
-    for (name, *tiling), members in by_kernel.items():
-        launch(name, device, members, DTYPE_CODES[dtype], tf32, *tiling[:3], multiprocessors)
+    for (name, tile_m, tile_n, *_), members in by_kernel.items():
+        launch(name, device, members, DTYPE_CODES[dtype], tf32, tile_m, tile_n, multiprocessors)
 
 
 def _with_a_dense_side(matrix: Tensor) -> Tensor:

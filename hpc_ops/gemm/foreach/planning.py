@@ -21,9 +21,10 @@ class Kernel(NamedTuple):
     launcher: str
     tile_m: int
     tile_n: int
-    stages: int
+    # The products in one launch.
+    capacity: int
     shared_bytes: int
-    # A multiprocessor's microseconds for a block of K and for a tile's ends, on an H100.
+    # A multiprocessor's microseconds for a block of K and for a tile's ends, on Hopper.
     step: float
     ends: float
     # How much longer a tile takes than its share of a full multiprocessor's time.
@@ -41,22 +42,25 @@ class Kernel(NamedTuple):
 
 
 _HOPPER = (
-    Kernel("foreach_mm_sm90", 128, 256, 4, 205 * 1024, 0.80, 0.9, 1.0),
-    Kernel("foreach_mm_sm90", 128, 128, 6, 203 * 1024, 0.45, 0.7, 1.0),
-    Kernel("foreach_mm_sm90", 64, 64, 12, 197 * 1024, 0.17, 0.6, 1.0),
+    Kernel("foreach_mm_sm90", 128, 256, 60, 206 * 1024, 0.66, 0.9, 1.0),
+    Kernel("foreach_mm_sm90", 128, 128, 60, 204 * 1024, 0.36, 0.6, 0.9),
+    Kernel("foreach_mm_sm90", 64, 64, 60, 198 * 1024, 0.15, 0.6, 0.7),
 )
-_HALF = (
-    Kernel("foreach_mm", 64, 64, 4, 72 * 1024, 0.35, 0.8, 1.5),
-    Kernel("foreach_mm", 128, 128, 4, 80 * 1024, 0.95, 1.5, 1.5),
-)
-_TF32 = (Kernel("foreach_mm", 64, 64, 4, 72 * 1024, 0.7, 0.8, 1.5),)
-_FP32 = (Kernel("foreach_mm", 64, 64, 4, 72 * 1024, 2.0, 0.8, 1.5),)
+_PORTABLE = {
+    "half": (
+        Kernel("foreach_mm", 64, 64, 424, 72 * 1024, 0.39, 1.0, 1.3),
+        Kernel("foreach_mm", 64, 128, 424, 60 * 1024, 0.58, 0.9, 1.8),
+    ),
+    "tf32": (Kernel("foreach_mm", 64, 64, 424, 72 * 1024, 0.65, 0.7, 1.8),),
+    "fp32": (Kernel("foreach_mm", 64, 64, 424, 72 * 1024, 1.6, 0.7, 1.5),),
+}
 
-_LAUNCH_US = 2.5
+_LAUNCH_US = 1.4
 _BYTES_PER_US = 2.8e6
 # The product op's microseconds for a cube of blocks on one multiprocessor of an H100.
-_ALONE_STEP = {"half": 0.094, "tf32": 0.2, "fp32": 0.7}
-_ALONE_US = 3.5
+_ALONE_STEP = {"half": 0.076, "tf32": 0.19, "fp32": 0.65}
+# More than the device's time for a small product, since a call costs the host much more.
+_ALONE_US = 5.0
 _MOST_BLOCKS = 2**24
 
 
@@ -76,10 +80,10 @@ class Sharing(NamedTuple):
 
 def propose(card: Card, dtype: torch.dtype, tf32: bool, census: Census) -> list[Plan]:
     precision = "half" if dtype.itemsize == 2 else "tf32" if tf32 else "fp32"
-    portable = {"half": _HALF, "tf32": _TF32, "fp32": _FP32}[precision]
+    portable = _PORTABLE[precision]
     hopper = _HOPPER if card.is_hopper and any(kind.aligned for kind, _ in census) else ()
     # Elsewhere the product op has no better instructions than the list has.
-    alone_step = _ALONE_STEP[precision] if card.is_hopper else 0.6 * portable[0].step
+    alone_step = _ALONE_STEP[precision] if card.is_hopper else 0.8 * portable[0].step
     timed = {}
     for for_aligned in (*hopper, None):
         for for_others in portable:
@@ -108,7 +112,8 @@ def _shared_out(
         alone = count * (_ALONE_US + max(m * n * k * alone_step / card.multiprocessors, memory))
         tile = kernel.tile_time(kind)
         even, longest = loads.get(kernel, (0.0, 0.0))
-        more = even + count * max(kernel.tiles(kind) * tile / card.multiprocessors, memory)
+        each = max(kernel.tiles(kind) * tile / card.multiprocessors, memory)
+        more = even + count * (each + _LAUNCH_US / kernel.capacity)
         added = _list_time(more, tile * kernel.latency) - _list_time(even, longest)
         is_only = len(census) == count == 1
         if is_only or alone < added or max(m * n, k) > _MOST_BLOCKS:

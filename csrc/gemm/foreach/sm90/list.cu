@@ -8,27 +8,29 @@ namespace {
 
 using namespace sm90;
 
+// So many descriptions fit in the 32 KB that a kernel's parameters may take.
+constexpr int kCapacity = 60;
+
 struct Target {
   void* out;
   int m, n, steps;
   int tiles_across;
 };
 
-template <int kCapacity>
 struct ListArguments {
-  int stages;
   TileIndex<kCapacity> index;
   Target targets[kCapacity];
   TileSource factors[kCapacity][2];
 };
 
-template <class T, int kTileM, int kTileN, int kCapacity>
+template <class T, int kTileM, int kTileN>
 class ListJob : public BlockShape<T, kTileM, kTileN> {
   using Shape = BlockShape<T, kTileM, kTileN>;
   using JobRing = Ring<Shape::kStageBytes>;
 
  public:
-  using Arguments = ListArguments<kCapacity>;
+  static constexpr int kStages = 192 * 1024 / Shape::kStageBytes;
+  using Arguments = ListArguments;
   struct Shared {
     WarpScratch<kTileN> scratch[Shape::kConsumerWarps];
   };
@@ -51,7 +53,7 @@ class ListJob : public BlockShape<T, kTileM, kTileN> {
   __device__ ListJob(const Arguments& arguments, Shared& shared)
       : arguments_(arguments), shared_(shared) {}
 
-  __device__ __forceinline__ int stages() const { return arguments_.stages; }
+  __device__ __forceinline__ int stages() const { return kStages; }
   __device__ __forceinline__ int cluster_size() const { return 1; }
   __device__ __forceinline__ void prepare(int) const {}
 
@@ -130,11 +132,11 @@ TileSource source_of(const void* data, const Order& order, int rows, int depth, 
   return {{data, {order.stride, 0, order.k_major}}, 1, rows, depth, tile_rows, 1};
 }
 
-template <class T, int kTileM, int kTileN, int kCapacity>
+template <class T, int kTileM, int kTileN>
 void launch_list(const Context& context, const Params& params) {
-  using Job = ListJob<T, kTileM, kTileN, kCapacity>;
+  using Job = ListJob<T, kTileM, kTileN>;
   in_launches<kCapacity>(params, [&](std::span<const Member> members, const auto& index) {
-    typename Job::Arguments arguments{params.stages, index};
+    typename Job::Arguments arguments{index};
     for (int i = 0; i < index.count; ++i) {
       const auto& [out, a, b, size] = members[i];
       arguments.targets[i] = {out, size.m, size.n, ceil_div(size.k, kSquareSide),
@@ -142,7 +144,7 @@ void launch_list(const Context& context, const Params& params) {
       arguments.factors[i][0] = source_of(a, size.a, size.m, size.k, kTileM);
       arguments.factors[i][1] = source_of(b, size.b, size.n, size.k, kTileN);
     }
-    launch_blocks<Job>(context, std::min(index.tiles(), params.most_blocks), 1, params.stages,
+    launch_blocks<Job>(context, std::min(index.tiles(), params.most_blocks), 1, Job::kStages,
                        arguments);
   });
 }
@@ -150,11 +152,9 @@ void launch_list(const Context& context, const Params& params) {
 }  // namespace
 
 void multiply_sm90(const Context& context, const Params& params) {
-  constexpr int kCapacity = 60;
-  if (params.stages == 11) return launch_list<bf16, 64, 64, 7>(context, params);  // EXPERIMENT
   dispatch_half(params.dtype, [&]<class T>() {
     dispatch_value<64, 128, 256>(params.tile_n, [&]<int kTileN>() {
-      launch_list<T, std::min(kTileN, 128), kTileN, kCapacity>(context, params);
+      launch_list<T, std::min(kTileN, 128), kTileN>(context, params);
     });
   });
 }
