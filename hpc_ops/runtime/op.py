@@ -185,7 +185,9 @@ class ListOp(Op):
                 device = device or value[0].device
                 for tensor in value:
                     if tensor.device != device:
-                        raise bad_argument(self.name, argument.name, f"be on {device}", tensor.device)
+                        raise bad_argument(
+                            self.name, argument.name, f"be on {device}", tensor.device
+                        )
         return self._run(args)
 
     def _direct_function(

@@ -37,7 +37,10 @@ def _assert_exact(outputs, list_of_a, list_of_b):
 
 
 def test_schema():
-    assert_expected_inline(str(torch.ops.hpc_ops.foreach_mm.default._schema), """hpc_ops::foreach_mm(Tensor[] list_of_a, Tensor[] list_of_b, str? algorithm) -> Tensor[]""")
+    assert_expected_inline(
+        str(torch.ops.hpc_ops.foreach_mm.default._schema),
+        """hpc_ops::foreach_mm(Tensor[] list_of_a, Tensor[] list_of_b, str? algorithm) -> Tensor[]""",
+    )
 
 
 def test_mistakes_name_the_item(make):
@@ -58,7 +61,9 @@ def test_mistakes_name_the_item(make):
         complaint([a, a], [b, None]),
         complaint([a], [], None, function=torch.ops.hpc_ops.foreach_mm),
     ]
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 RuntimeError: hpc_ops.foreach_mm: expected `list_of_b` to hold 2 matrices, as `list_of_a` does, got 1
 RuntimeError: hpc_ops.foreach_mm: expected `list_of_b` to hold 0 matrices, as `list_of_a` does, got 1
 RuntimeError: hpc_ops.foreach_mm: expected `list_of_b[1]` to have 16 rows, since `list_of_a[1]` has shape [5, 16], got shape [8, 16]
@@ -67,7 +72,8 @@ RuntimeError: hpc_ops.foreach_mm: expected `list_of_a[1]` to have dtype torch.bf
 RuntimeError: hpc_ops.foreach_mm: expected `list_of_b[0]` to have dtype torch.bfloat16, got torch.float32
 TypeError: hpc_ops.foreach_mm: expected `list_of_a` to be a list or a tuple, got Tensor
 TypeError: hpc_ops.foreach_mm: expected `list_of_b[1]` to be a tensor, got NoneType
-RuntimeError: hpc_ops.foreach_mm: expected `list_of_b` to hold a tensor, got an empty list""")
+RuntimeError: hpc_ops.foreach_mm: expected `list_of_b` to hold a tensor, got an empty list""",
+    )
 
 
 def test_the_registered_op_refuses_another_device(make):
@@ -113,7 +119,9 @@ def test_double_backward(device):
         first = torch.autograd.grad(loss, leaves, create_graph=True)
         return torch.autograd.grad(sum(gradient.sum() for gradient in first), leaves)
 
-    pairs = zip(second_gradients(hpc_ops.foreach_mm), second_gradients(stock_foreach_mm), strict=True)
+    pairs = zip(
+        second_gradients(hpc_ops.foreach_mm), second_gradients(stock_foreach_mm), strict=True
+    )
     assert all(torch.equal(*pair) for pair in pairs)
 
 

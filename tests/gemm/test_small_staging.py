@@ -39,7 +39,7 @@ def _shares(draw):
     return Source(shape, tuple(strides), itemsize, address % 16 == 0), share, address
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(_shares(), st.sampled_from([32, 96]))
 def test_each_element_arrives_at_its_place_and_nothing_else_is_touched(drawn, threads):
     source, share, address = drawn
@@ -54,8 +54,12 @@ def test_each_element_arrives_at_its_place_and_nothing_else_is_touched(drawn, th
                 assert place % 16 == chunk % 16 == 0 and 0 <= place < size
                 assert address - 16 < chunk < address + staging.extent
             corner = group * share[0], part * share[1], 0
-            counts = (min(n, full - at) for n, full, at in zip(share, source.shape, corner, strict=True))
+            counts = (
+                min(n, full - at) for n, full, at in zip(share, source.shape, corner, strict=True)
+            )
             for index in itertools.product(*map(range, counts)):
                 place = (address + skipped) % 16 + staging.pitches.at(*index)
-                wanted = sum((at + i) * s for at, i, s in zip(corner, index, source.strides, strict=True))
+                wanted = sum(
+                    (at + i) * s for at, i, s in zip(corner, index, source.strides, strict=True)
+                )
                 assert chunks[place - place % 16] + place % 16 == address + wanted

@@ -12,7 +12,7 @@ constexpr int kCapacity = 424;
 
 // Mirrored in hpc_ops/gemm/foreach/planning.py.
 constexpr Cut kNarrowHalf{64, 64, 64, 2, 2, 2, 4, 2}, kWideHalf{64, 128, 32, 2, 2, 1, 4, 3};
-constexpr Cut kFloat{64, 64, 32, 2, 2, 1, 4, 3};
+constexpr Cut kTf32{64, 64, 32, 2, 2, 2, 4, 2}, kFloat{64, 64, 32, 2, 2, 1, 4, 3};
 
 template <class S>
 struct ListJob {
@@ -47,7 +47,7 @@ void launch_list(const Context& context, const Params& params) {
 }  // namespace
 
 void multiply(const Context& context, const Params& params) {
-  if (params.is_tf32) return launch_list<Shape<tf32, kFloat>>(context, params);
+  if (params.is_tf32) return launch_list<Shape<tf32, kTf32>>(context, params);
   if (params.dtype == DType::kFp32) return launch_list<Shape<float, kFloat>>(context, params);
   dispatch_half(params.dtype, [&]<class T>() {
     if (params.tile_n == 64) return launch_list<Shape<T, kNarrowHalf>>(context, params);

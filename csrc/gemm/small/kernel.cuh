@@ -12,9 +12,11 @@ constexpr int kMostThreads = 256;
 // Given a plain condition, the compiler would branch around the rounding too.
 template <class Value>
 __device__ __forceinline__ void store_if(bool wanted, int place, const Value& value) {
-#define HPC_STORE(type, values, ...)                                                    \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared." type " [%1], " values "; }" \
-               :: "r"(int{wanted}), "r"(place), __VA_ARGS__ : "memory")
+#define HPC_STORE(type, values, ...)                                                       \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.shared." type " [%1], " values \
+               "; }" ::"r"(int{wanted}),                                                   \
+               "r"(place), __VA_ARGS__                                                     \
+               : "memory")
   if constexpr (sizeof(Value) == 2) {
     HPC_STORE("b16", "%2", "h"(bits_as<uint16_t>(value)));
   } else if constexpr (sizeof(Value) == 4) {
@@ -101,14 +103,14 @@ __global__ void __launch_bounds__(kMostThreads, Multiplier::kLeastBlocks)
   Copies x = share.copies(params.x, threadIdx.x), weight = share.copies(params.weight, threadIdx.x);
   // Unconditional, this wait would be moved ahead of the arithmetic above, which it is to hide.
   if (x.reach > 0 || weight.reach > 0) await_prior_kernels(false);
-  x.start(params.x.staging, shares.through_l1);
-  weight.start(params.weight.staging, shares.through_l1);
+  x.start(params.x.staging);
+  weight.start(params.weight.staging);
   await_prior_kernels();
   if (__builtin_expect(shares.long_passes || params.bias.data || params.residual.data, false)) {
     const auto copy_from = [&](int first, const Operand& operand) {
 #pragma unroll 1
       for (int i = first + threadIdx.x; i < operand.staging.pass_chunks; i += blockDim.x) {
-        share.copies(operand, i).start(operand.staging, shares.through_l1);
+        share.copies(operand, i).start(operand.staging);
       }
     };
     copy_from(blockDim.x, params.x);

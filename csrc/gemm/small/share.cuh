@@ -39,16 +39,16 @@ struct Copies {
   int place;
   int reach;  // The bytes from `source` on within which there are chunks to copy.
 
-  __device__ __forceinline__ void start(const Staging& staging, bool l1) {
+  __device__ __forceinline__ void start(const Staging& staging) {
 #pragma unroll 1
     while (reach > 0) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
+        // The way through L1 measures up to a tenth faster.
         asm volatile(
-            "{ .reg .pred p, q, l; setp.ne.b32 l, %3, 0; setp.gt.and.s32 p, %2, 0, l; setp.gt.and.s32 q, %2, 0, !l;\n"
-            "@q cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n"
+            "{ .reg .pred p; setp.gt.s32 p, %2, 0;\n"
             "@p cp.async.ca.shared.global.L2::128B [%0], [%1], 16; }" ::"r"(place),
-            "l"(source), "r"(reach), "r"(int{l1})
+            "l"(source), "r"(reach)
             : "memory");
         source += static_cast<unsigned>(staging.pass_stride);
         reach -= staging.pass_stride;
@@ -134,7 +134,8 @@ class Share {
     return base_ + pitches.offset + reinterpret_cast<uintptr_t>(first) % kPackBytes;
   }
 
-  __device__ __forceinline__ View view(const Pitches& pitches, const char* first, int matrix) const {
+  __device__ __forceinline__ View view(const Pitches& pitches, const char* first,
+                                       int matrix) const {
     return {origin(pitches, first) + matrix * pitches.matrix, pitches.row, pitches.column};
   }
 

@@ -62,9 +62,8 @@ struct Shares {
   Pitches out;
   Divisor out_run;
   int out_padding;
-  bool packed_out;  // Whether a thread's neighbouring columns make one aligned vector.
-  bool in_place;    // The results overwrite the factors. No thread or warp then has two tiles.
-  bool through_l1;
+  bool packed_out;   // Whether a thread's neighbouring columns make one aligned vector.
+  bool in_place;     // The results overwrite the factors. No thread or warp then has two tiles.
   bool long_passes;  // Whether a factor's pass has more chunks than the block has threads.
   DType dtype, out_dtype;
 };

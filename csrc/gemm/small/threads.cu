@@ -87,7 +87,8 @@ struct ThreadMultiplier {
     for (int i = 0; i < kRows; ++i) {
 #pragma unroll
       for (int j = 0; j < kColumns; ++j) {
-        sums.values[i][j] = (chains[0][i][j] + chains[1][i][j]) + (chains[2][i][j] + chains[3][i][j]);
+        sums.values[i][j] =
+            (chains[0][i][j] + chains[1][i][j]) + (chains[2][i][j] + chains[3][i][j]);
       }
     }
     return k;

@@ -107,7 +107,8 @@ struct WarpMultiplier {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
 #pragma unroll
-      for (int j = 0; j < 4 * kCount; ++j) sums.values[i][j] = blocks[i / 2][j / 2][i % 2 * 2 + j % 2];
+      for (int j = 0; j < 4 * kCount; ++j)
+        sums.values[i][j] = blocks[i / 2][j / 2][i % 2 * 2 + j % 2];
     }
   }
 };

@@ -1,45 +1,32 @@
 """Lays a block's share of the batch out in shared memory."""
 
 from collections.abc import Iterable
+from itertools import chain
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from hpc_ops.gemm.problem import Problem, Product
+from hpc_ops.gemm.routes.small.cuts import Cut
 from hpc_ops.gemm.routes.small.staging import (
     ABSENT,
+    WAVEFRONT_BYTES,
     Divisor,
     Pitches,
     Reads,
     Results,
     Source,
+    Sources,
     Staging,
+    Triple,
     divisor,
     result_layouts,
     stagings,
 )
-from hpc_ops.gemm.routes.small.tiles import TILES, WARP, Read, Tile, accesses, reads_of
+from hpc_ops.gemm.routes.small.tiles import TILES, WARP, Read, accesses, reads_per_tile
 from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES, ceil_div, round_up
 from hpc_ops.runtime.library import launch
 
 Layout = TypeVar("Layout", Staging, Results)
-
-
-class Sources(NamedTuple):
-    x: Source
-    weight: Source
-    bias: Source | None
-    residual: Source | None
-
-
-class Cut(NamedTuple):
-    """A block takes `matrices` whole matrices, or else `rows` rows of one."""
-
-    tile: Tile
-    matrices: int
-    rows: int
-    threads: int
-    in_place: bool = True
-    through_l1: bool = False
-    thrift: float = 1.0
 
 
 class Shares(NamedTuple):
@@ -64,7 +51,6 @@ class Shares(NamedTuple):
     out_padding: int
     packed_out: bool
     in_place: bool
-    through_l1: bool
     long_passes: bool
     dtype: int
     out_dtype: int
@@ -101,52 +87,34 @@ class SmallLaunch(NamedTuple):
 
 def lay_out(problem: Problem, sources: Sources, cut: Cut) -> SmallLaunch | None:
     """None if some tensor is too scattered to be copied in runs."""
-    batch, m, n, k = problem.size
-    tile, matrices, rows, threads = cut[:4]
+    _, m, n, k = problem.size
+    tile, reads, matrices, rows, threads, tiles, _ = cut
     itemsize, out_size = problem.dtype.itemsize, problem.out_dtype.itemsize
     down, across = ceil_div(rows, tile.m), ceil_div(n, tile.n)
-    tiles = matrices * down * across
-    reads = reads_of(tile, sources.x, sources.weight)
     run = 2 if tile.threads == WARP else tile.n if reads[1] is Read.ACROSS_K else 1
     run = run if n % run == 0 else 1
-    pattern = accesses(tile, (min(matrices, WARP), down, across), reads, itemsize, run * out_size)
+    first = accesses(tile, (min(matrices, WARP), down, across), reads, itemsize, run * out_size)
     warps = ceil_div(tiles * tile.threads, WARP)
+    sums = warps * tile.m * tile.n // tile.threads
+    # Whole tiles are read, past the edges too.
+    height, width = down * tile.m, across * tile.n
     depth = round_up(k, 16) if tile.threads == WARP else k
 
-    used = reach = 0
-    wavefronts = 0.0
-    staged = []
-    sums = warps * tile.m * tile.n // tile.threads
-    for source, share, reached, access, lines in (
-        (sources.bias, (1, 1, n), (1, across * tile.n), None, 0),
-        (sources.residual, (matrices, rows, n), (down * tile.m, across * tile.n), None, 0),
-        (sources.x, (matrices, rows, k), (down * tile.m, depth), pattern.x, tile.m),
-        (sources.weight, (matrices, n, k), (across * tile.n, depth), pattern.weight, tile.n),
-    ):
-        if source is sources.x and access:
-            factors_start = used
-        if source is None:
-            staged.append(ABSENT)
-            continue
-        if access is None:
-            access, count = pattern.out._replace(width=out_size), sums
-        else:
-            count = warps * lines * depth * itemsize // (len(access.places) * access.width if tile.threads == WARP else access.width)
-        best = _cheapest(stagings(source, share, threads, used), access, count, cut.thrift)
-        if best is None:
-            return None
-        staging, size, cost = best
-        staged.append(staging)
-        used, wavefronts = used + size, wavefronts + cost
-        last = staging.pitches.at(matrices - 1, reached[0] - 1, reached[1] - 1)
-        reach = max(reach, last + 2 * PACK_BYTES)
+    memory, addend = _Memory(threads), first.out._replace(width=out_size)
+    bias = memory.stage(sources.bias, (1, 1, n), (1, width), addend, sums)
+    residual = memory.stage(sources.residual, (matrices, rows, n), (height, width), addend, sums)
+    factors_start = memory.used
+    count = warps * reads_per_tile(tile, tile.m, depth, first.x, itemsize)
+    x = memory.stage(sources.x, (matrices, rows, k), (height, depth), first.x, count)
+    count = warps * reads_per_tile(tile, tile.n, depth, first.weight, itemsize)
+    weight = memory.stage(sources.weight, (matrices, n, k), (width, depth), first.weight, count)
+    if x is None or weight is None or bias is None or residual is None:
+        return None
 
-    in_place = cut.in_place and tiles * tile.threads <= threads
-    layouts = result_layouts((matrices, rows, n), out_size, factors_start if in_place else used)
-    best_results = _cheapest(layouts, pattern.out, sums // run, cut.thrift)
-    assert best_results
-    results, size, cost = best_results
-    shared_bytes = max(used, reach, results.pitches.offset + size)
+    in_place = tiles * tile.threads <= threads
+    start = factors_start if in_place else memory.used
+    layouts = result_layouts((matrices, rows, n), out_size, start)
+    results, size, wavefronts = _cheapest(next(layouts), layouts, first.out, sums // run)
     shares = Shares(
         *problem.size,
         matrices,
@@ -157,33 +125,54 @@ def lay_out(problem: Problem, sources: Sources, cut: Cut) -> SmallLaunch | None:
         divisor(across),
         *reads,
         threads,
-        shared_bytes,
+        max(memory.used, memory.reach, start + size),
         *results,
         run > 1,
         in_place,
-        cut.through_l1,
-        max(staged[2].pass_chunks, staged[3].pass_chunks) > threads,
+        max(x.pass_chunks, weight.pass_chunks) > threads,
         DTYPE_CODES[problem.dtype],
         DTYPE_CODES[problem.out_dtype],
     )
-    bias, residual, x, weight = staged
-    return SmallLaunch(x, weight, bias, residual, shares, wavefronts + cost)
+    return SmallLaunch(x, weight, bias, residual, shares, memory.wavefronts + wavefronts)
+
+
+class _Memory:
+    """A block's shared memory, filled from its start."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.used = self.reach = 0
+        self.wavefronts = 0.0
+
+    def stage(
+        self, source: Source | None, share: Triple, read: tuple[int, int], access: Reads, count: int
+    ) -> Staging | None:
+        """`read` is the rows and columns of each matrix that `count` such accesses reach."""
+        if source is None:
+            return ABSENT
+        layouts = stagings(source, share, self.threads, self.used)
+        if (first := next(layouts, None)) is None:
+            return None
+        staging, size, wavefronts = _cheapest(first, layouts, access, count)
+        self.used += size
+        self.wavefronts += wavefronts
+        last = staging.pitches.at(share[0] - 1, read[0] - 1, read[1] - 1)
+        self.reach = max(self.reach, last + 2 * PACK_BYTES)
+        return staging
 
 
 def _cheapest(
-    layouts: Iterable[tuple[Layout, int]], access: Reads, count: int, thrift: float
-) -> tuple[Layout, int, float] | None:
+    first: tuple[Layout, int], others: Iterable[tuple[Layout, int]], access: Reads, count: int
+) -> tuple[Layout, int, float]:
     """The layout that suits `count` accesses best, its bytes, and the wavefronts that it costs."""
-    best, least = None, float("inf")
-    unavoidable = ceil_div(len(access.places) * access.width, 128)
-    for layout, size in layouts:
+    unavoidable = ceil_div(len(access.places) * access.width, WAVEFRONT_BYTES)
+    rated = []
+    for layout, size in chain([first], others):
         conflicts = access.conflicts(layout.pitches)
-        # Padding leaves room for fewer blocks, so bytes count too.
-        cost = count * conflicts + thrift * size / 32
-        if isinstance(layout, Staging):
-            cost += layout.pass_chunks / 2
-        if cost < least:
-            best, least = (layout, size, count * conflicts + size / 128), cost
+        # Padding leaves room for fewer blocks, and a long pass costs arithmetic.
+        others_cost = size / 32 + (layout.pass_chunks / 2 if isinstance(layout, Staging) else 0)
+        rated.append((count * conflicts + others_cost, layout, size, count * conflicts))
         if conflicts <= unavoidable:
             break
-    return best
+    _, layout, size, wavefronts = min(rated, key=itemgetter(0))
+    return layout, size, wavefronts + size / WAVEFRONT_BYTES

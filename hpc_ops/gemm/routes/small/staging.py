@@ -4,7 +4,7 @@ The tuples fill their namesakes in csrc/gemm/small/small.h. Strides and pitches 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
@@ -14,7 +14,7 @@ Triple = tuple[int, int, int]
 Divisor = tuple[int, int]
 
 _BANKS, _BANK_BYTES = 32, 4
-_WAVEFRONT_BYTES = _BANKS * _BANK_BYTES
+WAVEFRONT_BYTES = _BANKS * _BANK_BYTES
 # The kernel's 32-bit offsets run up to four passes past a share.
 _LONGEST_SPAN = 2**27
 _PADDINGS = 0, PACK_BYTES, 2 * PACK_BYTES
@@ -31,6 +31,18 @@ class Source(NamedTuple):
     strides: Triple
     itemsize: int
     aligned: bool
+
+    @property
+    def stored_bytes(self) -> int:
+        pairs = zip(self.shape, self.strides, strict=True)
+        return self.itemsize * math.prod(size for size, stride in pairs if stride)
+
+
+class Sources(NamedTuple):
+    x: Source
+    weight: Source
+    bias: Source | None
+    residual: Source | None
 
 
 class Pitches(NamedTuple):
@@ -76,80 +88,95 @@ class Reads(NamedTuple):
         _, matrix, row, column = pitches
         width = max(self.width, _BANK_BYTES)
         words = {(b * matrix + i * row + j * column) // width for b, i, j in self.places}
-        banks = [0] * (count := _WAVEFRONT_BYTES // width)
+        banks = [0] * (count := WAVEFRONT_BYTES // width)
         for word in words:
             banks[word % count] += 1
         return max(banks)
+
+
+class _Dim(NamedTuple):
+    stride: int
+    size: int
+    position: int
 
 
 def stagings(
     source: Source, share: Triple, threads: int, offset: int
 ) -> Iterator[tuple[Staging, int]]:
     """Ways to copy a share, with the bytes that each takes. The longest runs come first."""
-    (batch, rows, columns), strides, itemsize, aligned = source
-    group_stride = share[0] * strides[0] if share[0] < batch else 0
-    part_stride = share[1] * strides[1] if share[1] < rows else 0
-    whole = group_stride, part_stride, _span(source.shape, strides) + itemsize
+    shape, strides, itemsize, aligned = source
     span = _span(share, strides) + itemsize
     if span > _LONGEST_SPAN:
         return
+    group_stride, part_stride = (share[i] * strides[i] * (share[i] < shape[i]) for i in (0, 1))
+    bounds = group_stride, part_stride, _span(shape, strides) + itemsize, span
     aligned = aligned and (group_stride | part_stride) % PACK_BYTES == 0
-    dims = sorted(dim for dim in zip(strides, share, range(3), strict=True) if dim[0] and dim[1] > 1)
+    dims = sorted(_Dim(strides[i], share[i], i) for i in range(3) if strides[i] and share[i] > 1)
+    # The length of a run that takes in none of the dimensions, the first, the first two...
     runs, wanted = [itemsize], itemsize
-    for stride, count, _ in dims:
-        run, wanted = runs[-1] + (count - 1) * stride, wanted * count
+    for stride, size, _ in dims:
+        run, wanted = runs[-1] + (size - 1) * stride, wanted * size
         if run > 2 * wanted + PACK_BYTES:  # It would be mostly gaps.
             break
         runs.append(run)
     if len(runs) > len(dims):
-        room, step = _room(span, itemsize, aligned), threads * PACK_BYTES
-        pitches = Pitches(offset, *[s * (n > 1) for s, n in zip(strides, share, strict=True)])
-        walk = 0, span + PACK_BYTES, step, 0, 0, step, span, divisor(threads), divisor(1), 1, threads
-        yield Staging(*whole, span, *walk, pitches), round_up(room, PACK_BYTES)
-    for merged in range(min(len(runs), len(dims)) - 1, max(len(dims) - 2, len(runs) > 1) - 1, -1):
+        step, chunks = threads * PACK_BYTES, (divisor(threads), divisor(1), 1, threads)
+        walk = 0, span + PACK_BYTES, step, 0, 0, step, span
+        size = round_up(_room(span, itemsize, aligned), PACK_BYTES)
+        yield Staging(*bounds, *walk, *chunks, _pitches(offset, dims, ())), size
+    fewest = max(len(dims) - 2, len(runs) > 1)
+    for merged in range(min(len(runs), len(dims)) - 1, fewest - 1, -1):
+        apart = dims[merged:]
+        on_chunks = aligned and all(dim.stride % PACK_BYTES == 0 for dim in apart)
+        room = _room(runs[merged], itemsize, on_chunks)
         for padding in _PADDINGS:
-            yield _in_runs(whole, span, runs[merged], dims, merged, padding, aligned, itemsize, threads, offset)
+            spread, size = _spread(apart, room, padding)
+            walk, chunks = _passes(apart, spread, runs[merged], room, threads)
+            yield Staging(*bounds, *walk, *chunks, _pitches(offset, dims, spread)), size
 
 
-def _in_runs(whole, span, run, dims, merged, padding, aligned, itemsize, threads, offset):
-    apart = dims[merged:]
-    (inner_stride, inner, _), (outer_stride, outer, _) = [(0, 1, 0), *apart][-2:]
-    room = _room(run, itemsize, aligned and (inner_stride | outer_stride) % PACK_BYTES == 0)
-    chunks = ceil_div(room, PACK_BYTES)
-    inner_pitch = room + (inner_stride - room) % PACK_BYTES + padding
-    lines = (inner - 1) * inner_pitch + room
-    if inner * inner_stride == outer_stride:
-        outer_pitch = inner * inner_pitch
+def _spread(apart: list[_Dim], room: int, padding: int) -> tuple[list[int], int]:
+    """The pitches of the dimensions between runs, and the bytes that all the runs then take."""
+    pitches: list[int] = []
+    for dim in apart:
+        if pitches and _continues(*apart):
+            pitches.append(apart[0].size * pitches[0])
+        else:
+            pitches.append(room + (dim.stride - room) % PACK_BYTES + padding)
+        room += (dim.size - 1) * pitches[-1]
+    return pitches, round_up(room, PACK_BYTES)
+
+
+def _continues(inner: _Dim, outer: _Dim) -> bool:
+    return inner.size * inner.stride == outer.stride
+
+
+def _passes(
+    apart: list[_Dim], pitches: list[int], run: int, room: int, threads: int
+) -> tuple[tuple[int, int, int, int, int, int, int], tuple[Divisor, Divisor, int, int]]:
+    """The fields of a `Staging` from `inner_stride` to `run_bytes`, and those up to `pitches`."""
+    if len(apart) == 2 and not _continues(*apart):
+        (inner_stride, inner, _), (outer_stride, outer, _) = apart
+        inner_pitch, outer_pitch = pitches
     else:
-        outer_pitch = lines + (outer_stride - lines) % PACK_BYTES + padding
-    pitches = [0, 0, 0]
-    for stride, _, dim in dims:
-        pitches[dim] = stride
-    for (_, _, dim), pitch in zip(apart[::-1], (outer_pitch, inner_pitch), strict=False):
-        pitches[dim] = pitch
-    size = round_up((outer - 1) * outer_pitch + lines, PACK_BYTES)
-    if inner * inner_stride == outer_stride:
-        outer_stride, outer_pitch, outer, inner = inner_stride, inner_pitch, inner * outer, 1
+        inner_stride, inner, inner_pitch = 0, 1, 0
+        outer_stride, outer_pitch = apart[0].stride, pitches[0]
+        outer = math.prod(dim.size for dim in apart)
+    chunks = ceil_div(room, PACK_BYTES)
     # A pass must keep each thread's place within a chunk.
     least = PACK_BYTES // math.gcd(outer_stride, PACK_BYTES)
-    per_pass = min(outer, least * max(threads // (least * inner * chunks), 1))
-    staging = Staging(
-        *whole,
-        span,
-        inner_stride,
-        outer_stride,
-        per_pass * outer_stride,
-        inner_pitch,
-        outer_pitch,
-        per_pass * outer_pitch,
-        run,
-        divisor(chunks),
-        divisor(inner),
-        outer,
-        per_pass * inner * chunks,
-        Pitches(offset, *pitches),
-    )
-    return staging, size
+    count = min(outer, least * max(threads // (least * inner * chunks), 1))
+    strides = inner_stride, outer_stride, count * outer_stride
+    walk = *strides, inner_pitch, outer_pitch, count * outer_pitch, run
+    return walk, (divisor(chunks), divisor(inner), outer, count * inner * chunks)
+
+
+def _pitches(offset: int, dims: list[_Dim], spread: Sequence[int]) -> Pitches:
+    """The last dimensions take the pitches in `spread`, and the others keep their strides."""
+    pitches, kept = [0, 0, 0], len(dims) - len(spread)
+    for i, dim in enumerate(dims):
+        pitches[dim.position] = dim.stride if i < kept else spread[i - kept]
+    return Pitches(offset, *pitches)
 
 
 def _span(shape: Triple, strides: Triple) -> int:
@@ -178,7 +205,10 @@ def result_layouts(share: Triple, itemsize: int, offset: int) -> Iterator[tuple[
     for padding in _PADDINGS[1:]:
         if matrices > 1 and matrix % PACK_BYTES == 0:
             pitches = Pitches(offset, matrix + padding, row, itemsize)
-            yield Results(pitches, divisor(matrix // PACK_BYTES), padding), matrices * pitches.matrix
+            yield (
+                Results(pitches, divisor(matrix // PACK_BYTES), padding),
+                matrices * pitches.matrix,
+            )
         if row % PACK_BYTES == 0:
             pitches = Pitches(offset, rows * (row + padding), row + padding, itemsize)
             yield Results(pitches, divisor(row // PACK_BYTES), padding), matrices * pitches.matrix

@@ -4,8 +4,9 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
+from hpc_ops.gemm.problem import Problem
 from hpc_ops.gemm.routes.small.staging import Reads, Source
-from hpc_ops.runtime.layout import PACK_BYTES
+from hpc_ops.runtime.layout import PACK_BYTES, round_up
 
 WARP = 32
 _VECTOR = 4
@@ -24,6 +25,11 @@ class Tile(NamedTuple):
     # Those that share one tile.
     threads: int
     registers: int
+    # What a warp spends, in about instructions: on a tile's two ends, on a step along K, and on
+    # top of that if it reads both factors by elements.
+    ends: float
+    step: float
+    by_elements: float
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}"
@@ -33,14 +39,26 @@ class Tile(NamedTuple):
 
 
 # In the order of `Tile` in csrc/gemm/small/small.h.
-TILES = T1X1, T2X2, T4X4, T8X4, T16X16, T32X32 = (
-    Tile(0, 1, 1, 1, 40),
-    Tile(1, 2, 2, 1, 48),
-    Tile(2, 4, 4, 1, 80),
-    Tile(3, 8, 4, 1, 128),
-    Tile(4, 16, 16, WARP, 48),
-    Tile(5, 32, 32, WARP, 80),
+TILES = (
+    Tile(0, 1, 1, 1, 32, 49, 3.9, 0),
+    Tile(1, 2, 2, 1, 48, 55, 10, 0),
+    Tile(2, 4, 4, 1, 64, 72, 11.3, 7),
+    Tile(3, 8, 4, 1, 96, 166, 15.7, 8),
+    Tile(4, 16, 16, WARP, 40, 104, 24.6, 22),
+    Tile(5, 32, 32, WARP, 80, 164, 49.5, 55),
 )
+_FP32_TILES, _HALF_TILES = TILES[:4], (*TILES[:3], *TILES[4:])
+
+
+def tiles_for(problem: Problem) -> list[Tile]:
+    """Those that are compiled for the dtype, and neither mostly empty nor far too small."""
+    _, m, n, _ = problem.size
+    return [
+        tile
+        for tile in (_FP32_TILES if problem.dtype.itemsize == 4 else _HALF_TILES)
+        if round_up(m, tile.m) * round_up(n, tile.n) <= (4 if tile.threads == 1 else 16) * m * n
+        and (tile.n >= _VECTOR or min(m, n) <= 40 * tile.n)
+    ]
 
 
 def reads_of(tile: Tile, x: Source, weight: Source) -> tuple[Read, Read]:
@@ -97,3 +115,9 @@ def accesses(
         Reads(frozenset((matrix, column, 0) for matrix, _, column in places), width),
         Reads(frozenset(places), out_width),
     )
+
+
+def reads_per_tile(tile: Tile, side: int, depth: int, access: Reads, itemsize: int) -> int:
+    """How many such accesses a warp makes to a factor, of which a tile has `side` rows."""
+    lanes = len(access.places) if tile.threads == WARP else 1
+    return side * depth * itemsize // (lanes * access.width)
