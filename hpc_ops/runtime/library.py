@@ -42,6 +42,6 @@ def launch(name: str, device: int, *fields: object) -> Any:
     """Runs a launcher on the device's current stream.
 
     `fields` fill the launcher's C++ parameter struct in order: a tensor or None for a pointer, a
-    tuple for a nested struct, a list for a vector. The caller answers for dtypes, sizes and devices.
+    tuple for a nested struct, a list for a vector. The caller answers for their types and sizes.
     """
     return _launcher(name)(device, torch._C._cuda_getCurrentRawStream(device), fields)

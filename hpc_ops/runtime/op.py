@@ -93,8 +93,8 @@ class Op:
 
     def _run(self, args: tuple[Any, ...]) -> Any:
         outputs = self.outputs(*args)
-        if not (first := args[0] if self._is_flat else args[0][0]).is_cuda:
-            self._stand_in(first.device.type, outputs, args)
+        if not (args[0] if self._is_flat else args[0][0]).is_cuda:
+            self._stand_in(outputs, *args)
         elif config.current.nvtx:
             with torch.cuda.nvtx.range(f"hpc_ops::{self.name}"):
                 self.kernel(outputs, *args)
@@ -112,9 +112,9 @@ class Op:
                 raise bad_argument(self.name, argument, f"be on {device}", value.device)
         return self._run(args)
 
-    def _stand_in(self, device_type: str, outputs: Any, args: tuple[Any, ...]) -> None:
+    def _stand_in(self, outputs: Any, *args: Any) -> None:
         """Serves other devices, where an exported program may be moved."""
-        with torch.autocast(device_type, enabled=False):
+        with torch.autocast(routing.flattened(args)[0].device.type, enabled=False):
             results = self.reference(*args)
         if isinstance(outputs, Tensor):
             outputs, results = (outputs,), (results,)
@@ -150,7 +150,7 @@ class Op:
             {"forward": staticmethod(forward), "backward": staticmethod(backward)},
         )
         # Function.apply's Python layer only serves torch.func, which never gets this far.
-        return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def _register_shortcut(self, backend: str) -> None:
         """Spares compiled code a second trip through the dispatcher, a third of its host time."""

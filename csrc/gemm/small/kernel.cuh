@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kMostThreads, Multiplier::kLeastBlocks)
     }
   }
   __syncthreads();
-  share.store(shares);
+  share.store(shares.results);
 }
 
 template <class Multiplier>

@@ -96,16 +96,16 @@ class Share {
   }
 
   __device__ __forceinline__ View out_view(const Shares& shares, int matrix) const {
-    return view(shares.out, out_, matrix);
+    return view(shares.results.pitches, out_, matrix);
   }
 
-  __device__ __forceinline__ void store(const Shares& shares) const {
+  __device__ __forceinline__ void store(const Results& results) const {
     const unsigned begin = reinterpret_cast<uintptr_t>(out_) % kPackBytes, end = begin + out_bytes_;
     char* const aligned = out_ - begin;
-    const int staged = base_ + shares.out.offset;
+    const int staged = base_ + results.pitches.offset;
     const unsigned end_whole = end / kPackBytes;
     const auto read = [&](unsigned chunk) {
-      const int padding = divide(chunk, shares.out_run).quotient * shares.out_padding;
+      const int padding = divide(chunk, results.run_chunks).quotient * results.padding;
       return in_shared<uint4>(staged + padding)[chunk];
     };
 #pragma unroll 1

@@ -39,6 +39,13 @@ struct Staging {
   Pitches pitches;
 };
 
+// They are dense, but for `padding` bytes after each run.
+struct Results {
+  Pitches pitches;
+  Divisor run_chunks;
+  int padding;
+};
+
 struct Operand {
   const void* data;  // Null if absent.
   Staging staging;
@@ -58,10 +65,7 @@ struct Shares {
   Divisor tiles_m, tiles_n;
   Read x_read, weight_read;
   int threads, shared_bytes;
-  // The results are dense, but for `out_padding` bytes after every `out_run` chunks.
-  Pitches out;
-  Divisor out_run;
-  int out_padding;
+  Results results;
   bool packed_out;   // Whether a thread's neighbouring columns make one aligned vector.
   bool in_place;     // The results overwrite the factors. No thread or warp then has two tiles.
   bool long_passes;  // Whether a factor's pass has more chunks than the block has threads.

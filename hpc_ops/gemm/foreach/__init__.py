@@ -25,7 +25,7 @@ def foreach_mm(
     """`[a @ b for a, b in zip(list_of_a, list_of_b)]`, for matrices of any sizes and one dtype."""
     lists = _as_list("list_of_a", list_of_a), _as_list("list_of_b", list_of_b)
     check_lengths(*lists)
-    return products(*lists, algorithm)  # type: ignore[no-any-return]
+    return products(*lists, algorithm)
 
 
 def _as_list(argument: str, matrices: Any) -> list[Tensor]:

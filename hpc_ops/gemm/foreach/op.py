@@ -68,7 +68,7 @@ def _kernel(
     tf32 = not is_half and allows_tf32()
     census = tuple(sorted([(kind, len(members)) for kind, members in by_kind.items()]))
     kernels, multiprocessors = planner(device, algorithm, dtype, tf32, census).config
-    by_kernel = defaultdict(list)
+    by_kernel: defaultdict[Any, list[Any]] = defaultdict(list)
     for kind, members in by_kind.items():
         by_kernel[kernels[kind]] += members
     for out, a, b, _geometry in by_kernel.pop(None, ()):

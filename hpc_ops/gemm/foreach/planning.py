@@ -84,7 +84,7 @@ def propose(card: Card, dtype: torch.dtype, tf32: bool, census: Census) -> list[
     hopper = _HOPPER if card.is_hopper and any(kind.aligned for kind, _ in census) else ()
     # Elsewhere the product op has no better instructions than the list has.
     alone_step = _ALONE_STEP[precision] if card.is_hopper else 0.8 * portable[0].step
-    timed = {}
+    timed: dict[str, tuple[float, Plan]] = {}
     for for_aligned in (*hopper, None):
         for for_others in portable:
             choices = [(kind.aligned and for_aligned) or for_others for kind, _ in census]

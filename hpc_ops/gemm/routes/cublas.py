@@ -1,15 +1,14 @@
 """cuBLAS, through torch: a model of its time, and the call."""
 
-import math
-
 import torch
 
 from hpc_ops.gemm.problem import Placement, Problem, Product
 from hpc_ops.runtime.activations import ACTIVATIONS
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import PACK_BYTES
+from hpc_ops.runtime.layout import PACK_BYTES, round_up
 
 _BYTES_PER_US = 3.05e6
+_LEAST_TILE, _US_PER_MATRIX = 32, 5e-4
 # Products a microsecond in 16 bits, in TF32 and in fp32.
 _HOPPER_RATES = 4.0e8, 1.95e8, 2.4e7
 _HOPPER_UNALIGNED_RATES = 8e7, 8e7, 2.3e7
@@ -22,7 +21,8 @@ _PORTABLE_UNALIGNED_RATES = 1.5e8, 1.2e8, 1.55e8
 def likely_time(card: Card, problem: Problem) -> float:
     """In microseconds. Its times scatter upward by 2x, and this follows their lower edge."""
     batch, m, n, k = problem.size
-    itemsize, out_bytes = problem.dtype.itemsize, batch * m * n * problem.out_dtype.itemsize
+    itemsize, out_size = problem.dtype.itemsize, problem.out_dtype.itemsize
+    out_bytes = batch * m * n * out_size
     aligned = n * itemsize % PACK_BYTES == 0 and all(
         _is_aligned(factor, itemsize) for factor in (problem.x, problem.weight)
     )
@@ -31,10 +31,12 @@ def likely_time(card: Card, problem: Problem) -> float:
     else:
         rates = _PORTABLE_RATES if aligned else _PORTABLE_UNALIGNED_RATES
     precision = 0 if itemsize == 2 else 1 if problem.tf32 else 2
-    arithmetic = math.prod(problem.size) / rates[precision]
-    memory = (batch * (m + n) * k * itemsize + out_bytes) / _BYTES_PER_US
+    if batch > 1:  # Each matrix takes whole tiles of its own.
+        m, n, k = (round_up(side, _LEAST_TILE) for side in (m, n, k))
+    arithmetic = batch * m * n * k / rates[precision]
+    memory = batch * ((m + n) * k * itemsize + m * n * out_size) / _BYTES_PER_US
     work: float = (arithmetic**4 + memory**4) ** 0.25
-    latency = 2.8 + min(k / 500, 1.5) + (0 if aligned else 1 + 0.2 * work)
+    latency = 2.8 + batch * _US_PER_MATRIX + min(k / 500, 1.5) + (0 if aligned else 1 + 0.2 * work)
     # What our epilogue fuses takes torch a pass over the output each.
     passes = bool(problem.residual) + problem.activated
     return latency + work + passes * (2 + 2 * out_bytes / _BYTES_PER_US)

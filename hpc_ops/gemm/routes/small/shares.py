@@ -11,7 +11,6 @@ from hpc_ops.gemm.routes.small.staging import (
     ABSENT,
     WAVEFRONT_BYTES,
     Divisor,
-    Pitches,
     Reads,
     Results,
     Source,
@@ -46,9 +45,7 @@ class Shares(NamedTuple):
     weight_read: Read
     threads: int
     shared_bytes: int
-    out: Pitches
-    out_run: Divisor
-    out_padding: int
+    results: Results
     packed_out: bool
     in_place: bool
     long_passes: bool
@@ -126,7 +123,7 @@ def lay_out(problem: Problem, sources: Sources, cut: Cut) -> SmallLaunch | None:
         *reads,
         threads,
         max(memory.used, memory.reach, start + size),
-        *results,
+        results,
         run > 1,
         in_place,
         max(x.pass_chunks, weight.pass_chunks) > threads,
