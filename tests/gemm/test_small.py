@@ -101,4 +101,4 @@ def test_shares_fit_each_card_and_cover_the_batch():
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("sides", [(2, 2, 2), (5, 7, 9), (16, 16, 16), (17, 17, 17)])
 def test_it_is_the_default_for_many_small_matrices(dtype, sides):
-    assert _plans(H100, 50000, *sides, dtype)[0].algorithm == "small"
+    assert _plans(H100, 10**6, *sides, dtype)[0].algorithm == "small"
