@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hpc_ops.gemm.problem import Offer, Placement, Problem
-from hpc_ops.gemm.routes.small.cuts import Cut, cuts, likely_time, memory_time
+from hpc_ops.gemm.routes.small.cuts import Cut, cuts, likely_time, lost_overlap, memory_time
 from hpc_ops.gemm.routes.small.shares import lay_out
 from hpc_ops.gemm.routes.small.staging import WAVEFRONT_BYTES, Source, Sources, Triple
 from hpc_ops.runtime.cards import Card
@@ -38,6 +38,7 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
         config = lay_out(problem, sources, cut)
         if config and (shared_bytes := config.shares.shared_bytes) <= card.shared_bytes:
             time = likely_time(card, problem, memory, cut, shared_bytes, config.wavefronts)
+            time *= lost_overlap(cut.tile, shared_bytes)
             yield Offer(time, Plan("small", f"modelled at {time:.1f} us", config, 0, shared_bytes))
 
 

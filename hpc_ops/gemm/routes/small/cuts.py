@@ -92,3 +92,8 @@ def likely_time(
     waves = max(blocks / max(resident, 1), 1) * life
     busiest: float = (memory**3 + issue**3 + banks**3 + waves**3) ** (1 / 3)
     return 1.34 + 2.97 * life + 4.4e-5 * chunks + 5.7e-4 * blocks + busiest
+
+
+def lost_overlap(tile: Tile, shared_bytes: int) -> float:
+    """A factor on the likely time: a few large blocks hide little of their fp32 arithmetic."""
+    return 1 if tile.threads == WARP else 1 + max(shared_bytes - 12e3, 0) / 180e3
