@@ -32,61 +32,52 @@ class SplitMethod {
 
   __device__ SplitMethod(const FloatArguments& arguments, int warp)
       : arguments_(arguments), group_(warp / kGroupWarps) {
-    if (kTakesTurns && group_ == 1) pass_turn();
+    if (group_ == 1) pass_turn();
   }
 
+  // The two warpgroups take turns: one multiplies while the other adds up and splits.
   template <class Feed, class A>
   __device__ __forceinline__ void multiply(Feed& feed, A a, int steps) {
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
     FloatStage stage = feed.await_stage();
     a.load(stage.a);
-    const auto await_next = [&] {
-      feed.ring().advance();
-      if (--steps) stage = feed.await_stage();
-    };
-    const auto split = [&](Parts& parts, int pair) {
-      const float* values = &a.values[pair / 2][pair % 2];
-      put(parts[pair / 4], pair % 4, values[0], values[2]);
-    };
-    const auto split_all = [&](Parts& parts) {
+#pragma unroll 1
+    for (int step = 1; step <= steps; ++step) {
+      uint32_t parts[2][kSplitParts][4];
 #pragma unroll
-      for (int pair = 0; pair < kPairs; ++pair) split(parts, pair);
-    };
-    Parts parts, next_parts;
-    if constexpr (kTakesTurns) {
-#pragma unroll 1
-      do {
-        split_all(parts);
-        pin(parts);
-        float terms[kTileN / 2];
-        await_turn();
-        // The turn is passed early, to cover the barrier's latency.
-        start_terms(terms, parts, stage, [&](int done) {
-          if (done == 9) pass_turn();
-        });
-        await_next();
+      for (int i = 0; i < 2 * A::kCount; ++i) {
+        put(parts[i / 4], i % 4, a.values[i / 2][i % 2], a.values[i / 2][i % 2 + 2]);
+      }
+#pragma unroll
+      for (int i = 0; i < 8 * kSplitParts; ++i) {
+        cute::warpgroup_fence_operand(parts[i % 2][i / 8][i / 2 % 4]);
+      }
+      const TileAddress b[] = {tile_at(stage.b), tile_at(stage.b).offset(kPartBytes),
+                               tile_at(stage.extra).offset(kPartBytes, stage.parity)};
+      float terms[kTileN / 2];
+      await_turn();
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < 2 * kSplitTerms; ++i) {
+        const SplitTerm term = split_term(i / 2);
+        multiply_registers<cute::bfloat16_t>(parts[i % 2][term.a],
+                                             b[term.b].offset(kPartBytes / 2, i % 2), terms, i > 0);
+        if (i == 8) pass_turn();  // Early, to cover the barrier's latency.
+      }
+      cute::warpgroup_commit_batch();
+      feed.ring().advance();
+      if (step < steps) {
+        stage = feed.await_stage();
         a.load(stage.a);
-        add_terms(terms, feed.ring());
-      } while (steps);
-    } else {
-      const auto take_step = [&](Parts& current, Parts& next) {
-        const FloatStage multiplied = stage;
-        await_next();
-        float terms[kTileN / 2];
-        start_terms(terms, current, multiplied, [&](int done) {
-          if (done % 2 || done > 10) return;
-          if (done <= 8) a.load(stage.a, done / 2 - 1);
-          if (done >= 4) split(next, done - 4), split(next, done - 3);
-          cute::warpgroup_arrive();
-        });
-        pin(next);
-        add_terms(terms, feed.ring());
-        return steps;
-      };
-      split_all(parts);
-#pragma unroll 1
-      while (take_step(parts, next_parts) && take_step(next_parts, parts)) continue;
+      }
+      cute::warpgroup_wait<0>();
+      feed.ring().release_previous();
+#pragma unroll
+      for (int i = 0; i < kTileN / 2; ++i) {
+        cute::warpgroup_fence_operand(terms[i]);
+        sums[i] += terms[i];
+      }
     }
   }
 
@@ -106,50 +97,7 @@ class SplitMethod {
 
  private:
   static constexpr int kPartBytes = kBoxBytes / 2, kPartChunks = kPartBytes / 16;
-  // A narrow tile's warps split the next stage between their own instructions. A wide one has no
-  // registers for that, so its warpgroups take turns: one multiplies while the other splits.
-  static constexpr bool kTakesTurns = kTileN > 64;
   static constexpr int kTurnThreads = kFloatConsumerWarps * kWarpSize;
-
-  // A thread's share of a stage of A, for each 16 of K.
-  using Parts = uint32_t[2][kSplitParts][4];
-  static constexpr int kPairs = 8;
-
-  // Keeps the compiler from putting off the arithmetic that made them.
-  static __device__ __forceinline__ void pin(Parts& parts) {
-#pragma unroll
-    for (int i = 0; i < kPairs * kSplitParts; ++i) {
-      cute::warpgroup_fence_operand(parts[i % 2][i / 8][i / 2 % 4]);
-    }
-  }
-
-  // `meanwhile(count)` follows each of the twelve instructions.
-  template <class Meanwhile>
-  static __device__ __forceinline__ void start_terms(float (&terms)[kTileN / 2], Parts& a,
-                                                     const FloatStage& stage, Meanwhile meanwhile) {
-    const TileAddress b[] = {tile_at(stage.b), tile_at(stage.b).offset(kPartBytes),
-                             tile_at(stage.extra).offset(kPartBytes, stage.parity)};
-    pin(a);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int i = 0; i < 2 * kSplitTerms; ++i) {
-      const SplitTerm term = split_term(i / 2);
-      multiply_registers<cute::bfloat16_t>(a[i % 2][term.a],
-                                           b[term.b].offset(kPartBytes / 2, i % 2), terms, i > 0);
-      meanwhile(i + 1);
-    }
-    cute::warpgroup_commit_batch();
-  }
-
-  __device__ __forceinline__ void add_terms(float (&terms)[kTileN / 2], Pipeline& ring) {
-    cute::warpgroup_wait<0>();
-    ring.release_previous();
-#pragma unroll
-    for (int i = 0; i < kTileN / 2; ++i) {
-      cute::warpgroup_fence_operand(terms[i]);
-      sums[i] += terms[i];
-    }
-  }
 
   static __device__ __forceinline__ void put(uint32_t (&words)[kSplitParts][4], int index,
                                              float first, float second) {

@@ -73,21 +73,19 @@ class Fragments {
 
   __device__ __forceinline__ void load(uint32_t tile) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) load(tile, i);
-  }
-
-  __device__ __forceinline__ void load(uint32_t tile, int i) {
-    float* quad = values[i];
-    if constexpr (kKMajor) {
-      asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(quad[0]), "=f"(quad[1]), "=f"(quad[2]), "=f"(quad[3])
-                   : "r"(tile + (offset_ ^ swizzled(0, 8 * i)))
-                   : "memory");
-    } else {
+    for (int i = 0; i < kCount; ++i) {
+      float* quad = values[i];
+      if constexpr (kKMajor) {
+        asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(quad[0]), "=f"(quad[1]), "=f"(quad[2]), "=f"(quad[3])
+                     : "r"(tile + (offset_ ^ swizzled(0, 8 * i)))
+                     : "memory");
+      } else {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        quad[j] =
-            load_shared(tile + (offset_ ^ swizzled(j / 2 * 4, j % 2 * 8)) + 8 * i * kBoxBytes);
+        for (int j = 0; j < 4; ++j) {
+          quad[j] =
+              load_shared(tile + (offset_ ^ swizzled(j / 2 * 4, j % 2 * 8)) + 8 * i * kBoxBytes);
+        }
       }
     }
   }
