@@ -5,6 +5,7 @@
 #include <cute/arch/util.hpp>
 
 #include "gemm/wide/sm90/output.cuh"
+#include "tile/sm90/loader.cuh"
 
 namespace hpc::sm90 {
 
@@ -63,10 +64,13 @@ class WideWarpEpilogue {
   template <class Amend>
   __device__ __forceinline__ void store(const Sums& sums, bool amends, Amend amend) {
     if (sink_.residual) prefetch_residual();
-    if (packed_ && !amends && sink_.activation == Activation::kNone) {
-      if (!sink_.residual)
-        return swapped_ ? store_packs<true, false>(sums) : store_packs<false, false>(sums);
-      if (!swapped_) return store_packs<false, true>(sums);
+    if (!amends && sink_.activation == Activation::kNone) {
+      if (!sink_.residual) {
+        return with_flags(packed_, swapped_, [&]<bool kPacked, bool kSwapped>() {
+          store_plainly<kPacked ? 4 : 1, kSwapped, false>(sums);
+        });
+      }
+      if (packed_ && !swapped_) return store_plainly<4, false, true>(sums);
     }
 #pragma unroll 1
     for (int piece = 0; piece * Piece::kColumns < end_column_; ++piece) {
@@ -86,17 +90,18 @@ class WideWarpEpilogue {
  private:
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 
-  // The usual case, with no branch to take: the tensor cores are idle meanwhile.
-  template <bool kSwapped, bool kAddsResidual>
-  __device__ __forceinline__ void store_packs(const Sums& sums) {
-    auto comb = comb_of<4, kAddsResidual>(kSwapped, 0);
-#pragma unroll
+  // The usual cases, with few branches to take: the tensor cores are idle meanwhile.
+  template <int kSize, bool kSwapped, bool kAddsResidual>
+  __device__ __forceinline__ void store_plainly(const Sums& sums) {
+    constexpr int kUnrolled = kSize > 1 ? kPieces : 1;
+    auto comb = comb_of<kSize, kAddsResidual>(kSwapped, 0);
+#pragma unroll kUnrolled
     for (int piece = 0; piece < kPieces; ++piece) {
       stage(sums, piece);
       const auto current = comb;
-      if (piece + 1 < kPieces) comb = comb_of<4, kAddsResidual>(kSwapped, piece + 1);
+      if (piece + 1 < kPieces) comb = comb_of<kSize, kAddsResidual>(kSwapped, piece + 1);
       float values[Piece::kValues];
-      read<4, kSwapped>(values);
+      read<kSize, kSwapped>(values);
       current.finish_plainly(sink_, values);
       if ((piece + 1) * Piece::kColumns >= end_column_) return;
     }
