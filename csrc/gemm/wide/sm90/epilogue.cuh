@@ -26,19 +26,18 @@ class alignas(16) WidePiece {
     return values_[row * kColumns + (column ^ ((row ^ row >> 2) & 3) * 8)];
   }
 
-  __device__ __forceinline__ void put(int fragment, const float4& sums) {
-    store_shared(pair(fragment, 0), sums.x, sums.y);
-    store_shared(pair(fragment, 1), sums.z, sums.w);
+  __device__ __forceinline__ void put(int lane, int fragment, const float4& sums) {
+    store_shared(pair(lane, fragment, 0), sums.x, sums.y);
+    store_shared(pair(lane, fragment, 1), sums.z, sums.w);
   }
 
-  __device__ __forceinline__ float4 get(int fragment) {
-    const float *upper = pair(fragment, 0), *lower = pair(fragment, 1);
+  __device__ __forceinline__ float4 get(int lane, int fragment) {
+    const float *upper = pair(lane, fragment, 0), *lower = pair(lane, fragment, 1);
     return {upper[0], upper[1], lower[0], lower[1]};
   }
 
  private:
-  __device__ __forceinline__ float* pair(int fragment, int half) {
-    const int lane = threadIdx.x % kWarpSize;
+  __device__ __forceinline__ float* pair(int lane, int fragment, int half) {
     return &at(lane / 4 + 8 * half, 8 * fragment + lane % 4 * 2);
   }
 
@@ -88,7 +87,12 @@ class WideWarpEpilogue {
   }
 
  private:
-  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+  // Read anew for each tile, or the compiler would keep every variant's offsets through all tiles.
+  static __device__ __forceinline__ int fresh_lane() {
+    unsigned lane;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(lane));
+    return lane % kWarpSize;
+  }
 
   // The usual cases, with few branches to take: the tensor cores are idle meanwhile.
   template <int kSize, bool kSwapped, bool kAddsResidual>
@@ -99,11 +103,15 @@ class WideWarpEpilogue {
     for (int piece = 0; piece < kPieces; ++piece) {
       stage(sums, piece);
       const auto current = comb;
-      if (piece + 1 < kPieces) comb = comb_of<kSize, kAddsResidual>(kSwapped, piece + 1);
+      // The next piece's terms are loaded early, once the sums have left registers for them.
+      const bool is_early = !kAddsResidual || kPieces - piece <= 5;
+      if (is_early && piece + 1 < kPieces)
+        comb = comb_of<kSize, kAddsResidual>(kSwapped, piece + 1);
       float values[Piece::kValues];
       read<kSize, kSwapped>(values);
       current.finish_plainly(sink_, values);
       if ((piece + 1) * Piece::kColumns >= end_column_) return;
+      if (!is_early) comb = comb_of<kSize, kAddsResidual>(kSwapped, piece + 1);
     }
   }
 
@@ -113,7 +121,7 @@ class WideWarpEpilogue {
     for (int i = 0; i < kPieces * Piece::kFragments; ++i) {
       if (i / Piece::kFragments != piece) continue;
       const float* values = &sums[4 * i];
-      piece_.put(i % Piece::kFragments, {values[0], values[1], values[2], values[3]});
+      piece_.put(lane_, i % Piece::kFragments, {values[0], values[1], values[2], values[3]});
     }
   }
 
@@ -123,9 +131,9 @@ class WideWarpEpilogue {
   };
 
   template <int kSize>
-  static __device__ __forceinline__ Place place(bool swapped) {
-    const auto among = [](int lanes) {
-      return Place{lane() / lanes, lane() % lanes * kSize, kWarpSize / lanes};
+  __device__ __forceinline__ Place place(bool swapped) const {
+    const auto among = [&](int lanes) {
+      return Place{lane_ / lanes, lane_ % lanes * kSize, kWarpSize / lanes};
     };
     return swapped ? among(Piece::kRows / kSize) : among(Piece::kColumns / kSize);
   }
@@ -158,7 +166,7 @@ class WideWarpEpilogue {
   // Into L2, so that only the first piece waits for memory.
   __device__ __forceinline__ void prefetch_residual() const {
 #pragma unroll 1
-    for (int i = lane(); i < (swapped_ ? kTileN : kTileN / 2); i += kWarpSize) {
+    for (int i = lane_; i < (swapped_ ? kTileN : kTileN / 2); i += kWarpSize) {
       const int row = swapped_ ? i : first_row_ + i % Piece::kRows;
       const int column = swapped_ ? first_row_ : i / Piece::kRows * Piece::kColumns;
       if (!sink_.rows.has(row) || !sink_.columns.has(column)) continue;
@@ -172,6 +180,7 @@ class WideWarpEpilogue {
   Piece& piece_;
   const bool swapped_, packed_;
   const int first_row_, end_column_;
+  const int lane_ = fresh_lane();
 };
 
 }  // namespace hpc::sm90

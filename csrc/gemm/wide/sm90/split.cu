@@ -122,10 +122,12 @@ class SplitMethod {
           values.row_stride, values.column_stride, rows};
     };
     const ProductSize& size = arguments_.size;
+    const int lane = threadIdx.x % kWarpSize;
 #pragma unroll 1
     for (int i = 0; i < WidePiece::kFragments; ++i) {
-      piece.put(i, mended(piece.get(i), factor(arguments_.a.values, size.m),
-                          factor(arguments_.b.values, size.n), row, column + 8 * i, 0, size.k));
+      piece.put(lane, i,
+                mended(piece.get(lane, i), factor(arguments_.a.values, size.m),
+                       factor(arguments_.b.values, size.n), row, column + 8 * i, 0, size.k));
     }
   }
 
