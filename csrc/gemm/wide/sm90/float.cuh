@@ -1,9 +1,9 @@
 // The persistent kernel for fp32 factors, which reach shared memory as they are, 32 of K a stage.
-// Its four warpgroups are:
+// Its warps are:
 //
-//   two consumers   Each takes 64 rows of A through registers, in either major order.
-//   a converter     Rewrites B in place into what the tensor cores read, which is K-major.
-//   a loader        One thread for each factor or, if the copy engine cannot serve both, all.
+//   consumers    Two warpgroups, which each take 64 rows of A through registers, in either order.
+//   converters   They rewrite B in place into what the tensor cores read, which is K-major.
+//   loaders      A thread for each factor or, if the copy engine cannot serve both, all of them.
 //
 // A method, such as `SplitMethod`, has the arithmetic:
 //

@@ -10,7 +10,7 @@ import torch
 from hpc_ops.gemm.operands import repack_time, repacked
 from hpc_ops.gemm.problem import Offer, Problem, Product, Size
 from hpc_ops.gemm.routes.dense.tilings import Tiling
-from hpc_ops.gemm.routes.wide.costs import Model
+from hpc_ops.gemm.routes.wide.costs import Model, epilogue_time
 from hpc_ops.gemm.routes.wide.factors import Factor, Strides, describe_factor, strides_of
 from hpc_ops.gemm.routes.wide.tilings import Method, shared_bytes, tilings
 from hpc_ops.runtime.activations import ACTIVATIONS
@@ -78,10 +78,10 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
     method = _method(problem)
     strides = strides_of(problem.residual, batch) if problem.residual else (0, 0, 0)
     residual = strides or (m * n, n, 1), strides is None
-    rivals = []
+    epilogue, rivals = epilogue_time(problem), []
     for view in _views(method, problem):
         _, size, a, b = view
-        model, copying = Model(method, *view), repack_time(a.copy, b.copy)
+        model, copying = Model(method, *view, epilogue), repack_time(a.copy, b.copy)
         for tiling, patches in tilings(card, method, size, a.gathered or b.gathered):
             rivals.append((copying + model.time(tiling, patches), view, tiling))
     for time, view, tiling in heapq.nsmallest(_MOST_OFFERS, rivals, key=itemgetter(0)):

@@ -1,9 +1,9 @@
-"""A model of the kernels' time in microseconds, fitted to random shapes."""
+"""A model of the kernels' time in microseconds, fitted to random shapes on an H100."""
 
 import math
 from typing import NamedTuple
 
-from hpc_ops.gemm.problem import Size
+from hpc_ops.gemm.problem import Problem, Size
 from hpc_ops.gemm.routes.dense.tilings import Tiling
 from hpc_ops.gemm.routes.wide.factors import Factor
 from hpc_ops.gemm.routes.wide.tilings import Method, steps_of
@@ -28,7 +28,7 @@ class Costs(NamedTuple):
     store: float
     swapped_store: float
     ragged_store: float
-    # For a split sum, and for each tile of its parts.
+    # For a split sum, and for each of its later parts.
     split: float
     part: float
     # For each megabyte.
@@ -38,25 +38,30 @@ class Costs(NamedTuple):
 
 # fmt: off
 _HALF = Costs(
-    2, 0.024, 0.323, 0.023, 0.075, 0.074, 0.013, 1, 0.315,
-    0.047, 1.1, 0.178, 2.24, 0.903, 0.318, 0.383, 0.412,
+    1.96, 0.096, 0.364, 0.02, 0.032, 0.155, 0.104, 1, 0.338,
+    0.015, 0.865, 0.226, 0.106, 0.947, 0.343, 0.363, 0.483,
 )
 _SPLIT = Costs(
-    2.18, 0.153, 1.04, 0.114, 0.382, 0.056, 0.044, 0.886, 0.386,
-    0.391, 1.66, 0.239, 2.35, 0.913, 0.516, 0.403, 0.328,
+    2.21, 0.165, 1.02, 0.104, 0.358, 0.085, 0.106, 0.84, 0.376,
+    0.227, 1.83, 0.357, 1.29, 0.964, 0.53, 0.401, 0.296,
 )
 _TF32 = Costs(
-    1.93, 0.183, 0.26, 0.052, 0.128, 0.105, 0.198, 0.747, 0.267,
-    0.387, 1.41, 0.19, 1.79, 1.21, 0.465, 0.364, 0.392,
+    1.92, 0.249, 0.257, 0.05, 0.128, 0.117, 0.255, 0.707, 0.277,
+    0.298, 1.28, 0.154, 1.64, 1.11, 0.488, 0.361, 0.418,
 )
 # fmt: on
 COSTS = {Method.BF16: _HALF, Method.FP16: _HALF, Method.SPLIT: _SPLIT, Method.TF32: _TF32}
 
 
+def epilogue_time(problem: Problem) -> float:
+    """What a residual and an activation add to the store of a tile."""
+    return 2.3 * (problem.residual is not None) + 5.5 * problem.activated
+
+
 class Model:
     """For a @ b.T. It does once what all tilings have in common."""
 
-    def __init__(self, method: Method, swapped: bool, size: Size, a: Factor, b: Factor) -> None:
+    def __init__(self, method: Method, swapped: bool, size: Size, a: Factor, b: Factor, epilogue: float) -> None:
         batch, m, n, k = size
         self.costs = costs = COSTS[method]
         self.m, self.n, self.steps = m, n, steps_of(method, k)
@@ -65,6 +70,7 @@ class Model:
         self.gathered = costs.gathered * a.gathered, costs.gathered * b.gathered
         is_ragged = (m if swapped else n) % 4 != 0
         self.store = costs.store + costs.swapped_store * swapped + costs.ragged_store * is_ragged
+        self.store += epilogue
         rows = m * (batch if a.strides[0] else 1) + n * (batch if b.strides[0] else 1)
         read = rows * k * method.itemsize
         self.memory = 1e-6 * (costs.read * read + costs.written * 4 * batch * m * n)

@@ -34,6 +34,8 @@ _CLUSTERS = (1, 1), (2, 1), (1, 2)
 # A stage holds this much of each row.
 _LINE_BYTES = 128
 _MAX_STAGES = 12
+# Gathered values pass through L1, which has what the stages leave.
+_MAX_GATHERED_STAGES = 4
 _MAX_SPLITS = 33
 _BAND_ROWS = 2048
 
@@ -62,6 +64,8 @@ def tilings(card: Card, method: Method, size: Size, gathers: bool) -> Iterator[t
         if tile_n >= 2 * n and tile_n > _TILES[method][-1][1]:
             continue
         stages = _stages(card.shared_bytes, method, tile_m, tile_n)
+        if gathers:
+            stages = min(stages, _MAX_GATHERED_STAGES)
         for cluster_m, cluster_n in _CLUSTERS[: 1 if gathers else None]:
             if m <= tile_m * (cluster_m - 1) or n <= tile_n * (cluster_n - 1):
                 continue
