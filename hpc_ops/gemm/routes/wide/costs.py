@@ -61,7 +61,9 @@ def epilogue_time(problem: Problem) -> float:
 class Model:
     """For a @ b.T. It does once what all tilings have in common."""
 
-    def __init__(self, method: Method, swapped: bool, size: Size, a: Factor, b: Factor, epilogue: float) -> None:
+    def __init__(
+        self, method: Method, swapped: bool, size: Size, a: Factor, b: Factor, epilogue: float
+    ) -> None:
         batch, m, n, k = size
         self.costs = costs = COSTS[method]
         self.m, self.n, self.steps = m, n, steps_of(method, k)
