@@ -52,11 +52,6 @@ class OutputRun {
     settle(first_bias_, first_residual_, offset_);
   }
 
-  __device__ __forceinline__ void prefetch_addends() const {
-    if (output_->bias.data) prefetch_to_l2(first_bias_);
-    if (output_->residual.data) prefetch_to_l2(first_residual_);
-  }
-
   // Apart from `finish`, so that the loads can be on their way meanwhile.
   __device__ __forceinline__ void load_addends() {
     if (output_->bias.data) load(first_bias_, output_->bias.strides.column, bias_);

@@ -46,7 +46,6 @@ struct Cut {
   int tile_rows, tile_tokens;
   int cluster;  // The blocks that add up their sums in shared memory.
   int parts;    // The clusters that share a tile. With several, a second kernel adds up their sums.
-  bool bulk;
 };
 
 }  // namespace hpc::thin

@@ -55,7 +55,7 @@ class StagedTile {
                                         const ClusterSumMemory& memory)
       : destination_(destination),
         cluster_(memory, cut().cluster, piece.rank, cut().swapped ? piece.rows : piece.tokens,
-                 destination.layout.line / kQuad, cut().bulk),
+                 destination.layout.line / kQuad),
         batch_(piece.batch) {
     const int shift = destination.layout.line_shift, line = threadIdx.x >> shift;
     const int column = (threadIdx.x - (line << shift)) * kQuad;
@@ -73,15 +73,16 @@ class StagedTile {
   // Once the inbox is free.
   __device__ __forceinline__ void open() const { cluster_.open(); }
 
+  // Requests for one address queue up, so a bias that all tiles share is left alone.
   __device__ __forceinline__ void prefetch_addends() const {
     const Output& output = destination_.output;
-    if ((!output.bias.data && !output.residual.data) || cut().parts > 1) return;
+    const bool has_own_bias = output.bias.data && !cut().swapped && row_ == 0;
+    if ((!has_own_bias && !output.residual.data) || cut().parts > 1 || lines_left_ <= 0) return;
     with_output_type<T>(output, [&]<class Out>() {
-      const OutputRun<Out, kQuad> run(output, batch_, row_, column_);
+      if (has_own_bias) prefetch_to_l2(output.bias.at<Out>(0, 0, column_));
 #pragma unroll 1
-      for (int line = 0; line < lines_left_; line += line_step_) {
-        run.below(line).prefetch_addends();
-        if (!output.residual.data) break;
+      for (int line = 0; line < lines_left_ && output.residual.data; line += line_step_) {
+        prefetch_to_l2(output.residual.at<Out>(batch_, row_ + line, column_));
       }
     });
   }
@@ -98,7 +99,6 @@ class StagedTile {
     } else {
       with_output_type<T>(output, [&]<class Out>() { store<Out, kAtOnce>(); });
     }
-    cluster_.leave();
   }
 
  private:

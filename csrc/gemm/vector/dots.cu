@@ -17,7 +17,6 @@ struct DotsArguments {
   Output output;
   cutlass::FastDivmod columns, rows;
   int outputs, lane_shift;
-  bool prefetches;
 };
 
 // The first lane gets the total.
@@ -57,14 +56,6 @@ __global__ void __launch_bounds__(kMostThreads)
   const bool exists = index < arguments.outputs, finishes = exists && lane == 0;
   int left = exists ? (arguments.output.size.k - lane + lanes - 1) >> arguments.lane_shift : 0;
   OutputRun<Out, 1> run(arguments.output, batch, row, column);
-  if (arguments.prefetches) {
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (i < left) prefetch_to_l2(x + i * x_step);
-      if (i < left) prefetch_to_l2(weight + i * weight_step);
-    }
-    if (finishes) run.prefetch_addends();
-  }
   run.settle_addresses();
   settle(x, weight, x_step, weight_step, left);
   await_prior_kernels();
@@ -93,7 +84,7 @@ __global__ void __launch_bounds__(kMostThreads)
 }  // namespace
 
 void dot_products(const Context& context, const DotsParams& params) {
-  const auto& [x, weight, output, dtype, lanes, threads, prefetches] = params;
+  const auto& [x, weight, output, dtype, lanes, threads] = params;
   const ProductSize& size = output.size;
   const int64_t outputs = int64_t{size.batch} * size.m * size.n;
   require(outputs < 1 << 30 && threads % lanes == 0, "outputs that fit the grid");
@@ -103,8 +94,7 @@ void dot_products(const Context& context, const DotsParams& params) {
                                 size.n,
                                 size.m,
                                 static_cast<int>(outputs),
-                                std::countr_zero<unsigned>(lanes),
-                                prefetches};
+                                std::countr_zero<unsigned>(lanes)};
   const LaunchShape shape{ceil_div(outputs, threads / lanes), threads};
   dispatch_float(dtype, [&]<class T>() {
     dispatch_value<2, 8>(size.k <= 2 * lanes ? 2 : 8, [&]<int kLoads>() {

@@ -15,7 +15,6 @@ struct VectorArguments {
   Team team;
   int warp_rows, step_depth;
   bool k_major, prefetches;
-  int ahead;
 };
 
 // Adds the other tiles to the first, in order.
@@ -44,7 +43,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     vector_kernel(const __grid_constant__ VectorArguments arguments) {
   extern __shared__ float4 vector_tiles[];
   __shared__ uint64_t inbox_barrier;
-  const auto& [large, thin, destination, team, warp_rows, step_depth, k_major, prefetches, ahead] =
+  const auto& [large, thin, destination, team, warp_rows, step_depth, k_major, prefetches] =
       arguments;
   const Piece piece = destination.grid.piece(blockIdx.x);
   const int warp = threadIdx.x / kWarpSize, turn = warp & (team.depth_warps - 1);
@@ -70,8 +69,6 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   await_prior_kernels();
 #pragma unroll 1
   for (int step = turn; step < piece.steps; step += team.depth_warps) {
-    const int later = step + ahead * team.depth_warps;
-    if (ahead && later < piece.steps) product.prefetch(later * step_depth);
     product.add(step * step_depth);
   }
   product.for_each_sum([&](int row, int token, float sum) { own[layout.at(row, token)] = sum; });
@@ -81,12 +78,11 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
 template <class T, class Warp>
 void launch_vector(const Context& context, const VectorParams& params) {
-  const auto& [large, thin, output, partials, dtype, cut, team, k_major, prefetches, ahead] =
-      params;
+  const auto& [large, thin, output, partials, dtype, cut, team, k_major, prefetches] = params;
   const int rows = Warp::rows(team), depth = Warp::depth(team);
   require(cut.tile_rows * team.depth_warps == rows * team.warps, "warps that cover the tile");
   const VectorArguments arguments{
-      large, thin, {output, cut, depth, partials}, team, rows, depth, k_major, prefetches, ahead};
+      large, thin, {output, cut, depth, partials}, team, rows, depth, k_major, prefetches};
   const TileLayout& layout = arguments.destination.layout;
   const int shared_bytes = (team.depth_warps * layout.floats + layout.inbox_floats) * sizeof(float);
   launch<vector_kernel<T, Warp>>(

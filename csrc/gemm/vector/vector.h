@@ -24,7 +24,6 @@ struct VectorParams {
   Team team;
   bool k_major;
   bool prefetches;
-  int ahead;
 };
 
 void vector_product(const Context& context, const VectorParams& params);
@@ -36,7 +35,6 @@ struct DotsParams {
   DType dtype;
   int lanes;    // The threads that share an output: a power of two.
   int threads;  // A multiple of that.
-  bool prefetches;
 };
 
 void dot_products(const Context& context, const DotsParams& params);

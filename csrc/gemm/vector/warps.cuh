@@ -59,7 +59,6 @@ class AlongDepth {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (line_ + 8 * i < corner_.rows) prefetch_to_l2(large(i, k));
-      if (i < kGroups && line_ + 8 * i < corner_.tokens) prefetch_to_l2(thin(i, k));
     }
   }
 
@@ -150,7 +149,6 @@ class AlongRows {
 #pragma unroll
     for (int i = 0; i < kDepths; ++i) {
       if (i < left && kRun * line_ < corner_.rows) prefetch_to_l2(large(k + i));
-      if (i < min(left, kGroups) && line_ + 8 * i < corner_.tokens) prefetch_to_l2(thin(i, k));
     }
   }
 

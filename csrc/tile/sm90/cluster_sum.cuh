@@ -8,7 +8,6 @@
 //   ...write the block's own tile...
 //   cluster.exchange();
 //   cluster.sum(quad);   // Any of the block's own lines.
-//   cluster.leave();
 //
 // A cluster of one block needs nothing of Hopper.
 #pragma once
@@ -34,8 +33,8 @@ struct ClusterSumMemory {
 class ClusterSum {
  public:
   __device__ __forceinline__ ClusterSum(const ClusterSumMemory& memory, int size, int rank,
-                                        int lines, int line_quads, bool bulk)
-      : memory_(memory), size_(size), rank_(rank), quads_(lines * line_quads), bulk_(bulk) {
+                                        int lines, int line_quads)
+      : memory_(memory), size_(size), rank_(rank), quads_(lines * line_quads) {
     const int share = thread_quotient(lines + size - 1, size);
     share_quads_ = share * line_quads;
     first_line_ = rank * share;
@@ -65,14 +64,12 @@ class ClusterSum {
 #if __CUDA_ARCH__ >= 900
     namespace ptx = cuda::ptx;
     if (size_ > 1) {
-      if (bulk_) ptx::fence_proxy_async(ptx::space_shared);
       __syncthreads();
       ptx::barrier_cluster_wait();
-      bulk_ ? send_in_bulk() : send_by_threads();
+      send();
       while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, memory_.arrived,
                                             0)) {
       }
-      if (bulk_) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
       return;
     }
 #endif
@@ -98,13 +95,6 @@ class ClusterSum {
     }
   }
 
-  // Keeps the block's tile until the copy engine has read it.
-  __device__ __forceinline__ void leave() const {
-#if __CUDA_ARCH__ >= 900
-    if (size_ > 1 && bulk_) cuda::ptx::barrier_cluster_wait();
-#endif
-  }
-
  private:
   __device__ __forceinline__ float4* slot(int sender, int owner) const {
     return memory_.inbox + (sender - (sender > owner)) * share_quads_;
@@ -120,16 +110,8 @@ class ClusterSum {
     return static_cast<T*>(__cluster_map_shared_rank(address, rank));
   }
 
-  __device__ __forceinline__ void send_in_bulk() const {
-    const int owner = threadIdx.x, first = owner * share_quads_;
-    if (owner >= size_ || owner == rank_ || first >= quads_) return;
-    cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_shared,
-                             in_block(slot(rank_, owner), owner), memory_.tile + first,
-                             min(share_quads_, quads_ - first) * sizeof(float4),
-                             in_block(memory_.arrived, owner));
-  }
-
-  __device__ __forceinline__ void send_by_threads() const {
+  // The values leave from registers, so a sender need not outlive them. Bulk copies are no faster.
+  __device__ __forceinline__ void send() const {
 #pragma unroll 2
     for (int quad = threadIdx.x; quad < quads_; quad += blockDim.x) {
       const int owner = thread_quotient(quad, share_quads_);
@@ -145,7 +127,6 @@ class ClusterSum {
 
   ClusterSumMemory memory_;
   int size_, rank_, quads_, share_quads_, first_line_, own_lines_;
-  bool bulk_;
 };
 
 }  // namespace hpc

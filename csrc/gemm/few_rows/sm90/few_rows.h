@@ -9,11 +9,10 @@ namespace hpc::thin {
 // Filled from `Flow` in hpc_ops/gemm/routes/few_rows/streamed.py. Lengths are in steps of 64.
 struct Flow {
   int stages;
-  int prefetched;  // How much of the large factor L2 is asked for while the prior kernel ends.
+  int prefetched;  // How much L2 is asked for while the prior kernel ends.
   int notice;      // How long before its last step a block admits the next kernel.
-  int ahead;
-  bool evicts;
-  bool prefetches_thin;
+  // Whether a factor is read about once, and should be the first to leave L2.
+  bool evicts_large, evicts_thin;
 };
 
 struct FewRowsParams {

@@ -46,30 +46,23 @@ struct FewRowsBlock {
     const Flow& flow = arguments.flow;
     const int row = kIsLarge ? piece.row : piece.token;
     char* first_stage = stages + (kIsLarge ? 0 : arguments.large_bytes);
-    int asked = 0;
-    const auto prefetch_until = [&](int end) {
+    // Of the blocks that share these rows, one asks for them.
+    const bool prefetches = (kIsLarge ? piece.token : piece.row) == 0;
 #pragma unroll 1
-      for (; asked < min(end, piece.steps); ++asked) {
-        source.prefetch<kRows>(piece.batch, row, (piece.first_step + asked) * kSquareSide);
-      }
-    };
-    const bool prefetches = kIsLarge || flow.prefetches_thin;
-    if (prefetches) prefetch_until(flow.prefetched);
+    for (int step = 0; prefetches && step < min(flow.prefetched, piece.steps); ++step) {
+      source.prefetch<kRows>(piece.batch, row, (piece.first_step + step) * kSquareSide);
+    }
     const auto loop = [&](auto load) {
       await_prior_kernels(false);
 #pragma unroll 1
       for (int step = 0; step < piece.steps; ++step, pipeline.advance()) {
         load(first_stage + pipeline.stage() * arguments.stage_bytes,
              pipeline.acquire(source.tile_bytes()), (piece.first_step + step) * kSquareSide);
-        if (prefetches && flow.ahead && step + 1 >= flow.stages) {
-          asked = max(asked, step + 1);
-          prefetch_until(step + 1 + flow.ahead);
-        }
       }
     };
-    source.stream<kRows>(
-        piece.batch, row, {}, loop,
-        kIsLarge && flow.evicts ? sm90::CacheHint::EVICT_FIRST : sm90::CacheHint::EVICT_NORMAL);
+    using enum sm90::CacheHint;
+    const bool evicts = kIsLarge ? flow.evicts_large : flow.evicts_thin;
+    source.stream<kRows>(piece.batch, row, {}, loop, evicts ? EVICT_FIRST : EVICT_NORMAL);
   }
 
   __device__ __forceinline__ void consume(Sum& sum, int warp) {

@@ -22,7 +22,6 @@ class Cut(NamedTuple):
     tile_tokens: int
     cluster: int
     parts: int
-    bulk: bool = False
 
     def __str__(self) -> str:
         rows, tokens = self.tile_rows, self.tile_tokens

@@ -39,7 +39,6 @@ class VectorLaunch(NamedTuple):
     team: Team
     k_major: bool
     prefetches: bool
-    ahead: int
 
     def __str__(self) -> str:
         return f"{self.cut}/warps{self.team.warps}x{self.team.depth_lanes}"
@@ -56,7 +55,6 @@ class DotsLaunch(NamedTuple):
     view: View
     lanes: int
     threads: int
-    prefetches: bool
 
     def __str__(self) -> str:
         return f"dots{self.lanes}/{self.threads}"
@@ -73,7 +71,7 @@ def offers(card: Card, problem: Problem, view: View) -> Iterator[Offer]:
         yield Offer(microseconds, Plan("vector", f"modelled at {microseconds:.1f} us", dots))
     for microseconds, cut, team, k_major in nsmallest(_OFFERS, set(_tiled(card, view, is_fp32))):
         tile, inbox = cut.staging_bytes()
-        config = VectorLaunch(view, cut, team, k_major, True, 0)
+        config = VectorLaunch(view, cut, team, k_major, True)
         reason, workspace = f"modelled at {microseconds:.1f} us", 4 * cut.partial_sums(size)
         plan = Plan("vector", reason, config, workspace, team.depth_warps * tile + inbox)
         yield Offer(microseconds, plan)
@@ -90,7 +88,7 @@ def _dots(card: Card, view: View, itemsize: int) -> Iterator[tuple[float, DotsLa
             threads = max(min(share, 256), 64, lanes)
             lines = _lines_touched(view, lanes, itemsize)
             time = dots_time(size, lanes, threads, lines, itemsize, card.multiprocessors)
-            yield time, DotsLaunch(view, lanes, threads, False)
+            yield time, DotsLaunch(view, lanes, threads)
 
 
 def _lines_touched(view: View, lanes: int, itemsize: int) -> float:

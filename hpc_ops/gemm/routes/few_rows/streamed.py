@@ -34,9 +34,8 @@ class Flow(NamedTuple):
     stages: int
     prefetched: int
     notice: int
-    ahead: int
-    evicts: bool
-    prefetches_thin: bool
+    evicts_large: bool
+    evicts_thin: bool
 
 
 class StreamedLaunch(NamedTuple):
@@ -77,7 +76,7 @@ def offers(card: Card, problem: Problem, view: View) -> Iterator[Offer]:
         room = _HALF_SHARED_BYTES if has_waves and cut.tile_tokens <= 128 else card.shared_bytes
         stages, shared_bytes = _ring(cut, k, thin.row_major, room)
         if shared_bytes <= card.shared_bytes:
-            flow = Flow(stages, 4 if cut.tile_tokens <= 64 else 2, 10, 0, rows * k >= 2**22, False)
+            flow = Flow(stages, 4, 10, rows * k >= 2**22, tokens * k >= 2**22)
             config = StreamedLaunch(view, x.layout, weight.layout, cut, flow)
             reason, workspace = f"modelled at {microseconds:.1f} us", 4 * cut.partial_sums(size)
             yield Offer(microseconds, Plan("few_rows", reason, config, workspace, shared_bytes))
