@@ -65,12 +65,13 @@ def offers(card: Card, problem: Problem, view: View) -> Iterator[Offer]:
         return
     swapped, rows, tokens = sides(size)
     large, thin = (x.layout, weight.layout) if swapped else (weight.layout, x.layout)
-    ranked = []
+    ranked, straddles = [], large.stride % _SQUARE > 0
     for cut, blocks in _cuts(card, size, large.row_major).items():
         loaded = min(cut.tile_rows, rows) if large.row_major else cut.tile_rows
         loaded += min(cut.tile_tokens, tokens) if thin.row_major else max(cut.tile_tokens, _SQUARE)
         resident = resident_clusters(card, cut.cluster) * cut.cluster
-        ranked.append((streamed_time(size, cut, blocks, resident, loaded), cut, blocks > resident))
+        microseconds = streamed_time(size, cut, blocks, resident, loaded, straddles)
+        ranked.append((microseconds, cut, blocks > resident))
     for microseconds, cut, has_waves in nsmallest(_OFFERS, ranked):
         # In waves, one block's start and end hide behind another's loop.
         room = _HALF_SHARED_BYTES if has_waves and cut.tile_tokens <= 128 else card.shared_bytes
