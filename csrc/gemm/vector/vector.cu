@@ -14,7 +14,7 @@ struct VectorArguments {
   Destination destination;
   Team team;
   int warp_rows, step_depth;
-  bool k_major, prefetches;
+  bool k_major;
 };
 
 // Adds the other tiles to the first, in order.
@@ -43,8 +43,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     vector_kernel(const __grid_constant__ VectorArguments arguments) {
   extern __shared__ float4 vector_tiles[];
   __shared__ uint64_t inbox_barrier;
-  const auto& [large, thin, destination, team, warp_rows, step_depth, k_major, prefetches] =
-      arguments;
+  const auto& [large, thin, destination, team, warp_rows, step_depth, k_major] = arguments;
   const Piece piece = destination.grid.piece(blockIdx.x);
   const int warp = threadIdx.x / kWarpSize, turn = warp & (team.depth_warps - 1);
   const int first_row = over(warp, team.depth_warps) * warp_rows;
@@ -64,7 +63,6 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       {vector_tiles, vector_tiles + team.depth_warps * tile_quads, &inbox_barrier});
   tile.open();
   float* own = reinterpret_cast<float*>(vector_tiles + turn * tile_quads) + layout.at(first_row, 0);
-  if (prefetches && turn < piece.steps) product.prefetch(turn * step_depth);
   tile.prefetch_addends();
   await_prior_kernels();
 #pragma unroll 1
@@ -78,11 +76,11 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
 template <class T, class Warp>
 void launch_vector(const Context& context, const VectorParams& params) {
-  const auto& [large, thin, output, partials, dtype, cut, team, k_major, prefetches] = params;
+  const auto& [large, thin, output, partials, dtype, cut, team, k_major] = params;
   const int rows = Warp::rows(team), depth = Warp::depth(team);
   require(cut.tile_rows * team.depth_warps == rows * team.warps, "warps that cover the tile");
-  const VectorArguments arguments{
-      large, thin, {output, cut, depth, partials}, team, rows, depth, k_major, prefetches};
+  const VectorArguments arguments{large, thin,   {output, cut, depth, partials}, team, rows,
+                                  depth, k_major};
   const TileLayout& layout = arguments.destination.layout;
   const int shared_bytes = (team.depth_warps * layout.floats + layout.inbox_floats) * sizeof(float);
   launch<vector_kernel<T, Warp>>(

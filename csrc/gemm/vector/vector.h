@@ -23,7 +23,6 @@ struct VectorParams {
   Cut cut;
   Team team;
   bool k_major;
-  bool prefetches;
 };
 
 void vector_product(const Context& context, const VectorParams& params);

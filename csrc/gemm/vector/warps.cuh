@@ -1,6 +1,6 @@
 // The ways for a warp to multiply some rows of the large factor by a tile's tokens. Each has
 //   rows(team), depth(team)      its share of the tile, and of K in one step;
-//   prefetch(k), add(k)          for the step that starts there;
+//   add(k)                       for the step that starts there;
 //   for_each_sum(put)            which calls put(row within the warp, token, sum).
 // Tensor cores sum over K in any order, so each lane loads whatever is one run in memory.
 #pragma once
@@ -52,14 +52,6 @@ class AlongDepth {
     large_ = corner.large + line_ * corner.large_strides.row + start_;
     thin_ = corner.thin + line_ * corner.thin_strides.row + start_ * corner.thin_strides.column;
     settle(large_, thin_);
-  }
-
-  __device__ __forceinline__ void prefetch(int k) const {
-    if (k + start_ >= corner_.k) return;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (line_ + 8 * i < corner_.rows) prefetch_to_l2(large(i, k));
-    }
   }
 
   __device__ __forceinline__ void add(int k) {
@@ -142,14 +134,6 @@ class AlongRows {
     large_ = corner.large + kRun * line_ + start_ * corner.large_strides.column;
     thin_ = corner.thin + line_ * corner.thin_strides.row + start_ * corner.thin_strides.column;
     settle(large_, thin_);
-  }
-
-  __device__ __forceinline__ void prefetch(int k) const {
-    const int left = corner_.k - k - start_;
-#pragma unroll
-    for (int i = 0; i < kDepths; ++i) {
-      if (i < left && kRun * line_ < corner_.rows) prefetch_to_l2(large(k + i));
-    }
   }
 
   __device__ __forceinline__ void add(int k) {
@@ -242,14 +226,18 @@ class FullPrecision {
     }
   }
 
-  __device__ __forceinline__ void prefetch(int k) const {
-    for_each_address<kRows>(k, [](const float* address, int, int) { prefetch_to_l2(address); });
-  }
-
   __device__ __forceinline__ void add(int k) {
     float values[kDepths][kRows + kTokens] = {};
-    for_each_address<kRows + kTokens>(
-        k, [&](const float* address, int d, int i) { values[d][i] = *address; });
+#pragma unroll
+    for (int d = 0; d < kDepths; ++d) {
+      const int depth = k + start_ + d * depth_lanes_;
+      const int large = depth * static_cast<int>(corner_.large_strides.column);
+      const int thin = depth * static_cast<int>(corner_.thin_strides.column);
+#pragma unroll
+      for (int i = 0; i < kRows + kTokens; ++i) {
+        if (depth < corner_.k) values[d][i] = lines_[i][i < kRows ? large : thin];
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kRows * kTokens; ++i) {
       // Short chains round less.
@@ -277,21 +265,6 @@ class FullPrecision {
 
  private:
   static constexpr int kRows = 4, kDepths = 4;
-
-  // Calls visit(address, depth, line) for the first kLines.
-  template <int kLines, class Visit>
-  __device__ __forceinline__ void for_each_address(int k, Visit visit) const {
-#pragma unroll
-    for (int d = 0; d < kDepths; ++d) {
-      const int depth = k + start_ + d * depth_lanes_;
-      const int large = depth * static_cast<int>(corner_.large_strides.column);
-      const int thin = depth * static_cast<int>(corner_.thin_strides.column);
-#pragma unroll
-      for (int i = 0; i < kLines; ++i) {
-        if (depth < corner_.k) visit(lines_[i] + (i < kRows ? large : thin), d, i);
-      }
-    }
-  }
 
   const Corner<float>& corner_;
   const int depth_lanes_, row_lanes_;

@@ -38,17 +38,17 @@ class VectorLaunch(NamedTuple):
     cut: Cut
     team: Team
     k_major: bool
-    prefetches: bool
 
     def __str__(self) -> str:
         return f"{self.cut}/warps{self.team.warps}x{self.team.depth_lanes}"
 
     def run(self, device: int, product: Product) -> None:
-        view, cut, *rest = self
+        view, cut, team, k_major = self
         x, weight = (product.x, view.x), (product.weight, view.weight)
         large, thin = (x, weight) if cut.swapped else (weight, x)
         output, partials = view.output(product), cut.partials(view.size, product.x)
-        launch("gemm_vector", device, large, thin, output, partials, view.dtype_code, cut, *rest)
+        code = view.dtype_code
+        launch("gemm_vector", device, large, thin, output, partials, code, cut, team, k_major)
 
 
 class DotsLaunch(NamedTuple):
@@ -60,9 +60,11 @@ class DotsLaunch(NamedTuple):
         return f"dots{self.lanes}/{self.threads}"
 
     def run(self, device: int, product: Product) -> None:
-        view, *rest = self
+        view, lanes, threads = self
         x, weight = (product.x, view.x), (product.weight, view.weight)
-        launch("gemm_dots", device, x, weight, view.output(product), view.dtype_code, *rest)
+        launch(
+            "gemm_dots", device, x, weight, view.output(product), view.dtype_code, lanes, threads
+        )
 
 
 def offers(card: Card, problem: Problem, view: View) -> Iterator[Offer]:
@@ -71,7 +73,7 @@ def offers(card: Card, problem: Problem, view: View) -> Iterator[Offer]:
         yield Offer(microseconds, Plan("vector", f"modelled at {microseconds:.1f} us", dots))
     for microseconds, cut, team, k_major in nsmallest(_OFFERS, set(_tiled(card, view, is_fp32))):
         tile, inbox = cut.staging_bytes()
-        config = VectorLaunch(view, cut, team, k_major, True)
+        config = VectorLaunch(view, cut, team, k_major)
         reason, workspace = f"modelled at {microseconds:.1f} us", 4 * cut.partial_sums(size)
         plan = Plan("vector", reason, config, workspace, team.depth_warps * tile + inbox)
         yield Offer(microseconds, plan)

@@ -18,6 +18,11 @@ from hpc_ops.runtime.plans import Plan
 
 _MOST_TOKENS = 512
 _OFFERS = 6
+# About what memory delivers between two kernels. More would slow the prior kernel's end.
+_PREFETCHED_STEPS = 4
+_NOTICE_STEPS = 10
+# A smaller factor may well be wanted from L2 again.
+_LEAST_EVICTED_ELEMENTS = 2**22
 # These mirror csrc/gemm/few_rows/sm90/kernel.cuh.
 _SQUARE = 64
 _LINE_BYTES = 128
@@ -65,6 +70,9 @@ def offers(card: Card, problem: Problem, view: View) -> Iterator[Offer]:
         return
     swapped, rows, tokens = sides(size)
     large, thin = (x.layout, weight.layout) if swapped else (weight.layout, x.layout)
+    evicts_large, evicts_thin = (
+        batch * side * k >= _LEAST_EVICTED_ELEMENTS for side in (rows, tokens)
+    )
     ranked, straddles = [], large.stride % _SQUARE > 0
     for cut, blocks in _cuts(card, size, large.row_major).items():
         loaded = min(cut.tile_rows, rows) if large.row_major else cut.tile_rows
@@ -77,7 +85,7 @@ def offers(card: Card, problem: Problem, view: View) -> Iterator[Offer]:
         room = _HALF_SHARED_BYTES if has_waves and cut.tile_tokens <= 128 else card.shared_bytes
         stages, shared_bytes = _ring(cut, k, thin.row_major, room)
         if shared_bytes <= card.shared_bytes:
-            flow = Flow(stages, 4, 10, rows * k >= 2**22, tokens * k >= 2**22)
+            flow = Flow(stages, _PREFETCHED_STEPS, _NOTICE_STEPS, evicts_large, evicts_thin)
             config = StreamedLaunch(view, x.layout, weight.layout, cut, flow)
             reason, workspace = f"modelled at {microseconds:.1f} us", 4 * cut.partial_sums(size)
             yield Offer(microseconds, Plan("few_rows", reason, config, workspace, shared_bytes))
