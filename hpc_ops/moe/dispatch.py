@@ -28,6 +28,15 @@ class Order(NamedTuple):
     def ends(self) -> Tensor:
         return self.indices[: self.experts]
 
+    @property
+    def tokens(self) -> Tensor:
+        return self.indices[self.experts + self.slots :]
+
+    @property
+    def groups(self) -> tuple[Tensor, int, int]:
+        """Fills a `Groups` of csrc/tile/groups.h."""
+        return self.indices, self.experts, self.slots
+
 
 def sort_slots(device: int, expert_ids: Tensor, experts: int) -> Order:
     slots = expert_ids.numel()

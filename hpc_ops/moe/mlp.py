@@ -143,7 +143,7 @@ def _stock(
     return reference(x, gate_up_weight, down_weight, weights, expert_ids, False, None)[0]
 
 
-@public(_stock, algorithms=("composed", "fused"))
+@public(_stock, algorithms=("composed", "fused"), specialists=("streamed",))
 def moe_mlp(
     x: Tensor,
     gate_up_weight: Tensor,

@@ -31,6 +31,7 @@ CASES = [
     case("joined", partial(layer, (70,), 72, 40, joined=True), FP16, backend="aot_eager"),
     # The rest differ from those only in which values they compute.
     case("vector", partial(layer, (), 264, 520), skip=VALUES_ONLY),
+    case("few_rows", partial(layer, (7,), 40, 2312, joined=True), FP16, skip=VALUES_ONLY),
     case("odd_width", partial(layer, (9,), 50, 72), skip=VALUES_ONLY),
     case("odd_depth", partial(layer, (131,), 40, 77, joined=True), skip=VALUES_ONLY),
     case("frozen_weights", partial(layer, (9,), 24, 40, frozen=(1, 2)), skip=VALUES_ONLY),

@@ -29,9 +29,10 @@ def layer(tokens, k, experts, hidden, inner, make, ids=None, narrow=False, froze
 
 CASES = [
     case("plain", partial(layer, (2, 47), 3, 4, 136, 72, ids=(-1, 6)), FLOATS),
-    # The rest differ from that only in which values they compute.
+    # Cases with `skip` differ from others only in which values they compute.
     case("int32_ids", partial(layer, (150,), 2, 2, 72, 200, narrow=True), FP16, skip=VALUES_ONLY),
     case("one_token", partial(layer, (), 9, 40, 64, 24), skip=VALUES_ONLY),
+    case("crowded_experts", partial(layer, (19,), 2, 12, 1160, 40, ids=(9, 13)), FP16),
     case("odd_widths", partial(layer, (21,), 2, 3, 37, 19), FLOATS, skip=VALUES_ONLY),
     case("frozen_experts", partial(layer, (21,), 2, 3, 40, 16, frozen=(1, 2)), skip=VALUES_ONLY),
     case("frozen_input", partial(layer, (21,), 2, 3, 40, 16, frozen=(0, 3)), skip=VALUES_ONLY),

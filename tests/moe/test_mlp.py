@@ -66,7 +66,7 @@ hpc_ops.moe_mlp: expected `expert_ids` to have dtype torch.int64 or torch.int32,
 def test_too_many_experts_are_refused():
     weight = (dispatch.MAX_EXPERTS + 1, 16, 8), (128, 8, 1), True
     with pytest.raises(RuntimeError, match="at most 2048 experts, got 2049"):
-        assert_plans_fit(planner, [(4, weight, torch.bfloat16)])
+        assert_plans_fit(planner, [(4, weight, weight, torch.bfloat16)])
 
 
 def test_idle_experts_get_zero_gradients_and_are_never_read(device):
@@ -169,9 +169,11 @@ def test_the_reference_serves_other_dtypes_and_meta_tensors():
 
 
 def test_plans_fit_every_card():
+    def dense(experts, rows, columns):
+        return (experts, rows, columns), (rows * columns, columns, 1), True
+
     sizes = product((1, 2**19), (1, 2048), (19, 768))
-    weights = [(slots, (e, 2 * i, 64), (128 * i, 64, 1)) for slots, e, i in sizes]
-    problems = [(slots, (*weight, True), torch.bfloat16) for slots, *weight in weights]
+    problems = [(n, dense(e, 2 * i, 64), dense(e, 64, i), torch.bfloat16) for n, e, i in sizes]
     assert_plans_fit(planner, problems)
 
 

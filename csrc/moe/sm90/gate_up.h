@@ -2,7 +2,8 @@
 // sorted slots, read straight from its token.
 #pragma once
 
-#include "gemm/gated/sm90/gated.h"
+#include "core/matrices.h"
+#include "gemm/gated/output.h"
 #include "moe/dispatch.h"
 
 namespace hpc::sm90 {

@@ -14,7 +14,7 @@ def _stock(
     return reference(x, gate_weight, up_weight, activation, False, None)[0]
 
 
-@public(_stock, algorithms=("composed", "fused"), autocast="lower")
+@public(_stock, algorithms=("composed", "fused"), specialists=("streamed",), autocast="lower")
 def gated_linear(
     x: Tensor,
     gate_weight: Tensor,

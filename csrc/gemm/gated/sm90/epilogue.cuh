@@ -2,7 +2,7 @@
 // sees rounded sums, as it does after torch's own products, and as backward will.
 #pragma once
 
-#include "gemm/gated/sm90/gated.h"
+#include "gemm/gated/output.h"
 #include "tile/output.cuh"
 #include "tile/sm90/held_sum.cuh"
 #include "tile/sm90/mma.cuh"

@@ -1,4 +1,5 @@
 // One thread for each of x and the two weights feeds the pipeline through the copy engine.
+#include "gemm/gated/sm90/gated.h"
 #include "gemm/gated/sm90/job.cuh"
 #include "tile/sm90/patch_walk.cuh"
 
@@ -36,10 +37,14 @@ class GatedLinearJob : public GatedJob<GatedLinearJob<T, kTileM, kColumns>, T, k
     const TileSource& source = arguments_.sources[producer];
     const Share share = producer ? b_share() : a_share();
     const int offset = producer == 0 ? 0 : producer == 1 ? Base::kGateOffset : Base::kUpOffset;
+    const bool reads_once =
+        producer && arguments_.size.m <= kTileM * arguments_.scheduler.tiling().cluster_m;
+    const CacheHint hint = reads_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     ring.feed(*this, [&](const Work& work) {
-      source.stream<kSquareSide>(0, producer ? work.column : work.row, share, [&](auto load) {
+      const auto fill = [&](auto load) {
         ring.fill(offset, source.tile_bytes(), 0, work.steps, load);
-      });
+      };
+      source.stream<kSquareSide>(0, producer ? work.column : work.row, share, fill, hint);
     });
   }
 

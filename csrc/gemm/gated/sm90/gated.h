@@ -4,17 +4,10 @@
 
 #include "core/context.h"
 #include "core/dtype.h"
+#include "gemm/gated/output.h"
 #include "tile/params.h"
 
 namespace hpc::sm90 {
-
-// Every row is a whole number of aligned packs.
-struct GatedOutput {
-  void* out;
-  // The two products, if they are to be kept. Without `ups`, each row of `gates` holds both.
-  void *gates, *ups;
-  Activation activation;
-};
 
 struct GatedParams {
   Matrices x, gate, up;  // Row-major. Without `up`, its rows follow those of `gate`.
