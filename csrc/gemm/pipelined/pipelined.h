@@ -11,7 +11,7 @@ struct Split {
   int tile;     // Its place in the type's list in tiles.cuh.
   int cluster;  // The blocks that add up their sums in shared memory.
   int parts;    // The clusters that share a tile. With several, a second kernel adds up their sums.
-  int depth;    // Of a block's range of K: a multiple of 16 bytes.
+  int depth;    // Of a block's range of K: a multiple of the tile's.
 };
 
 struct PipelinedParams {

@@ -41,11 +41,12 @@ __device__ __forceinline__ void copy_pack(uint32_t target, const void* source, b
 }
 
 // Reads only the pack's first `bytes`, and the rest become zero. It takes five more instructions.
+// It goes through L1, since short lines share their sectors and would all queue at one slice of L2.
 __device__ __forceinline__ void copy_pack_start(uint32_t target, const void* source, int bytes,
                                                 bool wanted = true) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %3, 0;\n"
-      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(target),
+      "@p cp.async.ca.shared.global.L2::128B [%0], [%1], 16, %2; }" ::"r"(target),
       "l"(source), "r"(bytes), "r"(int{wanted})
       : "memory");
 }

@@ -47,8 +47,8 @@ class MainLoop {
 
  private:
   __device__ __forceinline__ void run_plain(Product& product) {
-    // Where registers are short, only one round's fragments are held at a time.
-    constexpr int kRoundsAtOnce = Product::kIsSplit ? 1 : kRounds;
+    // Where registers are short, the compiler must not read many rounds ahead.
+    constexpr int kRoundsAtOnce = Product::kIsSplit ? 1 : S::kIsLarge ? 2 : kRounds;
     constexpr bool kReadsEarly = !S::kIsLarge && kRoundsAtOnce == kRounds;
     int free = kAhead * S::kStageBytes;
 #pragma unroll 1

@@ -79,8 +79,4 @@ struct Shape {
   static __device__ __forceinline__ unsigned warp() { return threadIdx.x / kWarpSize; }
 };
 
-// A configuration for jobs that compile only one: it takes any alignment, in 72 KB or less.
-template <class T>
-using GeneralShape = Shape<T, Cut{64, 64, 128 / sizeof(Stored<T>), 2, 2, 2, 4, 2}>;
-
 }  // namespace hpc::sm80

@@ -19,6 +19,7 @@ from hpc_ops.runtime.plans import Plan
 _MOST_OFFERS = 8
 # Below this many products, a copy into aligned lines cannot repay its launch.
 _REPACKED_PRODUCTS = 2**28
+_NOWHERE = Strides(0, 0, 0)
 
 
 class PipelinedLaunch(NamedTuple):
@@ -27,7 +28,7 @@ class PipelinedLaunch(NamedTuple):
     weight: Operand
     # Only if the residual must be copied.
     residual: Operand | None
-    copies: int
+    copied_bytes: int
     tf32: bool
     tile: Tile
     split: Split
@@ -40,13 +41,13 @@ class PipelinedLaunch(NamedTuple):
             + ("" if self.tile.any_alignment else "/aligned")
             + (f"/cluster{cluster}" if cluster > 1 else "")
             + (f"/split{parts}" if parts > 1 else "")
-            + ("/repacked" if self.copies else "")
+            + ("/repacked" if self.copied_bytes else "")
         )
 
     def run(self, device: int, product: Product) -> None:
-        view, x_operand, weight_operand, residual_operand, copies, tf32, _, split, sums = self
+        view, x_operand, weight_operand, residual_operand, copied, tf32, _, split, sums = self
         x, weight = product.x, product.weight
-        if copies:
+        if copied:
             x, weight, residual = repacked(
                 device,
                 (x, x_operand),
@@ -78,6 +79,7 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
     itemsize, out_itemsize = problem.dtype.itemsize, problem.out_dtype.itemsize
     sides = (problem.x, (batch, m, k)), (problem.weight, (batch, n, k))
     aligned = [_Factor(describe(*place, side, itemsize=itemsize), False) for place, side in sides]
+    # The factors as they lie, where the kernel can read them so; and perhaps after copies.
     readings = [[_in_place(*side, copy) or copy for side, copy in zip(sides, aligned, strict=True)]]
     if readings[0] != aligned and batch * m * n * k >= _REPACKED_PRODUCTS:
         readings.append(aligned)
@@ -98,6 +100,7 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
                     timed.append((time, split, shared, x.operand, weight.operand))
 
     code, is_fp32_out = DTYPE_CODES[problem.dtype], out_itemsize == 4
+    # The factors' strides go to the kernel as layouts, and not through the view.
     view = View(size, _NOWHERE, _NOWHERE, residual_strides, code, is_fp32_out)
     timed.sort(key=lambda entry: entry[0])
     for time, split, shared, x_operand, weight_operand in timed[:_MOST_OFFERS]:
@@ -117,9 +120,6 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
         )
         reason = f"modelled at {time:.1f} us"
         yield Offer(time, Plan("pipelined", reason, config, copied + 4 * sums, shared))
-
-
-_NOWHERE = Strides(0, 0, 0)
 
 
 def _in_place(placement: Placement, size: tuple[int, int, int], aligned: _Factor) -> _Factor | None:

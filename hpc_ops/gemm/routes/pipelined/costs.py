@@ -16,6 +16,7 @@ _RESERVED_SHARED_BYTES = 1024
 _LAUNCH, _FULL_GRID = 0.26, 0.62
 _CLUSTER_WAVE, _CLUSTER_BLOCK = 0.41, 0.032
 _SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.01, 1.70e-06
+# An estimate: the fit had only plain products.
 _FUSED_PER_SUM = 1e-4
 
 
