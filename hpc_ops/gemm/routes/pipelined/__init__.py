@@ -8,7 +8,7 @@ import torch
 from hpc_ops.gemm.operands import Layout, Operand, describe, repack_time, repacked
 from hpc_ops.gemm.problem import Offer, Placement, Problem, Product
 from hpc_ops.gemm.routes.few_rows.views import Strides, View, strides_of
-from hpc_ops.gemm.routes.pipelined.costs import Workload, kernel_time
+from hpc_ops.gemm.routes.pipelined.costs import Factor, Workload, kernel_time
 from hpc_ops.gemm.routes.pipelined.splits import Split, splits
 from hpc_ops.gemm.routes.pipelined.tiles import FLOAT_TILES, HALF_TILES, Tile
 from hpc_ops.runtime.cards import Card
@@ -68,17 +68,11 @@ class PipelinedLaunch(NamedTuple):
         )
 
 
-class _Factor(NamedTuple):
-    operand: Operand
-    # Whether some line starts between two 16-byte boundaries.
-    is_shifted: bool
-
-
 def offers(card: Card, problem: Problem) -> Iterator[Offer]:
     batch, m, n, k = size = problem.size
     itemsize, out_itemsize = problem.dtype.itemsize, problem.out_dtype.itemsize
     sides = (problem.x, (batch, m, k)), (problem.weight, (batch, n, k))
-    aligned = [_Factor(describe(*place, side, itemsize=itemsize), False) for place, side in sides]
+    aligned = [Factor(describe(*place, side, itemsize=itemsize), False) for place, side in sides]
     # The factors as they lie, where the kernel can read them so; and perhaps after copies.
     readings = [[_in_place(*side, copy) or copy for side, copy in zip(sides, aligned, strict=True)]]
     if readings[0] != aligned and batch * m * n * k >= _REPACKED_PRODUCTS:
@@ -88,7 +82,7 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
 
     timed = []
     for x, weight in readings:
-        work = Workload.of(problem, x.is_shifted, weight.is_shifted)
+        work = Workload.of(problem, x, weight)
         copying = repack_time(x.operand, weight.operand, residual)
         for index, tile in enumerate(tiles):
             if not tile.any_alignment and (x.is_shifted or weight.is_shifted):
@@ -122,15 +116,15 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
         yield Offer(time, Plan("pipelined", reason, config, copied + 4 * sums, shared))
 
 
-def _in_place(placement: Placement, size: tuple[int, int, int], aligned: _Factor) -> _Factor | None:
+def _in_place(placement: Placement, size: tuple[int, int, int], aligned: Factor) -> Factor | None:
     """The factor as it lies, if that differs from `aligned` and it is dense along one side."""
     strides = strides_of(placement, size[0])
     if strides is None or not aligned.operand.copied_elements:
         return None
     if strides.column == 1:
-        return _Factor(Operand(Layout(strides.row, strides.batch, True)), True)
+        return Factor(Operand(Layout(strides.row, strides.batch, True)), True)
     if strides.row == 1:
-        return _Factor(Operand(Layout(strides.column, strides.batch, False)), True)
+        return Factor(Operand(Layout(strides.column, strides.batch, False)), True)
     return None
 
 

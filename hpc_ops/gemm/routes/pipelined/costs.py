@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from hpc_ops.gemm.operands import Operand
 from hpc_ops.gemm.problem import Problem, Size
 from hpc_ops.gemm.routes.pipelined.splits import Split, count_tiles
 from hpc_ops.gemm.routes.pipelined.tiles import QUAD, Tile
@@ -13,9 +14,11 @@ _MEMORY_BYTES_PER_US = 2.9e6
 _MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 _RESERVED_SHARED_BYTES = 1024
 
-_LAUNCH, _FULL_GRID = 0.26, 0.62
-_CLUSTER_WAVE, _CLUSTER_BLOCK = 0.41, 0.032
-_SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.01, 1.70e-06
+_LAUNCH, _FULL_GRID = 0.21, 0.52
+_CLUSTER_WAVE, _CLUSTER_BLOCK = 0.44, 0.032
+_SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.08, 1.84e-06
+# A small factor lies in few slices of L2: about one for each _SLICE_BYTES of it.
+_SECTOR_BYTES, _SLICE_BYTES, _PER_REQUEST = 32, 1024, 1.35e-4
 # An estimate: the fit had only plain products.
 _FUSED_PER_SUM = 1e-4
 
@@ -33,42 +36,51 @@ class Cost(NamedTuple):
 # the time of a full one.
 _COSTS = {
     "half": (
-        (Cost(1.183, 0.011, 0.136, 0.104), Cost(0.46, 0.009, 0.143, 0.089)),
-        (Cost(1.116, 0.055, 0.187, 0.042), Cost(0.246, 0.154, 0.083, 0.092)),
-        (Cost(1.157, 0.044, 0.286, 0.124), Cost(0.645, 0.029, 0.235, 0.232)),
-        (Cost(1.136, 0.059, 0.3, 0.199), Cost(0.63, 0.015, 0.283, 0.305)),
-        (Cost(1.196, 0.024, 0.299, 0.151), Cost(0.644, 0.09, 0.317, 0.305)),
-        (Cost(1.446, 0.054, 0.246, 0.107), Cost(0.452, 0.203, 0.198, 0.195)),
-        (Cost(1.446, 0.054, 0.246, 0.107), Cost(0.452, 0.203, 0.198, 0.195)),
-        (Cost(1.645, 0.103, 0.32, 0.127), Cost(0.966, 0.198, 0.274, 0.264)),
-        (Cost(1.923, 0.344, 0.287, 0.211), Cost(0.705, 0.374, 0.267, 0.3)),
-        (Cost(4.137, 0.096, 0.486, 0), Cost(1.317, 1.382, 0.598, 0)),
+        (Cost(1.235, 0.009, 0.144, 0.1), Cost(0.462, 0.02, 0.139, 0.082)),
+        (Cost(1.174, 0.065, 0.186, 0.037), Cost(0.171, 0.043, 0.087, 0.096)),
+        (Cost(1.23, 0.018, 0.281, 0.144), Cost(0.617, 0.061, 0.244, 0.206)),
+        (Cost(1.247, 0.04, 0.279, 0.222), Cost(0.563, 0.011, 0.311, 0.282)),
+        (Cost(1.253, 0.041, 0.29, 0.173), Cost(0.659, 0.026, 0.338, 0.269)),
+        (Cost(1.516, 0.043, 0.252, 0.105), Cost(0.421, 0.135, 0.196, 0.194)),
+        (Cost(1.56, 0.032, 0.272, 0.099), Cost(0.365, 0.141, 0.203, 0.242)),
+        (Cost(1.675, 0.071, 0.337, 0.132), Cost(0.993, 0.069, 0.273, 0.267)),
+        (Cost(2.167, 0.132, 0.122, 0.166), Cost(0.29, 0.582, 0.258, 0.058)),
+        (Cost(1.984, 0.213, 0.298, 0.231), Cost(0.561, 0.308, 0.271, 0.287)),
+        (Cost(2.011, 0.493, 0.884, 0.414), Cost(1.394, 0.429, 0.674, 0.477)),
+        (Cost(4.064, 0.106, 0.54, 0), Cost(1.488, 1.097, 0.542, 0)),
     ),
     "fp32": (
-        (Cost(1.191, 0.124, 0.393, 0.07), Cost(0.586, 0.037, 0.256, 0.262)),
-        (Cost(1.193, 0.072, 0.36, 0.08), Cost(0.488, 0.052, 0.274, 0.098)),
-        (Cost(2.168, 0.357, 0.781, 0.247), Cost(0.509, 0.556, 0.73, 0.135)),
-        (Cost(2.874, 0.1, 1.08, 0), Cost(1.025, 0.1, 1.059, 0)),
+        (Cost(1.268, 0.059, 0.391, 0.108), Cost(0.581, 0.252, 0.258, 0.195)),
+        (Cost(1.259, 0.051, 0.36, 0.092), Cost(0.423, 0.11, 0.278, 0.086)),
+        (Cost(2.216, 0.416, 0.779, 0.265), Cost(0.511, 0.328, 0.73, 0.149)),
+        (Cost(2.935, 0.14, 1.115, 0), Cost(0.93, 0.113, 1.11, 0)),
     ),
     "tf32": (
-        (Cost(1.203, 0.024, 0.303, 0.11), Cost(0.321, 0.018, 0.203, 0.273)),
-        (Cost(1.149, 0.016, 0.283, 0.065), Cost(0.504, 0.017, 0.113, 0.172)),
-        (Cost(1.9, 0.08, 0.726, 0.221), Cost(0.551, 0.42, 0.251, 0.316)),
-        (Cost(2.248, 0.448, 0.938, 0), Cost(0.327, 0.239, 0.422, 0)),
+        (Cost(1.247, 0.015, 0.306, 0.086), Cost(0.48, 0.014, 0.111, 0.329)),
+        (Cost(1.272, 0.009, 0.228, 0.1), Cost(0.453, 0.013, 0.12, 0.149)),
+        (Cost(2.314, 0.296, 0.316, 0.246), Cost(0.647, 0.5, 0.27, 0.244)),
+        (Cost(2.883, 0.159, 0.429, 0), Cost(0.924, 0.107, 0.405, 0)),
     ),
 }
+
+
+class Factor(NamedTuple):
+    operand: Operand
+    # Whether some line starts between two 16-byte boundaries.
+    is_shifted: bool
 
 
 class Workload(NamedTuple):
     size: Size
     kind: str
-    x_is_shifted: bool
-    weight_is_shifted: bool
+    itemsize: int
+    x: Factor
+    weight: Factor
     memory_time: float
     is_plain: bool
 
     @staticmethod
-    def of(problem: Problem, x_is_shifted: bool, weight_is_shifted: bool) -> "Workload":
+    def of(problem: Problem, x: Factor, weight: Factor) -> "Workload":
         batch, m, n, k = problem.size
         itemsize, out_itemsize = problem.dtype.itemsize, problem.out_dtype.itemsize
         outputs = 2 if problem.residual else 1
@@ -76,19 +88,20 @@ class Workload(NamedTuple):
         return Workload(
             problem.size,
             "half" if itemsize == 2 else "tf32" if problem.tf32 else "fp32",
-            x_is_shifted,
-            weight_is_shifted,
+            itemsize,
+            x,
+            weight,
             moved / _MEMORY_BYTES_PER_US,
             not (problem.activated or problem.residual) and itemsize == out_itemsize,
         )
 
 
 def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_bytes: int) -> float:
-    size, kind, x_is_shifted, weight_is_shifted, memory_time, is_plain = work
+    size, kind, _, x, weight, memory_time, is_plain = work
     index, cluster, parts, depth = split
     rows, columns = tile.rows, tile.columns
     steps, is_ragged = depth // tile.depth, size.n % QUAD != 0
-    shifted = (x_is_shifted * rows + weight_is_shifted * columns) / (rows + columns)
+    shifted = (x.is_shifted * rows + weight.is_shifted * columns) / (rows + columns)
     alone, shared = (
         fixed + is_ragged * ragged + steps * (step + shifted * shift)
         for fixed, ragged, step, shift in _COSTS[kind][index]
@@ -97,8 +110,14 @@ def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_byt
     blocks = math.ceil(load)
     room = _MULTIPROCESSOR_SHARED_BYTES // (shared_bytes + _RESERVED_SHARED_BYTES)
     waves = ceil_div(blocks, min(tile.blocks, room))
+    queueing = max(
+        _queue_time(work, x, size.m, rows, tile.depth) * ceil_div(size.n, columns),
+        _queue_time(work, weight, size.n, columns, tile.depth) * ceil_div(size.m, rows),
+    )
     time = _LAUNCH + _FULL_GRID * min(load, 1)
-    time += ((waves * alone) ** 3 + (blocks * shared) ** 3 + memory_time**3) ** (1 / 3)
+    time += ((waves * alone) ** 3 + (blocks * shared) ** 3 + memory_time**3 + queueing**3) ** (
+        1 / 3
+    )
     if not is_plain:
         time += blocks * rows * columns * _FUSED_PER_SUM
     if cluster > 1:
@@ -106,3 +125,13 @@ def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_byt
     if parts > 1:
         time += _SECOND_LAUNCH + _PER_PARTIAL_SUM * split.partial_sums(size)
     return time
+
+
+def _queue_time(work: Workload, factor: Factor, rows: int, tile_rows: int, depth: int) -> float:
+    """What one reading of a factor takes of the slices that hold it. Lines are read one by one."""
+    k, itemsize = work.size.k, work.itemsize
+    k_major = factor.operand.layout.row_major
+    lines, length, piece = (rows, k, depth) if k_major else (k, rows, tile_rows)
+    sectors = ceil_div(min(length, piece) * itemsize, _SECTOR_BYTES) + factor.is_shifted
+    slices = max(1, rows * k * itemsize / _SLICE_BYTES)
+    return _PER_REQUEST * lines * ceil_div(length, piece) * sectors / slices
