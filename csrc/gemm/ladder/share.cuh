@@ -55,7 +55,7 @@ struct Share {
 
   __device__ __forceinline__ void write(int row, int column, float sum) const {
     if (!has(row, column)) return;
-    if (sizeof(T) == 4 && !isfinite(sum)) sum = plain_sum(row, column);
+    if (sizeof(T) == 4 && !isfinite(sum)) sum = plain_sum(a, b, row, column);
     row += first_row;
     column += first_column;
     const auto addend = [&](const Strided& source) {
@@ -72,10 +72,10 @@ struct Share {
 
  private:
   // The ways to keep an fp32 sum accurate turn inf into NaN, and split values overflow early.
-  __device__ float plain_sum(int row, int column) const {
+  static __device__ __noinline__ float plain_sum(Factor<T> a, Factor<T> b, int row, int column) {
     double sum = 0;
 #pragma unroll 1
-    for (int k = 0; k < depth() && !isnan(sum); ++k) sum += double{a(row, k)} * b(column, k);
+    for (int k = 0; k < a.depth && !isnan(sum); ++k) sum += double{a(row, k)} * b(column, k);
     return static_cast<float>(sum);
   }
 

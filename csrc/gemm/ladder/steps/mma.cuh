@@ -12,18 +12,19 @@ template <class T>
 struct Mma {
   // An fp32 sum takes two registers, so there a warp has half as many.
   static constexpr int kDown = 4, kAcross = sizeof(T) == 4 ? 2 : 4;
-  static constexpr int kRows = 128, kColumns = kRows, kDepth = kTileDepth<T>;
-  static constexpr int kThreads = kRows * kColumns / (kDown * kAcross * 8);
-  using Tile = HalfTile<T, kRows>;
+  static constexpr int kRows = 128, kColumns = 2 * kAcross * kFragment, kDepth = kTileDepth<T>;
+  static constexpr int kThreads = 4 * kWarpSize;
+  using TileA = HalfTile<T, kRows>;
+  using TileB = HalfTile<T, kColumns>;
 
   union Shared {
-    Buffers<Tile> tiles;
+    Buffers<TileA, TileB> tiles;
     SumTile<kRows, kColumns> sums;
   };
 
   // Each lane names one line of the four 8 x 8 quarters. `mma.sync` wants those of the left factor
   // rows first, and those of the right factor K first.
-  template <bool kIsLeft>
+  template <bool kIsLeft, class Tile>
   static __device__ sm80::Fragment load(const Tile& tile, bool k_major, int plane, int row, int k) {
     const int lane = threadIdx.x % kWarpSize, first = lane / 8 % 2 * 8, second = lane / 16 * 8;
     const int own =
@@ -35,13 +36,12 @@ struct Mma {
   }
 
   static __device__ void run(const Share<T>& share, Shared& shared) {
-    using Copy = PackCopy<T, kRows, kThreads>;
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     const int row = warp % 2 * kDown * kFragment, column = warp / 2 * kAcross * kFragment;
     const bool k_major_a = share.a.is_k_major(), k_major_b = share.b.is_k_major();
     // An instruction makes 16 x 8 sums, four in each lane.
     float settled[kDown * kAcross * 2][4] = {}, recent[kDown * kAcross * 2][4] = {};
-    const auto multiply = [&](const Tile& a, const Tile& b) {
+    const auto multiply = [&](const TileA& a, const TileB& b) {
 #pragma unroll
       for (int k = 0; k < kDepth; k += kFragment) {
         sm80::Fragment left[kPlanes<T>][kDown], right[kPlanes<T>][kAcross];
@@ -67,7 +67,8 @@ struct Mma {
       for_grid<kDown * kAcross * 2, 4>(
           [&](int i, int e) { settle<T>(settled[i][e], recent[i][e]); });
     };
-    double_buffered<kDepth>(share.depth(), Copy(share.a), Copy(share.b), shared.tiles, multiply,
+    double_buffered<kDepth>(share.depth(), PackCopy<T, kRows, kThreads>(share.a),
+                            PackCopy<T, kColumns, kThreads>(share.b), shared.tiles, multiply,
                             settle_all);
     // A lane's four are two neighbours, and the two that lie 8 rows below them.
     shared.sums.template write<kThreads>(share, [&] {

@@ -8,7 +8,9 @@ namespace hpc::ladder {
 
 template <class T>
 struct Wmma {
-  static constexpr int kRows = 128, kColumns = 64, kThreads = 256, kDepth = kTileDepth<T>;
+  // fp32 takes more registers. With smaller blocks, one still multiplies while another splits.
+  static constexpr int kRows = sizeof(T) == 4 ? 64 : 128, kColumns = 64, kThreads = 2 * kRows;
+  static constexpr int kDepth = kTileDepth<T>;
   using TileA = HalfTile<T, kRows>;
   using TileB = HalfTile<T, kColumns>;
   using Sum = wmma::fragment<wmma::accumulator, kFragment, kFragment, kFragment, float>;
