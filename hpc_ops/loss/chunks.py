@@ -15,7 +15,7 @@ from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES
 from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.planner import Planner
 
-# kTokenBytes of csrc/probability/logits_to_gradient.h.
+# kTokenBytes of csrc/loss/logits_to_gradient.h.
 _TOKEN_BYTES = 48
 # An odd vocabulary is cut at a multiple of this, unless it is so small that a copy costs less.
 _LINE_CLASSES, _FEWEST_CUT_CLASSES = 64, 1024

@@ -116,7 +116,7 @@ def propose_loss_backward(card: Card, *sizes: int) -> list[Plan]:
 
 
 def propose_in_place(card: Card, rows: int, width: int, itemsize: int) -> list[Plan]:
-    """For csrc/probability/logits_to_gradient.cu, which has only the row kernel."""
+    """For csrc/loss/logits_to_gradient.cu, which has only the row kernel."""
     problem = Problem(rows, width, 1, itemsize, 1)
     return _row_plans(card, problem, (4, _MOST_PACKS), most_threads=1024)
 

@@ -1,9 +1,11 @@
 // The cross-entropy of each row of logits, and its gradient written over them, in one pass.
 #pragma once
 
-#include "probability/cross_entropy.h"
+#include "core/context.h"
+#include "core/dtype.h"
+#include "probability/layout.h"
 
-namespace hpc::probability {
+namespace hpc::loss {
 
 constexpr int kTokenBytes = 48;
 
@@ -25,11 +27,11 @@ struct LogitsProblem {
 struct LogitsToGradientParams {
   LogitsProblem problem;
   DType dtype;
-  void* tokens;     // kTokenBytes for each row.
-  void* workspace;  // For the parts' statistics.
-  Layout layout;    // Of rows.
+  void* tokens;                // kTokenBytes for each row.
+  void* workspace;             // For the parts' statistics.
+  probability::Layout layout;  // Of rows.
 };
 
 void logits_to_gradient(const Context& context, const LogitsToGradientParams& params);
 
-}  // namespace hpc::probability
+}  // namespace hpc::loss

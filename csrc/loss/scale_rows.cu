@@ -1,8 +1,10 @@
+#include "loss/scale_rows.h"
 #include "probability/operation.cuh"
-#include "probability/scale_rows.h"
 
-namespace hpc::probability {
+namespace hpc::loss {
 namespace {
+
+using namespace probability;
 
 constexpr int kThreads = 256;
 
@@ -30,4 +32,4 @@ void scale_rows(const Context& context, const ScaleRowsParams& params) {
   });
 }
 
-}  // namespace hpc::probability
+}  // namespace hpc::loss

@@ -5,11 +5,13 @@
 #undef NDEBUG
 #include <cassert>
 
-#include "probability/logits_to_gradient.h"
+#include "loss/logits_to_gradient.h"
 #include "probability/loss.cuh"
 
-namespace hpc::probability {
+namespace hpc::loss {
 namespace {
+
+using namespace probability;
 
 constexpr int kTokenThreads = 128;
 
@@ -155,4 +157,4 @@ void logits_to_gradient(const Context& context, const LogitsToGradientParams& pa
   });
 }
 
-}  // namespace hpc::probability
+}  // namespace hpc::loss

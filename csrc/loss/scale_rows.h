@@ -6,7 +6,7 @@
 #include "core/context.h"
 #include "core/dtype.h"
 
-namespace hpc::probability {
+namespace hpc::loss {
 
 struct ScaleRowsParams {
   void* out;            // Dense, as is
@@ -20,4 +20,4 @@ struct ScaleRowsParams {
 
 void scale_rows(const Context& context, const ScaleRowsParams& params);
 
-}  // namespace hpc::probability
+}  // namespace hpc::loss
