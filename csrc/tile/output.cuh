@@ -34,8 +34,12 @@ struct OutputWindow {
     return ~0u << min(max(first_row, 0), 16) & ~(~0u << min(max(end_row, 0), 16));
   }
 
-  __device__ __forceinline__ bool holds(int row, int column, int columns) const {
-    return (row_mask >> row & 1) & (column >= first_column) & (column + columns <= end_column);
+  __device__ __forceinline__ bool spans(int column, int columns) const {
+    return (column >= first_column) & (column + columns <= end_column);
+  }
+
+  __device__ __forceinline__ bool holds(int row, int column) const {
+    return (row_mask >> row & 1) & spans(column, 1);
   }
 };
 

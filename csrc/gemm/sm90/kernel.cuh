@@ -166,10 +166,10 @@ void gemm_in(const Context& context, const GemmParams& params) {
       epilogue,
       {partials, slabs, kWarpRows * tiling.tile_n}};
   if (tiling.tile_m == 64) {
-    dispatch_value<64, 128>(tiling.tile_n,
-                            [&]<int kTileN>() { launch_gemm<T, 64, kTileN>(context, arguments); });
+    dispatch_value<64, 96, 128, 192, 256>(
+        tiling.tile_n, [&]<int kTileN>() { launch_gemm<T, 64, kTileN>(context, arguments); });
   } else {
-    dispatch_value<64, 128, 192, 256>(
+    dispatch_value<64, 96, 128, 160, 176, 192, 208, 224, 256>(
         tiling.tile_n, [&]<int kTileN>() { launch_gemm<T, 128, kTileN>(context, arguments); });
   }
 }

@@ -40,6 +40,17 @@ class WarpEpilogue {
     window_ = {(int64_t{work.batch} * size_.m + work.row + row) * size_.n + work.column,
                OutputWindow::mask_of(work.skipped_rows - row, size_.m - work.row - row),
                work.skipped_columns, min(size_.n - work.column, kTileN)};
+    whole_packs_ = 0;
+#pragma unroll
+    for (int index = 0; index < 2; ++index) {
+      unsigned strips = 0;
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        strips |= window_.spans(strip * kPieceColumns + pack_column(index, !has_whole_packs()), 8)
+                  << strip;
+      }
+      whole_packs_ |= (window_.row_mask & 0x101 << index * kPackRowStep) * strips;
+    }
   }
 
   // Whether the warp has none of the tile's rows to store.
@@ -111,8 +122,20 @@ class WarpEpilogue {
   template <Activation kKind>
   __device__ __forceinline__ void drain(int phase) {
     const Piece piece = piece_of(drained_);
-    if (phase == 0) fetch(piece);
-    if (phase == 1 || phase == 2) store_whole<kKind>(piece, phase - 1);
+    if constexpr (kKind == Activation::kNone) {
+      if (phase == 0) fetch(piece);
+      if (phase == 1 || phase == 2) store_pack(params_.out, piece, phase - 1, packs_[phase - 1]);
+    } else if (size_.n > phase) {
+      // Always true. Without a branch, the compiler gathers all the arithmetic in one phase.
+      if (phase == 0) fetch(piece);
+      const int index = phase / 2;
+      Pack<T>& pack = packs_[index];
+      if (phase % 2 == 0) store_pack(params_.kept, piece, index, pack, false, params_.kept);
+      auto halves = bits_as<Halves>(pack);
+      halves.packs[phase % 2] = activated<kKind>(halves.packs[phase % 2]);
+      pack = bits_as<Pack<T>>(halves);
+      if (phase % 2 == 1) store_pack(params_.out, piece, index, pack);
+    }
     if (phase == 3) ++drained_;
   }
 
@@ -122,10 +145,10 @@ class WarpEpilogue {
     if (phase == 0) stage<true>(piece);
     if (phase == 1 || phase == 2) {
       const int index = phase - 1;
-      store_pack(params_.out, piece, index, shifted(piece, index), lead(piece, index) - 8);
+      store_pack(params_.out, piece, index, shifted(index), true);
     }
     if (phase == 3) {
-      if (has_end(piece)) store_ends(params_.out, piece, load_ends(piece));
+      store_ends(params_.out, piece, load_ends(piece));
       ++drained_;
     }
   }
@@ -138,8 +161,8 @@ class WarpEpilogue {
       for (int turn = 0; turn < kPieces; ++turn) {
         if (turn < drained_) continue;
         fetch(piece_of(turn));
-        store_whole<Activation::kNone>(piece_of(turn), 0);
-        store_whole<Activation::kNone>(piece_of(turn), 1);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) store_pack(params_.out, piece_of(turn), i, packs_[i]);
       }
     } else {
 #pragma unroll 1
@@ -159,6 +182,10 @@ class WarpEpilogue {
 
   // For each of a lane's two rows: one of the window's first 8 columns, and one of its last 8.
   using Ends = Pack<T, 4>;
+
+  struct Halves {
+    Pack<T, 4> packs[2];
+  };
 
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
   static __device__ __forceinline__ int lane_in_row() { return threadIdx.x % 8; }
@@ -192,48 +219,43 @@ class WarpEpilogue {
   }
 
   // The tile's columns that come before the row's first aligned address.
-  __device__ __forceinline__ int lead(const Piece& piece, int index) const {
-    const unsigned row = piece.row + index * kPackRowStep;
-    return -(static_cast<unsigned>(window_.offset) + row * size_.n) % 8;
+  __device__ __forceinline__ int lead(int index) const {
+    return -(static_cast<unsigned>(window_.offset) + index * kPackRowStep * size_.n) % 8;
+  }
+
+  // Where, in a piece, the lane's pack starts.
+  __device__ __forceinline__ int pack_column(int index, bool ragged) const {
+    return 8 * lane_in_row() + (ragged ? lead(index) - 8 : 0);
   }
 
   // The aligned pack that starts in the staged one to the left of this lane's.
-  __device__ __forceinline__ Pack<T> shifted(const Piece& piece, int index) const {
+  __device__ __forceinline__ Pack<T> shifted(int index) const {
     StagedPiece& staged = scratch_.staged;
     const T* left =
         lane_in_row() ? staged.in_own_row<T>(index, lane_in_row() - 1)
                       : reinterpret_cast<T*>(&scratch_.carried[lane() / 8 + index * kPackRowStep]);
     const auto lower = bits_as<Pack<uint32_t>>(Pack<T>::load(left));
     const auto upper = bits_as<Pack<uint32_t>>(staged.own_pack<T>(index));
-    return UnalignedPack<T, kPackSize<T>>(lower, upper, lead(piece, index) * sizeof(T)).get();
+    return UnalignedPack<T, kPackSize<T>>(lower, upper, lead(index) * sizeof(T)).get();
   }
 
-  __device__ __forceinline__ T* address_of(void* matrix, int row, int column) const {
-    return static_cast<T*>(matrix) + (window_.offset + int64_t{size_.n} * row + column);
+  // Its two terms vary with the lane and with the piece, so each is worked out once.
+  __device__ __forceinline__ T* address_of(void* matrix, const Piece& piece, int index,
+                                           int column) const {
+    const int64_t of_piece = int64_t{size_.n} * (piece.row + index * kPackRowStep) + piece.column;
+    return static_cast<T*>(matrix) + of_piece + (window_.offset + column);
   }
 
   __device__ __forceinline__ void store_pack(void* matrix, const Piece& piece, int index,
-                                             const Pack<T>& pack, int shift = 0,
+                                             const Pack<T>& pack, bool ragged = false,
                                              bool wanted = true) const {
-    const int row = piece.row + index * kPackRowStep;
-    const int column = piece.column + 8 * lane_in_row() + shift;
-    store_if(wanted & window_.holds(row, column, 8), address_of(matrix, row, column), pack);
-  }
-
-  template <Activation kKind>
-  __device__ __forceinline__ void store_whole(const Piece& piece, int index) const {
-    const Pack<T>& pack = packs_[index];
-    if (kKind != Activation::kNone) store_pack(params_.kept, piece, index, pack, 0, params_.kept);
-    store_pack(params_.out, piece, index, activated<kKind>(pack));
+    const int bit = piece.row + index * kPackRowStep + piece.column / kPieceColumns;
+    store_if(whole_packs_ & unsigned{wanted} << bit,
+             address_of(matrix, piece, index, pack_column(index, ragged)), pack);
   }
 
   __device__ __forceinline__ int end_column(bool last) const {
     return (last ? window_.end_column - 8 : window_.first_column) + lane_in_row();
-  }
-
-  __device__ __forceinline__ bool has_end(const Piece& piece) const {
-    return piece.column <= window_.first_column ||
-           piece.column + kPieceColumns > window_.end_column - 8;
   }
 
   static __device__ __forceinline__ int nearest_in(const Piece& piece, int column) {
@@ -258,38 +280,35 @@ class WarpEpilogue {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = piece.row + i / 2 * kPackRowStep, end = end_column(i % 2);
-      const int column = piece.column + nearest_in(piece, end);
-      store_if((column == end) & window_.holds(row, column, 1), address_of(matrix, row, column),
+      const int column = nearest_in(piece, end);
+      const bool wanted = (piece.column + column == end) & window_.holds(row, end);
+      store_if(wanted, address_of(matrix, piece, i / 2, column),
                static_cast<uint16_t>(ends.words[i / 2] >> i % 2 * 16));
     }
   }
 
   // For any epilogue and width.
   __device__ __forceinline__ void flush_any(const Piece& piece) {
-    const bool ragged = !has_whole_packs(), has_ends = ragged && has_end(piece);
-    int shifts[2] = {};
+    const bool ragged = !has_whole_packs();
     Ends ends{};
     if (ragged) {
       stage<true>(piece);
-      if (has_ends) ends = load_ends(piece);
+      ends = load_ends(piece);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        packs_[i] = shifted(piece, i);
-        shifts[i] = lead(piece, i) - 8;
-      }
+      for (int i = 0; i < 2; ++i) packs_[i] = shifted(i);
     } else {
       fetch(piece);
     }
     const auto store = [&](void* matrix) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) store_pack(matrix, piece, i, packs_[i], shifts[i]);
-      if (has_ends) store_ends(matrix, piece, ends);
+      for (int i = 0; i < 2; ++i) store_pack(matrix, piece, i, packs_[i], ragged);
+      if (ragged) store_ends(matrix, piece, ends);
     };
     if (params_.kept) store(params_.kept);
     with_activation(params_.activation, [&]<Activation kKind>() {
 #pragma unroll
       for (Pack<T>& pack : packs_) pack = activated<kKind>(pack);
-      if (has_ends) ends = activated<kKind>(ends);
+      if (ragged) ends = activated<kKind>(ends);
     });
     store(params_.out);
   }
@@ -324,6 +343,7 @@ class WarpEpilogue {
   HeldSum<kTileN> held_;
   Pack<T> packs_[2];
   OutputWindow window_;
+  unsigned whole_packs_;  // Bit row + strip: whether the lane's pack there lies in the window.
   int drained_ = kPieces;
 };
 
