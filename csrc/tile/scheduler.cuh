@@ -29,14 +29,17 @@ struct Work {
 
 class Scheduler {
  public:
-  Scheduler(const ProductSize& size, const Tiling& tiling, int step_depth)
+  // Each tile begins with the last `overlap` columns of the one before.
+  Scheduler(const ProductSize& size, const Tiling& tiling, int step_depth, int overlap = 0)
       : tiling_(tiling),
         cluster_size_(tiling.cluster_m * tiling.cluster_n),
         cluster_rows_(tiling.cluster_m),
         last_row_(last_start(size.m, tiling.tile_m)),
-        last_column_(last_start(size.n, tiling.tile_n)) {
+        last_column_(last_start(size.n, tiling.tile_n)),
+        column_step_(tiling.tile_n - overlap),
+        column_limit_(std::max(size.n - overlap, 1)) {
     const int rows = ceil_div(size.m, tiling.tile_m * tiling.cluster_m);
-    columns_ = ceil_div(size.n, tiling.tile_n * tiling.cluster_n);
+    columns_ = ceil_div(column_limit_, column_step_ * tiling.cluster_n);
     const int band = std::min(tiling.band, rows);
     last_band_ = (rows - 1) / band;
     per_matrix_ = rows * columns_;
@@ -52,6 +55,8 @@ class Scheduler {
 
   __host__ __device__ const Tiling& tiling() const { return tiling_; }
   __host__ __device__ int cluster_size() const { return cluster_size_.divisor; }
+  __device__ bool tiles_overlap() const { return column_step_ < tiling_.tile_n; }
+
   // Between the workspace's tiles for one tile's parts.
   __host__ __device__ int part_stride() const { return tiling_.split_patches * cluster_size(); }
 
@@ -87,11 +92,11 @@ class Scheduler {
     if (band % 2) column = columns_ - 1 - column;
     row += band * band_rows_.divisor;
     row = (row * tiling_.cluster_m + seat.row) * tiling_.tile_m;
-    column = (column * tiling_.cluster_n + seat.column) * tiling_.tile_n;
+    column = (column * tiling_.cluster_n + seat.column) * column_step_;
     work.row = min(row, last_row_);
     work.column = min(column, last_column_);
     work.skipped_rows = row - work.row;
-    work.skipped_columns = column - work.column;
+    work.skipped_columns = column < column_limit_ ? column - work.column : tiling_.tile_n;
     return work;
   }
 
@@ -110,7 +115,8 @@ class Scheduler {
   Tiling tiling_;
   cutlass::FastDivmod cluster_size_, cluster_rows_;
   cutlass::FastDivmod per_matrix_, per_band_, band_rows_, last_band_rows_, split_patches_;
-  int last_row_, last_column_, columns_, last_band_, whole_patches_, units_, steps_, split_steps_;
+  int last_row_, last_column_, column_step_, column_limit_;
+  int columns_, last_band_, whole_patches_, units_, steps_, split_steps_;
 };
 
 }  // namespace hpc

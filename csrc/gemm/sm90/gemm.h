@@ -15,6 +15,7 @@ struct GemmParams {
   DType dtype;
   ProductSize size;  // No side is zero.
   Tiling tiling;
+  int overlap;  // The columns that neighbouring tiles share: 0, or 8 for ragged rows.
 };
 
 // Compiled once for each type, in the file of its name.

@@ -62,7 +62,8 @@ class DenseJob : public BlockShape<T, kTileM, kTileN>, public PatchWalk {
 
   __device__ __forceinline__ JobEpilogue epilogue(int warp) {
     warp_ = warp;
-    return {arguments_.epilogue, arguments_.size, shared_.scratch[warp], warp};
+    return {arguments_.epilogue, arguments_.size, shared_.scratch[warp], warp,
+            arguments_.scheduler.tiles_overlap()};
   }
 
   __device__ __forceinline__ void finish(const Work& work, Sum& sum, JobEpilogue& epilogue,
@@ -151,9 +152,9 @@ void launch_gemm(const Context& context, const GemmArguments& arguments) {
 
 template <class T>
 void gemm_in(const Context& context, const GemmParams& params) {
-  const auto& [a, b, epilogue, partials, dtype, size, tiling] = params;
+  const auto& [a, b, epilogue, partials, dtype, size, tiling, overlap] = params;
   require(tiling.splits <= SplitSums::kMaxParts + 1, "a sum in at most 33 parts");
-  const Scheduler scheduler(size, tiling, kSquareSide);
+  const Scheduler scheduler(size, tiling, kSquareSide, overlap);
   const int slabs = (tiling.splits - 1) * scheduler.part_stride() * (tiling.tile_m / kWarpRows);
   const GemmArguments arguments{
       {a, size.batch, size.m, size.k, tiling.tile_m, tiling.cluster_n},

@@ -4,6 +4,7 @@
 //
 // Ragged rows, which are not whole packs, are shifted to the packs that memory has. Pieces go along
 // a row so that a pack can begin in the piece before, and a tile's two ends go element by element.
+// Such stores are slow where L2 lacks the line, so tiles may overlap by a pack instead.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -31,15 +32,23 @@ class WarpEpilogue {
   static constexpr int kPieces = HeldSum<kTileN>::kPieces;
 
   __device__ WarpEpilogue(const Epilogue& params, const ProductSize& size,
-                          WarpScratch<kTileN>& scratch, int warp)
-      : params_(params), size_(size), scratch_(scratch), first_row_(warp * kWarpRows) {}
+                          WarpScratch<kTileN>& scratch, int warp, bool tiles_overlap = false)
+      : params_(params),
+        size_(size),
+        scratch_(scratch),
+        first_row_(warp * kWarpRows),
+        tiles_overlap_(tiles_overlap) {}
 
   // Once the previous tile is drained.
   __device__ __forceinline__ void aim_at(const Work& work) {
     const int row = first_row_ + lane() / 8;
+    const int columns = size_.n - work.column;
+    has_head_ = !tiles_overlap_ || work.column + work.skipped_columns == 0;
+    has_tail_ = !tiles_overlap_ || columns <= kTileN;
     window_ = {(int64_t{work.batch} * size_.m + work.row + row) * size_.n + work.column,
                OutputWindow::mask_of(work.skipped_rows - row, size_.m - work.row - row),
-               work.skipped_columns, min(size_.n - work.column, kTileN)};
+               work.skipped_columns, has_tail_ ? min(columns, kTileN) : kTileN - 1};
+    if (!has_whole_packs()) prefetch_ends();
     whole_packs_ = 0;
 #pragma unroll
     for (int index = 0; index < 2; ++index) {
@@ -118,7 +127,7 @@ class WarpEpilogue {
     return params_.activation != Activation::kNone;
   }
 
-  // One of the four phases of draining a piece, with no branch. Rows must be whole packs.
+  // One of the four phases of draining a piece. Rows must be whole packs.
   template <Activation kKind>
   __device__ __forceinline__ void drain(int phase) {
     const Piece piece = piece_of(drained_);
@@ -136,6 +145,7 @@ class WarpEpilogue {
       pack = bits_as<Pack<T>>(halves);
       if (phase % 2 == 1) store_pack(params_.out, piece, index, pack);
     }
+    if (kKind != Activation::kNone && phase < 3) cute::warpgroup_arrive();  // Due after a branch.
     if (phase == 3) ++drained_;
   }
 
@@ -148,7 +158,7 @@ class WarpEpilogue {
       store_pack(params_.out, piece, index, shifted(index), true);
     }
     if (phase == 3) {
-      store_ends(params_.out, piece, load_ends(piece));
+      store_ends<false>(piece);
       ++drained_;
     }
   }
@@ -179,9 +189,6 @@ class WarpEpilogue {
   struct Piece {
     int row, column;
   };
-
-  // For each of a lane's two rows: one of the window's first 8 columns, and one of its last 8.
-  using Ends = Pack<T, 4>;
 
   struct Halves {
     Pack<T, 4> packs[2];
@@ -254,46 +261,61 @@ class WarpEpilogue {
              address_of(matrix, piece, index, pack_column(index, ragged)), pack);
   }
 
-  __device__ __forceinline__ int end_column(bool last) const {
-    return (last ? window_.end_column - 8 : window_.first_column) + lane_in_row();
+  __device__ __forceinline__ void prefetch_ends() const {
+    const bool last = lane() % 2;
+    const int row = lane_in_row() / 2 * kPackRowStep;
+    const int column = last ? window_.end_column - 1 : window_.first_column;
+    const bool wanted = (last ? has_tail_ : has_head_) & window_.holds(row, column);
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(
+                     address_of(params_.out, {row, 0}, 0, column)),
+                 "r"(int{wanted}));
   }
 
-  static __device__ __forceinline__ int nearest_in(const Piece& piece, int column) {
-    return min(max(column - piece.column, 0), kPieceColumns - 1);
-  }
-
-  __device__ __forceinline__ Ends load_ends(const Piece& piece) const {
-    const auto load = [&](int index, int end) -> uint32_t {
-      const unsigned column = nearest_in(piece, end);
-      return scratch_.staged.template in_own_row<uint16_t>(index, column / 8)[column % 8];
-    };
-    Ends ends;
+  // The elements before a row's first aligned pack and after its last, one for each lane.
+  template <bool kActivates>
+  __device__ __forceinline__ void store_ends(const Piece& piece) const {
+#pragma unroll 1
+    for (int last = !has_head_; last <= has_tail_; ++last) {
+      const int first = last ? window_.end_column - 8 : window_.first_column;
+      if (first + 8 <= piece.column || first >= piece.column + kPieceColumns) continue;
+      const unsigned column = first + lane_in_row() - piece.column;
+      const auto load = [&](int index) -> uint32_t {
+        return scratch_.staged.template in_own_row<uint16_t>(index, column / 8 % 8)[column % 8];
+      };
+      Pack<T, 2> pair{load(0) | load(1) << 16};
+      const auto store = [&](void* matrix) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      ends.words[i] = load(i, end_column(false)) | load(i, end_column(true)) << 16;
+        for (int i = 0; i < 2; ++i) {
+          const int to_boundary = (lead(i) - first) & 7;
+          const bool is_loose =
+              last ? to_boundary && lane_in_row() >= to_boundary : lane_in_row() < to_boundary;
+          const bool is_held = window_.holds(piece.row + i * kPackRowStep, piece.column + column);
+          store_if(is_loose & is_held & (column < kPieceColumns),
+                   address_of(matrix, piece, i, column),
+                   static_cast<uint16_t>(pair.words[0] >> 16 * i));
+        }
+      };
+      if constexpr (kActivates) {
+        activate_between(store, [&]<Activation kKind>() { pair = activated<kKind>(pair); });
+      } else {
+        store(params_.out);
+      }
     }
-    return ends;
   }
 
-  __device__ __forceinline__ void store_ends(void* matrix, const Piece& piece,
-                                             const Ends& ends) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = piece.row + i / 2 * kPackRowStep, end = end_column(i % 2);
-      const int column = nearest_in(piece, end);
-      const bool wanted = (piece.column + column == end) & window_.holds(row, end);
-      store_if(wanted, address_of(matrix, piece, i / 2, column),
-               static_cast<uint16_t>(ends.words[i / 2] >> i % 2 * 16));
-    }
+  template <class Store, class Activate>
+  __device__ __forceinline__ void activate_between(Store store, Activate activate) const {
+    if (params_.kept) store(params_.kept);
+    with_activation(params_.activation, activate);
+    store(params_.out);
   }
 
   // For any epilogue and width.
   __device__ __forceinline__ void flush_any(const Piece& piece) {
     const bool ragged = !has_whole_packs();
-    Ends ends{};
     if (ragged) {
       stage<true>(piece);
-      ends = load_ends(piece);
+      store_ends<true>(piece);
 #pragma unroll
       for (int i = 0; i < 2; ++i) packs_[i] = shifted(i);
     } else {
@@ -302,15 +324,11 @@ class WarpEpilogue {
     const auto store = [&](void* matrix) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) store_pack(matrix, piece, i, packs_[i], ragged);
-      if (ragged) store_ends(matrix, piece, ends);
     };
-    if (params_.kept) store(params_.kept);
-    with_activation(params_.activation, [&]<Activation kKind>() {
+    activate_between(store, [&]<Activation kKind>() {
 #pragma unroll
       for (Pack<T>& pack : packs_) pack = activated<kKind>(pack);
-      if (ragged) ends = activated<kKind>(ends);
     });
-    store(params_.out);
   }
 
   // `total` takes a sum and, if it wants it, the column's bias.
@@ -340,10 +358,12 @@ class WarpEpilogue {
   const ProductSize& size_;
   WarpScratch<kTileN>& scratch_;
   const int first_row_;
+  const bool tiles_overlap_;
   HeldSum<kTileN> held_;
   Pack<T> packs_[2];
   OutputWindow window_;
-  unsigned whole_packs_;  // Bit row + strip: whether the lane's pack there lies in the window.
+  unsigned whole_packs_;     // Bit row + strip: whether the lane's pack there lies in the window.
+  int has_head_, has_tail_;  // Whether its ends are this tile's to store.
   int drained_ = kPieces;
 };
 
