@@ -53,8 +53,10 @@ def test_every_tiling_meets_the_kernels_terms(card, batch, m, n, k):
     assert plans
     for plan in plans:
         tiling, steps = plan.config.tiling, ceil_div(k, BLOCK)
-        patch_m, patch_n = tiling.tile_m * tiling.cluster_m, tiling.tile_n * tiling.cluster_n
-        patches = batch * ceil_div(m, patch_m) * ceil_div(n, patch_n)
+        overlap = plan.config.overlap
+        patch_m = tiling.tile_m * tiling.cluster_m
+        patch_n = (tiling.tile_n - overlap) * tiling.cluster_n
+        patches = batch * ceil_div(m, patch_m) * ceil_div(max(n - overlap, 1), patch_n)
         units = patches + tiling.split_patches * (tiling.splits - 1)
         assert (
             1 <= tiling.clusters <= min(units, card.clusters(tiling.cluster_m * tiling.cluster_n))
@@ -67,7 +69,7 @@ def test_every_tiling_meets_the_kernels_terms(card, batch, m, n, k):
             assert tiling.first_steps > 0 and (parts - 1) * ceil_div(rest, parts) < rest, "empty"
             assert (patches - tiling.split_patches) % tiling.clusters == 0
             assert tiling.split_patches < tiling.clusters
-            assert tiling.split_patches * tiling.splits <= tiling.clusters or tiling.splits == 2
+            assert 2 <= tiling.splits <= 33
         assert 4 * tiling.partial_sums <= min(plan.workspace_bytes, 2**26)
 
 

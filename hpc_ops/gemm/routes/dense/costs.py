@@ -1,54 +1,113 @@
-"""Models of a product's time in microseconds, fitted to 59 shapes on an H100 and an H200.
+"""A model of the kernel's time in microseconds, fitted to random products on an H100."""
 
-They rank the tilings, and say where cuBLAS is the faster.
-"""
+from typing import NamedTuple
 
+from hpc_ops.gemm.operands import CACHE_LINE_BYTES, Layout
 from hpc_ops.gemm.problem import Size
-from hpc_ops.gemm.routes.dense.tilings import BLOCK, Tiling
-from hpc_ops.runtime.layout import ceil_div
+from hpc_ops.gemm.routes.dense.tilings import BLOCK, Grid, Tiling
+from hpc_ops.runtime.layout import ceil_div, round_up
 
-_MEMORY_BYTES_PER_US = 3.5e6
-_PRODUCTS_PER_US = 4.05e8
-
-
-def kernel_time(size: Size, tiling: Tiling, patches: int) -> float:
-    step, area = _step_time(size, tiling), tiling.tile_m * tiling.tile_n
-    waves = ceil_div(patches - tiling.split_patches, tiling.clusters)
-    loop = waves * (ceil_div(size.k, BLOCK) * step + 0.86)
-    ends = 0.84 + 4.36e-5 * area
-    if tiling.cluster_size > 1:
-        ends += 0.133 + 2.34e-5 * area
-    if tiling.split_patches:
-        loop += tiling.first_steps * step
-        ends += 3.57 + 0.19 * tiling.splits + 1.07e-6 * tiling.partial_sums
-    return ends + _overlapped(loop, _memory_time(size))
+# Costs are those of the largest tile, on a whole H100.
+_AREA = 128 * 256
+_ROWS = 128 + 256
+_BLOCKS = 132
+_SECTOR_BYTES = 32
 
 
-def cublas_time(size: Size, extra_passes: int) -> float:
-    """`extra_passes` over the output do what our epilogue would have fused."""
-    batch, m, n, k = size
-    product = _overlapped(batch * m * n * k / _PRODUCTS_PER_US, _memory_time(size))
-    passes = extra_passes * (2 + 4 * batch * m * n / _MEMORY_BYTES_PER_US)
-    return 3.5 + max(1.01 * product + 2.6e-7 * batch * m * n, min(k / 500, 7.5)) + passes
+class Traits(NamedTuple):
+    """What a product's time depends on, besides its size and tiling."""
+
+    # From `load_penalty`.
+    x_penalty: float = 0.0
+    weight_penalty: float = 0.0
+    x_row_major: bool = True
+    weight_row_major: bool = True
+    activated: bool = False
+    has_residual: bool = False
+    overlap: int = 0
 
 
-def _memory_time(size: Size) -> float:
-    batch, m, n, k = size
-    return 2 * batch * (m * k + n * k + m * n) / _MEMORY_BYTES_PER_US
+_PLAIN = Traits()
 
 
-def _step_time(size: Size, tiling: Tiling) -> float:
-    tile_m, tile_n, cluster_m, cluster_n = tiling[:4]
-    lone_warpgroup = 0.001 if tile_m == BLOCK else 0
-    tensor_cores = 1.77e-5 * tile_m * tile_n
-    intake = 9.08e-4 * (tile_m + tile_n)
-    # The smaller factor is the cheaper to read again, which the widest tile is too slow to notice.
-    lean = 0.667 * (size.m - size.n) / (size.m + size.n) if tile_n < 256 else 0
-    l2_rows = tiling.clusters * (tile_m * cluster_m * (1 + lean) + tile_n * cluster_n * (1 - lean))
+def load_penalty(layout: Layout) -> float:
+    """The extra traffic of an operand whose lines straddle cache lines or, worse, sectors."""
+    line_bytes = 2 * (layout.stride | layout.batch_stride)
+    straddling = 1.21 if line_bytes % _SECTOR_BYTES else 0.363 if line_bytes % CACHE_LINE_BYTES else 0
+    return straddling + 0.0988 * (not layout.row_major)
+
+
+def rough_times(grid: Grid, steps: int, traits: Traits) -> tuple[float, float]:
+    """A cheap guess, unsplit and split, that picks the grids worth a closer look."""
+    tile_m, tile_n, cluster_m, cluster_n, _, resident, patches = grid
+    x, weight = tile_m * (1 + traits.x_penalty), tile_n * (1 + traits.weight_penalty)
+    area, traffic = tile_m * tile_n / _AREA, (x / cluster_n + weight / cluster_m) / _ROWS
+    tile = steps * (max(0.5 * area, 0.3 * traffic, 0.12) + 0.12 * traffic) + 0.5 + 1.5 * area
+    return -(patches // -resident) * tile, patches / resident * tile + 2 + 3 * area
+
+
+def part_steps(grid: Grid) -> tuple[float, float]:
+    """The steps that it takes to store a part of a split sum, and to load one."""
+    area = grid.tile_m * grid.tile_n / _AREA
+    step = 0.05 + 0.55 * area
+    return _store_time(area) / step, _load_time(area) / step
+
+
+def kernel_time(size: Size, tiling: Tiling, patches: int, traits: Traits = _PLAIN) -> float:
+    tile_m, tile_n, cluster_m, cluster_n, _, clusters, _, tail, splits, first_steps = tiling
+    _, _, x_row_major, weight_row_major, activated, has_residual, overlap = traits
+    steps, area, ragged = ceil_div(size.k, BLOCK), tile_m * tile_n / _AREA, size.n % 8 > 0
+    waves, rest = divmod(patches - tail, clusters)
+    loop = waves and waves * steps * _step_time(tiling, traits, clusters)
+    if rest:
+        loop += steps * _step_time(tiling, traits, rest)
+    if tail:
+        parts = splits - 1
+        step = _step_time(tiling, traits, min(clusters, tail * splits))
+        later = (steps - first_steps) / parts * step + _store_time(area)
+        loop += max(first_steps * step, ceil_div(tail * parts, clusters - tail) * later)
+        loop += parts * _load_time(area)
+
+    epilogue = 0.5 * ragged + 0.865 * has_residual
+    if activated:
+        epilogue += 2.97 + 0.704 * (ragged or not (x_row_major and weight_row_major))
+    between_tiles = 0.563 + area * (0.654 + epilogue) + 0.3 * (ragged and not overlap)
+    loop += (waves + (rest + tail > 0) - 1) * between_tiles
+
+    cluster = cluster_m * cluster_n
+    last_stores = 0.885 + 1.22 * min(patches, clusters) * cluster / _BLOCKS
+    last_epilogue = 1.62 * activated + 1 * ragged + 0.865 * has_residual
+    ends = 2.24 + 0.06 * (cluster > 1) + 0.772 * activated + 0.2 * ragged
+    ends += area * (last_stores + last_epilogue)
+    return ends + float((loop**1.81 + _memory_time(size, traits) ** 1.81) ** (1 / 1.81))
+
+
+def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
+    """The longest of four concurrent times, and a little more where they are close."""
+    tile_m, tile_n, cluster_m, cluster_n, stages = tiling[:5]
+    x_penalty, weight_penalty, _, weight_row_major = traits[:4]
+    x, weight = tile_m / _ROWS, (tile_n if weight_row_major else round_up(tile_n, BLOCK)) / _ROWS
+    busy = clusters * cluster_m * cluster_n / _BLOCKS
+    tensor_cores = 0.454 * tile_m * tile_n / _AREA * (1 + 0.0696 * busy)
+    intake = 0.251 * (x + weight + 0.335 * (x * x_penalty + weight * weight_penalty))
+    traffic = busy * (x * (1 + x_penalty) / cluster_n + weight * (1 + weight_penalty) / cluster_m)
+    latency = (0.683 + 0.501 * (cluster_m * cluster_n > 1)) / stages
+    longest: float = (tensor_cores**6 + intake**6 + (0.268 * traffic) ** 6 + latency**6) ** (1 / 6)
     # Traffic costs time even below L2's limit: it draws power, which lowers the clock.
-    return max(tensor_cores, intake, 7.36e-6 * l2_rows) + 1.73e-6 * l2_rows + lone_warpgroup
+    return longest + 0.107 * traffic
 
 
-def _overlapped(first: float, second: float) -> float:
-    """The longer of two concurrent times, and a little more where they are close."""
-    return (first**4 + second**4) ** 0.25
+def _memory_time(size: Size, traits: Traits) -> float:
+    batch, m, n, k = size
+    straddling = 1 if n % 16 else 0.5 if n % 64 else 0
+    loose_ends = n % 8 > 0 and not traits.overlap
+    written = m * n * (1 + 0.39 * straddling + 0.5 * loose_ends)
+    return batch * (5.39e-7 * ((m + n) * k + traits.has_residual * m * n) + 4.68e-7 * written)
+
+
+def _store_time(area: float) -> float:
+    return 1.03 + 2.39 * area
+
+
+def _load_time(area: float) -> float:
+    return 0.109 + 0.964 * area
