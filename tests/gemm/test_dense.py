@@ -113,6 +113,8 @@ def test_one_launch_copies_operands_of_any_strides_and_pads_them(shape, order):
         copies = repacked(torch.cuda.current_device(), *zip(tensors, operands, strict=True))
         for tensor, operand, copy in zip(tensors, operands, copies, strict=True):
             stride, batch_stride, row_major = operand.layout
-            seen = copy.as_strided(size, (batch_stride, *((stride, 1) if row_major else (1, stride))))
+            seen = copy.as_strided(
+                size, (batch_stride, *((stride, 1) if row_major else (1, stride)))
+            )
             assert torch.equal(seen, tensor.reshape(size))
             assert copy.count_nonzero() == tensor.numel()

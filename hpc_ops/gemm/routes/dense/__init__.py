@@ -17,7 +17,13 @@ from hpc_ops.gemm.operands import (
     repacked,
 )
 from hpc_ops.gemm.problem import Offer, Placement, Problem, Product, Size
-from hpc_ops.gemm.routes.dense.costs import Traits, kernel_time, load_penalty, part_steps, rough_times
+from hpc_ops.gemm.routes.dense.costs import (
+    Traits,
+    kernel_time,
+    load_penalty,
+    part_steps,
+    rough_times,
+)
 from hpc_ops.gemm.routes.dense.tilings import BLOCK, Tiling, grids, split, unsplit
 from hpc_ops.runtime.activations import ACTIVATIONS
 from hpc_ops.runtime.cards import Card
@@ -130,7 +136,9 @@ def _offers_for(
 def _ranked(card: Card, size: Size, traits: Traits) -> list[tuple[float, Tiling]]:
     """The fastest tilings, with their likely microseconds."""
     steps = ceil_div(size.k, BLOCK)
-    guesses = [(*rough_times(grid, steps, traits), grid) for grid in grids(card, size, traits.overlap)]
+    guesses = [
+        (*rough_times(grid, steps, traits), grid) for grid in grids(card, size, traits.overlap)
+    ]
     whole = sorted(guesses)[: _SHORTLISTS[0]]
     tilings = [(unsplit(grid, size), grid.patches) for *_, grid in whole]
     for _, guess, grid in sorted(guesses, key=itemgetter(1))[: _SHORTLISTS[1]]:

@@ -33,7 +33,9 @@ _PLAIN = Traits()
 def load_penalty(layout: Layout) -> float:
     """The extra traffic of an operand whose lines straddle cache lines or, worse, sectors."""
     line_bytes = 2 * (layout.stride | layout.batch_stride)
-    straddling = 1.21 if line_bytes % _SECTOR_BYTES else 0.363 if line_bytes % CACHE_LINE_BYTES else 0
+    straddling = (
+        1.21 if line_bytes % _SECTOR_BYTES else 0.363 if line_bytes % CACHE_LINE_BYTES else 0
+    )
     return straddling + 0.0988 * (not layout.row_major)
 
 

@@ -96,7 +96,9 @@ def grids(card: Card, size: Size, overlap: int) -> Iterator[Grid]:
     n = max(n - overlap, 1)
     for tile_m, tile_n, cluster_m, cluster_n, stages, resident in _shapes(card):
         if m > tile_m * (cluster_m - 1) and n > tile_n * (cluster_n - 1):
-            patches = batch * -(m // -(tile_m * cluster_m)) * -(n // ((overlap - tile_n) * cluster_n))
+            patches = (
+                batch * -(m // -(tile_m * cluster_m)) * -(n // ((overlap - tile_n) * cluster_n))
+            )
             yield Grid(tile_m, tile_n, cluster_m, cluster_n, stages, resident, patches)
 
 
