@@ -54,11 +54,6 @@ struct OutputPlace {
             size.n - column};
   }
 
-  __device__ __forceinline__ OutputPlace moved(int rows, int columns = 0) const {
-    return {offset + int64_t{width} * rows + columns, width, rows_left - rows,
-            columns_left - columns};
-  }
-
   __device__ __forceinline__ bool is_inside() const { return rows_left > 0 && columns_left > 0; }
 
   // For rows of whole packs.

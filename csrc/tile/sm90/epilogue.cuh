@@ -48,17 +48,12 @@ class WarpEpilogue {
     window_ = {(int64_t{work.batch} * size_.m + work.row + row) * size_.n + work.column,
                OutputWindow::mask_of(work.skipped_rows - row, size_.m - work.row - row),
                work.skipped_columns, has_tail_ ? min(columns, kTileN) : kTileN - 1};
-    if (!has_whole_packs()) prefetch_ends();
-    whole_packs_ = 0;
-#pragma unroll
-    for (int index = 0; index < 2; ++index) {
-      unsigned strips = 0;
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        strips |= window_.spans(strip * kPieceColumns + pack_column(index, !has_whole_packs()), 8)
-                  << strip;
-      }
-      whole_packs_ |= (window_.row_mask & 0x101 << index * kPackRowStep) * strips;
+    if (has_whole_packs()) {
+      whole_packs_ = packs_inside(kOwnRows, pack_column(0, false));
+    } else {
+      prefetch_ends();
+      whole_packs_ = packs_inside(kOwnRows & 0x0f0f, pack_column(0, true)) |
+                     packs_inside(kOwnRows & 0xf0f0, pack_column(1, true));
     }
   }
 
@@ -127,25 +122,18 @@ class WarpEpilogue {
     return params_.activation != Activation::kNone;
   }
 
-  // One of the four phases of draining a piece. Rows must be whole packs.
+  // One of the four phases of draining a piece, with no branch. Rows must be whole packs.
   template <Activation kKind>
   __device__ __forceinline__ void drain(int phase) {
     const Piece piece = piece_of(drained_);
-    if constexpr (kKind == Activation::kNone) {
-      if (phase == 0) fetch(piece);
-      if (phase == 1 || phase == 2) store_pack(params_.out, piece, phase - 1, packs_[phase - 1]);
-    } else if (size_.n > phase) {
-      // Always true. Without a branch, the compiler gathers all the arithmetic in one phase.
-      if (phase == 0) fetch(piece);
-      const int index = phase / 2;
-      Pack<T>& pack = packs_[index];
-      if (phase % 2 == 0) store_pack(params_.kept, piece, index, pack, false, params_.kept);
-      auto halves = bits_as<Halves>(pack);
-      halves.packs[phase % 2] = activated<kKind>(halves.packs[phase % 2]);
-      pack = bits_as<Pack<T>>(halves);
-      if (phase % 2 == 1) store_pack(params_.out, piece, index, pack);
+    if (phase == 0) fetch(piece);
+    if (phase == 1 || phase == 2) {
+      const int index = phase - 1;
+      const Pack<T>& pack = packs_[index];
+      if (kKind != Activation::kNone)
+        store_pack(params_.kept, piece, index, pack, false, params_.kept);
+      store_pack(params_.out, piece, index, activated<kKind>(pack));
     }
-    if (kKind != Activation::kNone && phase < 3) cute::warpgroup_arrive();  // Due after a branch.
     if (phase == 3) ++drained_;
   }
 
@@ -190,10 +178,6 @@ class WarpEpilogue {
     int row, column;
   };
 
-  struct Halves {
-    Pack<T, 4> packs[2];
-  };
-
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
   static __device__ __forceinline__ int lane_in_row() { return threadIdx.x % 8; }
 
@@ -235,6 +219,16 @@ class WarpEpilogue {
     return 8 * lane_in_row() + (ragged ? lead(index) - 8 : 0);
   }
 
+  // The bits of `whole_packs_` for some of the lane's rows, whose packs start at `column`.
+  __device__ __forceinline__ unsigned packs_inside(unsigned rows, int column) const {
+    unsigned strips = 0;
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      strips |= window_.spans(strip * kPieceColumns + column, 8) << strip;
+    }
+    return (window_.row_mask & rows) * strips;
+  }
+
   // The aligned pack that starts in the staged one to the left of this lane's.
   __device__ __forceinline__ Pack<T> shifted(int index) const {
     StagedPiece& staged = scratch_.staged;
@@ -271,7 +265,7 @@ class WarpEpilogue {
                  "r"(int{wanted}));
   }
 
-  // The elements before a row's first aligned pack and after its last, one for each lane.
+  // The elements before a row's first aligned address and from its last one on, one for each lane.
   template <bool kActivates>
   __device__ __forceinline__ void store_ends(const Piece& piece) const {
 #pragma unroll 1
@@ -287,8 +281,7 @@ class WarpEpilogue {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const int to_boundary = (lead(i) - first) & 7;
-          const bool is_loose =
-              last ? to_boundary && lane_in_row() >= to_boundary : lane_in_row() < to_boundary;
+          const bool is_loose = (lane_in_row() >= to_boundary) == last;
           const bool is_held = window_.holds(piece.row + i * kPackRowStep, piece.column + column);
           store_if(is_loose & is_held & (column < kPieceColumns),
                    address_of(matrix, piece, i, column),
