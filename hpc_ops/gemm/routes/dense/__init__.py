@@ -114,8 +114,8 @@ def _offers_for(
         if overlap and not lines.row_major:
             lines = lines._replace(stride=ALIGNED_ELEMENTS)
         traits = Traits(
-            load_penalty(x.layout),
-            load_penalty(lines),
+            load_penalty(x.layout, m),
+            load_penalty(lines, n),
             x.layout.row_major,
             lines.row_major,
             problem.activated,

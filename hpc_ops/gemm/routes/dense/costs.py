@@ -1,4 +1,4 @@
-"""A model of the kernel's time in microseconds, fitted to random products on an H100."""
+"""A model of the kernel's time in microseconds, fitted to 500 products on an H100 and an H200."""
 
 from typing import NamedTuple
 
@@ -30,13 +30,16 @@ class Traits(NamedTuple):
 _PLAIN = Traits()
 
 
-def load_penalty(layout: Layout) -> float:
+def load_penalty(layout: Layout, rows: int) -> float:
     """The extra traffic of an operand whose lines straddle cache lines or, worse, sectors."""
     line_bytes = 2 * (layout.stride | layout.batch_stride)
     straddling = (
-        1.21 if line_bytes % _SECTOR_BYTES else 0.363 if line_bytes % CACHE_LINE_BYTES else 0
+        1.17 if line_bytes % _SECTOR_BYTES else 0.328 if line_bytes % CACHE_LINE_BYTES else 0
     )
-    return straddling + 0.0988 * (not layout.row_major)
+    if layout.row_major:
+        return straddling
+    # The copy engine is slow to fill in the rows that a column-major matrix lacks.
+    return straddling + 0.08 + 2.17 * (rows < BLOCK)
 
 
 def rough_times(grid: Grid, steps: int, traits: Traits) -> tuple[float, float]:
@@ -69,19 +72,25 @@ def kernel_time(size: Size, tiling: Tiling, patches: int, traits: Traits = _PLAI
         later = (steps - first_steps) / parts * step + _store_time(area)
         loop += max(first_steps * step, ceil_div(tail * parts, clusters - tail) * later)
         loop += parts * _load_time(area)
+        # A long product is limited by power, so filling its last wave gains less.
+        loop *= 1 + 0.002 * min(waves, 10)
 
-    epilogue = 0.5 * ragged + 0.865 * has_residual
+    epilogue = 1.3 * ragged + 0.88 * has_residual
     if activated:
-        epilogue += 2.97 + 0.704 * (ragged or not (x_row_major and weight_row_major))
-    between_tiles = 0.563 + area * (0.654 + epilogue) + 0.3 * (ragged and not overlap)
+        epilogue += 2.61 + 1.07 * (ragged or not (x_row_major and weight_row_major))
+    between_tiles = 0.611 + area * (0.589 + epilogue)
+    if ragged and not overlap:
+        between_tiles += 7.07 / steps
     loop += (waves + (rest + tail > 0) - 1) * between_tiles
+    # The clock sags as a product goes on.
+    loop *= 1 + 0.13 * loop / (loop + 150)
 
     cluster = cluster_m * cluster_n
-    last_stores = 0.885 + 1.22 * min(patches, clusters) * cluster / _BLOCKS
-    last_epilogue = 1.62 * activated + 1 * ragged + 0.865 * has_residual
-    ends = 2.24 + 0.06 * (cluster > 1) + 0.772 * activated + 0.2 * ragged
+    last_stores = 0.683 + 1.81 * min(patches, clusters) * cluster / _BLOCKS
+    last_epilogue = 1.52 * activated + 3 * ragged + 0.88 * has_residual
+    ends = 2.08 + 0.3 * (cluster > 1) + 0.865 * activated + 0.4 * ragged
     ends += area * (last_stores + last_epilogue)
-    return ends + float((loop**1.81 + _memory_time(size, traits) ** 1.81) ** (1 / 1.81))
+    return ends + float((loop**2.01 + _memory_time(size, traits) ** 2.01) ** (1 / 2.01))
 
 
 def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
@@ -90,11 +99,11 @@ def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
     x_penalty, weight_penalty, _, weight_row_major = traits[:4]
     x, weight = tile_m / _ROWS, (tile_n if weight_row_major else round_up(tile_n, BLOCK)) / _ROWS
     busy = clusters * cluster_m * cluster_n / _BLOCKS
-    tensor_cores = 0.454 * tile_m * tile_n / _AREA * (1 + 0.0696 * busy)
-    intake = 0.251 * (x + weight + 0.335 * (x * x_penalty + weight * weight_penalty))
+    tensor_cores = 0.486 * tile_m * tile_n / _AREA
+    intake = 0.254 * (x + weight + 0.34 * (x * x_penalty + weight * weight_penalty))
     traffic = busy * (x * (1 + x_penalty) / cluster_n + weight * (1 + weight_penalty) / cluster_m)
-    latency = (0.683 + 0.501 * (cluster_m * cluster_n > 1)) / stages
-    longest: float = (tensor_cores**6 + intake**6 + (0.268 * traffic) ** 6 + latency**6) ** (1 / 6)
+    latency = (0.711 + 0.499 * (cluster_m * cluster_n > 1)) / stages
+    longest: float = (tensor_cores**6 + intake**6 + (0.28 * traffic) ** 6 + latency**6) ** (1 / 6)
     # Traffic costs time even below L2's limit: it draws power, which lowers the clock.
     return longest + 0.107 * traffic
 
@@ -102,14 +111,13 @@ def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
 def _memory_time(size: Size, traits: Traits) -> float:
     batch, m, n, k = size
     straddling = 1 if n % 16 else 0.5 if n % 64 else 0
-    loose_ends = n % 8 > 0 and not traits.overlap
-    written = m * n * (1 + 0.39 * straddling + 0.5 * loose_ends)
-    return batch * (5.39e-7 * ((m + n) * k + traits.has_residual * m * n) + 4.68e-7 * written)
+    written = m * n * (1 + 0.271 * straddling)
+    return batch * (6.56e-7 * ((m + n) * k + traits.has_residual * m * n) + 5.28e-7 * written)
 
 
 def _store_time(area: float) -> float:
-    return 1.03 + 2.39 * area
+    return 1.05 + 2.43 * area
 
 
 def _load_time(area: float) -> float:
-    return 0.109 + 0.964 * area
+    return 0.116 + 1.12 * area
