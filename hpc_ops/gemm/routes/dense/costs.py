@@ -1,5 +1,6 @@
 """A model of the kernel's time in microseconds, fitted to 500 products on an H100 and an H200."""
 
+import math
 from typing import NamedTuple
 
 from hpc_ops.gemm.operands import CACHE_LINE_BYTES, Layout
@@ -77,7 +78,7 @@ def kernel_time(size: Size, tiling: Tiling, patches: int, traits: Traits = _PLAI
 
     epilogue = 1.3 * ragged + 0.88 * has_residual
     if activated:
-        epilogue += 2.61 + 1.07 * (ragged or not (x_row_major and weight_row_major))
+        epilogue += 2.1 + 1.5 * (ragged or not (x_row_major and weight_row_major))
     between_tiles = 0.611 + area * (0.589 + epilogue)
     if ragged and not overlap:
         between_tiles += 7.07 / steps
@@ -90,7 +91,7 @@ def kernel_time(size: Size, tiling: Tiling, patches: int, traits: Traits = _PLAI
     last_epilogue = 1.52 * activated + 3 * ragged + 0.88 * has_residual
     ends = 2.08 + 0.3 * (cluster > 1) + 0.865 * activated + 0.4 * ragged
     ends += area * (last_stores + last_epilogue)
-    return ends + float((loop**2.01 + _memory_time(size, traits) ** 2.01) ** (1 / 2.01))
+    return ends + math.hypot(loop, _memory_time(size, traits))
 
 
 def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
