@@ -138,7 +138,8 @@ CASES = [
     ),
     matmul("batched", in_majors("cr", 72, 40, 24, batch=(3,)), backend="aot_eager"),
     matmul("broadcast", shaped((2, 1, 17, 24), (3, 24, 40))),
-    matmul("shared_left", shaped((17, 24), (3, 24, 40))),
+    # Without grad this is another product, the next but one, so its plans have other names.
+    matmul("shared_left", shaped((17, 24), (3, 24, 40)), skip=["plans", "portable"]),
     matmul("shared_right", shaped((3, 17, 24), (1, 24, 40))),
     matmul("frozen_shared_left", lambda make: Call(make(17, 24).detach(), make(3, 24, 40))),
     matmul("matrix_vector", shaped((3, 17, 24), (24,))),

@@ -77,7 +77,12 @@ def test_every_plan_in_every_major_order(form, flip, make):
 def test_every_plan_with_a_bias_and_an_fp32_output(form, sides, make):
     bias = (3, sides[0]) if form == "rows" else (3, sides[0], 1)
     inputs = factors(form, (5, 0, 270), 4, *sides, bias=bias, out_dtype=torch.float32)
-    check_every_plan(inputs(make))
+    # Sixteenths sum exactly. Otherwise the error depends on whether a library splits K.
+    check_every_plan(inputs(make).map(lambda t: _in_sixteenths(t) if t.is_floating_point() else t))
+
+
+def _in_sixteenths(tensor):
+    return (tensor.detach() * 16).round().div(16).requires_grad_()
 
 
 @each_form

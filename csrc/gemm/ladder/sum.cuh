@@ -5,7 +5,7 @@
 
 namespace hpc::ladder {
 
-constexpr int kSettledRun = 32;
+constexpr int kSettledRun = 16;
 
 // Terms go to `recent`, and every kSettledRun or so move on to `settled`. What that addition rounds
 // off stays in `recent`. A 16-bit result would not show the difference, and is spared the work.

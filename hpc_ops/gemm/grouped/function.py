@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpc_ops.gemm import planning
 from hpc_ops.gemm.grouped.forms import NAME, Cut, check_factors, cut_of, output_shape
 from hpc_ops.gemm.grouped.op import grouped_product
 from hpc_ops.gemm.grouped.planning import ALGORITHMS
 from hpc_ops.gemm.grouped.reference import reference
-from hpc_ops.gemm.planning import SPECIALISTS
 from hpc_ops.gemm.product import product
 from hpc_ops.runtime.errors import bad_argument, check_broadcasts, check_dtype
 from hpc_ops.runtime.routing import public
@@ -30,7 +30,11 @@ def _stock(
     return _compose(product.reference, reference, mat_a, mat_b, offs, bias, out_dtype, None)
 
 
-@public(_stock, algorithms=ALGORITHMS, specialists=(*SPECIALISTS, "cublas"), autocast="lower")
+# Two batches with no offsets are a plain product, which has more algorithms.
+_PLAIN = [name for name in (*planning.ALGORITHMS, *planning.SPECIALISTS) if name not in ALGORITHMS]
+
+
+@public(_stock, algorithms=ALGORITHMS, specialists=_PLAIN, autocast="lower")
 def grouped_mm(
     mat_a: Tensor,
     mat_b: Tensor,
