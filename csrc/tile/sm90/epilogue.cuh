@@ -2,8 +2,8 @@
 // into half as many registers. Each later step drains a piece of 8 rows by 64 columns, between its
 // own instructions, and `flush` does the rest. A warp handles its own 16 rows, alone.
 //
-// Ragged rows, which are not whole packs, are shifted to the packs that memory has. Pieces go along
-// a row so that a pack can begin in the piece before, and a tile's two ends go element by element.
+// Ragged rows, which are not whole packs, are shifted to the packs that memory has. Their pieces go
+// along a row so that a pack can begin in the one before, and a tile's ends go element by element.
 // Such stores are slow where L2 lacks the line, so tiles may overlap by a pack instead.
 #pragma once
 
@@ -64,6 +64,7 @@ class WarpEpilogue {
 
   // Before the tile's main loop, which hides the latency.
   __device__ __forceinline__ void request_bias(const Work& work) {
+    reread_thread();
     __syncwarp();
     if (!params_.bias || work.partial >= 0 || lane() >= kTileN / 8) return;
     const int column = work.column + 8 * lane();
@@ -139,7 +140,7 @@ class WarpEpilogue {
 
   // The same for rows of any length, with no activation.
   __device__ __forceinline__ void drain_ragged(int phase) {
-    const Piece piece = piece_of(drained_);
+    const Piece piece = piece_of(drained_, true);
     if (phase == 0) stage<true>(piece);
     if (phase == 1 || phase == 2) {
       const int index = phase - 1;
@@ -152,6 +153,7 @@ class WarpEpilogue {
   }
 
   __device__ __forceinline__ void flush() {
+    reread_thread();
     if (!is_pending()) return;
     if (!activates() && has_whole_packs()) {
       // Unrolled, since a small product spends much of its time here.
@@ -164,7 +166,7 @@ class WarpEpilogue {
       }
     } else {
 #pragma unroll 1
-      for (int turn = drained_; turn < kPieces; ++turn) flush_any(piece_of(turn));
+      for (int turn = drained_; turn < kPieces; ++turn) flush_any(turn);
     }
     drained_ = kPieces;
   }
@@ -178,10 +180,17 @@ class WarpEpilogue {
     int row, column;
   };
 
-  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-  static __device__ __forceinline__ int lane_in_row() { return threadIdx.x % 8; }
+  __device__ __forceinline__ int lane() const { return thread_ % kWarpSize; }
+  __device__ __forceinline__ int lane_in_row() const { return thread_ % 8; }
 
-  static __device__ __forceinline__ Piece piece_of(unsigned turn) {
+  // Keeps the compiler from holding all that follows from the lane in registers for good. Beside a
+  // wide sum, that leaves an activation so few that its values are worked out one after another.
+  __device__ __forceinline__ void reread_thread() {
+    if constexpr (kTileN > 192) asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread_));
+  }
+
+  static __device__ __forceinline__ Piece piece_of(unsigned turn, bool ragged = false) {
+    if (!ragged) return {int(turn % 2) * kPieceRows, int(turn / 2) * kPieceColumns};
     const bool lower = turn >= kStrips;
     return {lower * kPieceRows, int(turn - lower * kStrips) * kPieceColumns};
   }
@@ -304,8 +313,9 @@ class WarpEpilogue {
   }
 
   // For any epilogue and width.
-  __device__ __forceinline__ void flush_any(const Piece& piece) {
+  __device__ __forceinline__ void flush_any(int turn) {
     const bool ragged = !has_whole_packs();
+    const Piece piece = piece_of(turn, ragged);
     if (ragged) {
       stage<true>(piece);
       store_ends<true>(piece);
@@ -352,6 +362,7 @@ class WarpEpilogue {
   WarpScratch<kTileN>& scratch_;
   const int first_row_;
   const bool tiles_overlap_;
+  unsigned thread_ = threadIdx.x;
   HeldSum<kTileN> held_;
   Pack<T> packs_[2];
   OutputWindow window_;
