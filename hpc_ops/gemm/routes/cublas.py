@@ -1,51 +1,81 @@
 """cuBLAS, through torch: a model of its time, and the call."""
 
+import math
+from typing import NamedTuple
+
 import torch
 
+from hpc_ops.gemm.operands import CACHE_LINE_BYTES
 from hpc_ops.gemm.problem import Placement, Problem, Product
+from hpc_ops.gemm.routes.concurrency import overlapped
 from hpc_ops.runtime.activations import ACTIVATIONS
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import PACK_BYTES, round_up
 
-_BYTES_PER_US = 3.05e6
-_LEAST_TILE, _US_PER_MATRIX = 32, 5e-4
-# Products a microsecond in 16 bits, in TF32 and in fp32.
-_HOPPER_RATES = 4.0e8, 1.95e8, 2.4e7
-_HOPPER_UNALIGNED_RATES = 8e7, 8e7, 2.3e7
+_BYTES_PER_US = 3_050_000
+_LEAST_TILE = 32
+
+
+class Costs(NamedTuple):
+    """Of one family of cuBLAS's kernels."""
+
+    launch: float
+    # More for a long K, which it walks or splits; and for each matrix of a batch.
+    long_k: float
+    matrix: float
+    products_per_us: float
+    # Against memory's best time.
+    read: float
+    written: float
+
+
+# By the precision, and by the bytes that every line is aligned to: 16, 4 or 2.
+_COSTS = {
+    ("half", 16): Costs(3.8, 2.5, 5e-4, 3.8e8, 1.05, 1.1),
+    ("half", 4): Costs(4.5, 4.0, 5e-4, 1.5e8, 1.3, 1.6),
+    ("half", 2): Costs(4.5, 4.0, 5e-4, 7e7, 1.8, 2.2),
+    ("tf32", 16): Costs(4.0, 3.0, 5e-4, 1.9e8, 1.1, 1.1),
+    ("tf32", 4): Costs(4.5, 4.0, 5e-4, 6e7, 1.3, 1.4),
+    ("fp32", 16): Costs(5.0, 5.0, 5e-4, 2.4e7, 1.3, 1.3),
+    ("fp32", 4): Costs(5.0, 5.0, 5e-4, 2.3e7, 1.3, 1.3),
+}
+_VECTOR_COSTS = Costs(3.2, 3.0, 0, 2.4e7, 1.15, 1.3)
 # Our models are an H100's, so other cards are taken for one without wgmma. A GeForce card's plain
 # fp32 units reach half the rate of its tensor cores, which no split product can beat.
-_PORTABLE_RATES = 3.1e8, 1.55e8, 1.55e8
-_PORTABLE_UNALIGNED_RATES = 1.5e8, 1.2e8, 1.55e8
+_PORTABLE_RATES = {"half": 310_000_000, "tf32": 155_000_000, "fp32": 155_000_000}
 
 
 def likely_time(card: Card, problem: Problem) -> float:
-    """In microseconds. Its times scatter upward by 2x, and this follows their lower edge."""
+    """In microseconds, fitted on an H100 together with the other routes' models."""
     batch, m, n, k = problem.size
     itemsize, out_size = problem.dtype.itemsize, problem.out_dtype.itemsize
-    out_bytes = batch * m * n * out_size
-    aligned = n * itemsize % PACK_BYTES == 0 and all(
-        _is_aligned(factor, itemsize) for factor in (problem.x, problem.weight)
-    )
-    if card.is_hopper:
-        rates = _HOPPER_RATES if aligned else _HOPPER_UNALIGNED_RATES
-    else:
-        rates = _PORTABLE_RATES if aligned else _PORTABLE_UNALIGNED_RATES
-    precision = 0 if itemsize == 2 else 1 if problem.tf32 else 2
-    if batch > 1:  # Each matrix takes whole tiles of its own.
+    precision = "half" if itemsize == 2 else "tf32" if problem.tf32 else "fp32"
+    lines = [_alignment(factor, itemsize) for factor in (problem.x, problem.weight)]
+    alignment = math.gcd(PACK_BYTES, n * itemsize, *lines)
+    costs = _COSTS[precision, alignment if alignment == PACK_BYTES else min(alignment, 4)]
+    is_vector = batch == 1 and min(m, n) == 1
+    if is_vector:
+        costs = _VECTOR_COSTS
+    # Its copy engine slows on lines that straddle cache lines or, worse, sectors.
+    straddling = sum(0.3 if line == PACK_BYTES else 0.1 if PACK_BYTES < line < CACHE_LINE_BYTES else 0 for line in lines)
+    rate = costs.products_per_us / (1 + straddling * (alignment == PACK_BYTES and precision != "fp32"))
+    if not card.is_hopper:
+        rate = _PORTABLE_RATES[precision] / (1 if alignment == PACK_BYTES or itemsize == 4 else 2)
+    read, written = batch * (m + n) * k * itemsize, batch * m * n * out_size
+    memory = (costs.read * read + costs.written * written) / _BYTES_PER_US
+    if not is_vector:
         m, n, k = (round_up(side, _LEAST_TILE) for side in (m, n, k))
-    arithmetic = batch * m * n * k / rates[precision]
-    memory = batch * ((m + n) * k * itemsize + m * n * out_size) / _BYTES_PER_US
-    work: float = (arithmetic**4 + memory**4) ** 0.25
-    latency = 2.8 + batch * _US_PER_MATRIX + min(k / 500, 1.5) + (0 if aligned else 1 + 0.2 * work)
+    work = overlapped(2.5, batch * m * n * k / rate, memory)
+    latency = costs.launch + costs.long_k * k / (k + 700.0) + costs.matrix * batch
     # What our epilogue fuses takes torch a pass over the output each.
     passes = bool(problem.residual) + problem.activated
-    return latency + work + passes * (2 + 2 * out_bytes / _BYTES_PER_US)
+    return latency + work + passes * (2 + 2 * written / _BYTES_PER_US)
 
 
-def _is_aligned(placement: Placement, itemsize: int) -> bool:
+def _alignment(placement: Placement, itemsize: int) -> int:
     shape, strides, starts_aligned = placement
     steps = (stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride > 1)
-    return starts_aligned and all(step * itemsize % PACK_BYTES == 0 for step in steps)
+    return math.gcd(CACHE_LINE_BYTES, itemsize * math.gcd(*steps)) if starts_aligned else itemsize
 
 
 def run(product: Product) -> None:

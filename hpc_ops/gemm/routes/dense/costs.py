@@ -1,10 +1,10 @@
 """A model of the kernel's time in microseconds, fitted to 500 products on an H100 and an H200."""
 
-import math
 from typing import NamedTuple
 
 from hpc_ops.gemm.operands import CACHE_LINE_BYTES, Layout
 from hpc_ops.gemm.problem import Size
+from hpc_ops.gemm.routes.concurrency import overlapped
 from hpc_ops.gemm.routes.dense.tilings import BLOCK, Grid, Tiling
 from hpc_ops.runtime.layout import ceil_div, round_up
 
@@ -89,9 +89,9 @@ def kernel_time(size: Size, tiling: Tiling, patches: int, traits: Traits = _PLAI
     cluster = cluster_m * cluster_n
     last_stores = 0.683 + 1.81 * min(patches, clusters) * cluster / _BLOCKS
     last_epilogue = 1.52 * activated + 3 * ragged + 0.88 * has_residual
-    ends = 2.08 + 0.3 * (cluster > 1) + 0.865 * activated + 0.4 * ragged
+    ends = 2.08 + 0.3 * (cluster_m > 1) + 0.3 * (cluster_n > 1) + 0.865 * activated + 0.4 * ragged
     ends += area * (last_stores + last_epilogue)
-    return ends + math.hypot(loop, _memory_time(size, traits))
+    return ends + overlapped(2.4, loop, _memory_time(size, traits))
 
 
 def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
@@ -103,8 +103,8 @@ def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
     tensor_cores = 0.486 * tile_m * tile_n / _AREA
     intake = 0.254 * (x + weight + 0.34 * (x * x_penalty + weight * weight_penalty))
     traffic = busy * (x * (1 + x_penalty) / cluster_n + weight * (1 + weight_penalty) / cluster_m)
-    latency = (0.711 + 0.499 * (cluster_m * cluster_n > 1)) / stages
-    longest: float = (tensor_cores**6 + intake**6 + (0.28 * traffic) ** 6 + latency**6) ** (1 / 6)
+    latency = (0.711 + 0.499 * (cluster_m > 1) + 0.499 * (cluster_n > 1)) / stages
+    longest = overlapped(6.0, tensor_cores, intake, 0.28 * traffic, latency)
     # Traffic costs time even below L2's limit: it draws power, which lowers the clock.
     return longest + 0.107 * traffic
 
@@ -113,7 +113,8 @@ def _memory_time(size: Size, traits: Traits) -> float:
     batch, m, n, k = size
     straddling = 1 if n % 16 else 0.5 if n % 64 else 0
     written = m * n * (1 + 0.271 * straddling)
-    return batch * (6.56e-7 * ((m + n) * k + traits.has_residual * m * n) + 5.28e-7 * written)
+    read = k * (m * (1 + 0.03 * traits.x_penalty) + n * (1 + 0.03 * traits.weight_penalty))
+    return batch * (6.56e-7 * (read + traits.has_residual * m * n) + 5.28e-7 * written)
 
 
 def _store_time(area: float) -> float:

@@ -117,7 +117,7 @@ def _tiled(card: Card, view: View, is_fp32: bool) -> Iterator[tuple[float, Cut, 
             for cut, warps, depth_warps, blocks, trips in _cuts(
                 card, size, 8 if tokens <= 8 else 16, warp_rows, depth, size.k
             ):
-                time = vector_time(size, cut, blocks, warps, trips, k_major, cores)
+                time = vector_time(size, cut, blocks, warps, trips, large, thin, cores)
                 yield time, cut, Team(warps, depth_warps, 4), k_major
     # The fp32 kernel's offsets along K are 32-bit.
     elif (size.k + 128) * max(large.column, thin.column) < 2**31:

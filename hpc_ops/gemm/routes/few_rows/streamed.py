@@ -73,12 +73,10 @@ def offers(card: Card, problem: Problem, view: View) -> Iterator[Offer]:
     evicts_large, evicts_thin = (
         batch * side * k >= _LEAST_EVICTED_ELEMENTS for side in (rows, tokens)
     )
-    ranked, straddles = [], large.stride % _SQUARE > 0
+    ranked = []
     for cut, blocks in _cuts(card, size, large.row_major).items():
-        loaded = min(cut.tile_rows, rows) if large.row_major else cut.tile_rows
-        loaded += min(cut.tile_tokens, tokens) if thin.row_major else max(cut.tile_tokens, _SQUARE)
         resident = resident_clusters(card, cut.cluster) * cut.cluster
-        microseconds = streamed_time(size, cut, blocks, resident, loaded, straddles)
+        microseconds = streamed_time(size, cut, blocks, resident, large, thin, view.is_fp32_out)
         ranked.append((microseconds, cut, blocks > resident))
     for microseconds, cut, has_waves in nsmallest(_OFFERS, ranked):
         # In waves, one block's start and end hide behind another's loop.

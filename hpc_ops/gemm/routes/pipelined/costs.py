@@ -5,12 +5,21 @@ from typing import NamedTuple
 
 from hpc_ops.gemm.operands import Operand
 from hpc_ops.gemm.problem import Problem, Size
+from hpc_ops.gemm.routes.concurrency import overlapped
 from hpc_ops.gemm.routes.pipelined.splits import Split, count_tiles
 from hpc_ops.gemm.routes.pipelined.tiles import QUAD, Tile
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 
-_MEMORY_BYTES_PER_US = 2.9e6
+# For each byte: read from memory, written to it, and read from L2 by a block.
+_READ, _WRITTEN, _REREAD = 3.45e-7, 3.45e-7, 1.2e-7
+# Shares by which memory slows, for shifted lines and for a ragged output.
+_SHIFTED_READ, _RAGGED_WRITE = 0.1, 0.1
+# A run of memory costs as if it were so many bytes longer.
+_RUN_BYTES = 3.0
+# Factors of more bytes than this are unlikely to be in L2, and each step then waits longer.
+_CACHED_BYTES, _COLD_START, _COLD_STEP = 2_000_000, 0.2, 0.02
+_WIDE_STORE = 4e-5
 _MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 _RESERVED_SHARED_BYTES = 1024
 
@@ -76,28 +85,28 @@ class Workload(NamedTuple):
     itemsize: int
     x: Factor
     weight: Factor
-    memory_time: float
+    out_itemsize: int
+    has_residual: bool
     is_plain: bool
 
     @staticmethod
     def of(problem: Problem, x: Factor, weight: Factor) -> "Workload":
-        batch, m, n, k = problem.size
-        itemsize, out_itemsize = problem.dtype.itemsize, problem.out_dtype.itemsize
-        outputs = 2 if problem.residual else 1
-        moved = batch * (itemsize * (m + n) * k + outputs * out_itemsize * m * n)
+        itemsize = problem.dtype.itemsize
         return Workload(
             problem.size,
             "half" if itemsize == 2 else "tf32" if problem.tf32 else "fp32",
             itemsize,
             x,
             weight,
-            moved / _MEMORY_BYTES_PER_US,
-            not (problem.activated or problem.residual) and itemsize == out_itemsize,
+            problem.out_dtype.itemsize,
+            problem.residual is not None,
+            not (problem.activated or problem.residual),
         )
 
 
 def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_bytes: int) -> float:
-    size, kind, _, x, weight, memory_time, is_plain = work
+    size, kind, itemsize, x, weight, out_itemsize, _, is_plain = work
+    batch, m, n, k = size
     index, cluster, parts, depth = split
     rows, columns = tile.rows, tile.columns
     steps, is_ragged = depth // tile.depth, size.n % QUAD != 0
@@ -106,7 +115,10 @@ def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_byt
         fixed + is_ragged * ragged + steps * (step + shifted * shift)
         for fixed, ragged, step, shift in _COSTS[kind][index]
     )
-    load = count_tiles(size, tile) * cluster * parts / card.multiprocessors
+    coldness = min(batch * (m + n) * k * itemsize / (2 * _CACHED_BYTES), 1)
+    alone += coldness * (_COLD_START + _COLD_STEP * steps)
+    # Clusters leave some multiprocessors out.
+    load = count_tiles(size, tile) * parts / card.clusters(cluster)
     blocks = math.ceil(load)
     room = _MULTIPROCESSOR_SHARED_BYTES // (shared_bytes + _RESERVED_SHARED_BYTES)
     waves = ceil_div(blocks, min(tile.blocks, room))
@@ -115,9 +127,11 @@ def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_byt
         _queue_time(work, weight, size.n, columns, tile.depth) * ceil_div(size.m, rows),
     )
     time = _LAUNCH + _FULL_GRID * min(load, 1)
-    time += ((waves * alone) ** 3 + (blocks * shared) ** 3 + memory_time**3 + queueing**3) ** (
-        1 / 3
-    )
+    memory = _memory_time(work, tile)
+    rereading = _REREAD * batch * k * itemsize * (m * ceil_div(n, columns) + n * ceil_div(m, rows))
+    time += overlapped(3.0, waves * alone, blocks * shared, memory, rereading, queueing)
+    if out_itemsize > itemsize:
+        time += _WIDE_STORE * blocks * min(rows, m) * min(columns, n) + 0.2
     if not is_plain:
         time += blocks * rows * columns * _FUSED_PER_SUM
     if cluster > 1:
@@ -125,6 +139,16 @@ def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_byt
     if parts > 1:
         time += _SECOND_LAUNCH + _PER_PARTIAL_SUM * split.partial_sums(size)
     return time
+
+
+def _memory_time(work: Workload, tile: Tile) -> float:
+    batch, m, n, k = work.size
+    read = 0.0
+    for factor, rows, tile_rows in ((work.x, m, tile.rows), (work.weight, n, tile.columns)):
+        run = work.itemsize * (tile.depth if factor.operand.layout.row_major else tile_rows)
+        read += rows * k * (1 + _RUN_BYTES / run) * (1 + _SHIFTED_READ * factor.is_shifted)
+    written = m * n * (1 + work.has_residual + _RAGGED_WRITE * (n % QUAD > 0))
+    return batch * (_READ * work.itemsize * read + _WRITTEN * work.out_itemsize * written)
 
 
 def _queue_time(work: Workload, factor: Factor, rows: int, tile_rows: int, depth: int) -> float:

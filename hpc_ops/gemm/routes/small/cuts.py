@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpc_ops.gemm.problem import Problem
+from hpc_ops.gemm.routes.concurrency import overlapped
 from hpc_ops.gemm.routes.small.staging import Sources
 from hpc_ops.gemm.routes.small.tiles import WARP, Read, Tile, reads_of, tiles_for
 from hpc_ops.runtime.cards import Card
@@ -78,7 +79,7 @@ def likely_time(
         loop = step * k * (1.39 if problem.dtype.itemsize == 2 else 1)
     chunks = share_bytes / PACK_BYTES
     passes = ceil_div(tiles * tile.threads, threads)
-    instructions = 119 + 14.7 * chunks / threads + passes * (tile.ends + loop)
+    instructions = 119.0 + 14.7 * chunks / threads + passes * (tile.ends + loop)
     life = 0.079 + 4e-4 * instructions
 
     blocks = ceil_div(ceil_div(batch, matrices) * ceil_div(m, rows), card.multiprocessors)
@@ -90,7 +91,9 @@ def likely_time(
     issue = 2.67e-4 * blocks * instructions * threads / WARP
     banks = 5.41e-4 * blocks * wavefronts
     waves = max(blocks / max(resident, 1), 1) * life
-    busiest: float = (memory**3 + issue**3 + banks**3 + waves**3) ** (1 / 3)
+    # Each part of a matrix copies the whole weight.
+    copies = 2e-5 * blocks * share_bytes
+    busiest = overlapped(3.0, memory, issue, banks, waves, copies)
     return 1.34 + 2.97 * life + 4.4e-5 * chunks + 5.7e-4 * blocks + busiest
 
 

@@ -1,9 +1,10 @@
 """A model of the kernels' time in microseconds, fitted to random shapes on an H100."""
 
-import math
 from typing import NamedTuple
 
+from hpc_ops.gemm.operands import CACHE_LINE_BYTES
 from hpc_ops.gemm.problem import Problem, Size
+from hpc_ops.gemm.routes.concurrency import overlapped
 from hpc_ops.gemm.routes.dense.tilings import Tiling
 from hpc_ops.gemm.routes.wide.factors import Factor
 from hpc_ops.gemm.routes.wide.tilings import Method, steps_of
@@ -23,11 +24,15 @@ class Costs(NamedTuple):
     transposed_b: float
     gathered: float
     l2: float
+    # The extra traffic of lines that straddle cache lines.
+    straddling: float
     # For each tile.
     turnover: float
     store: float
     swapped_store: float
     ragged_store: float
+    # If the output ends inside a tile.
+    edge: float
     # For a split sum, and for each of its later parts.
     split: float
     part: float
@@ -38,16 +43,16 @@ class Costs(NamedTuple):
 
 # fmt: off
 _HALF = Costs(
-    1.88, 0.122, 0.327, 0.017, 0.055, 0.12, 0.085, 1, 0.306,
-    0.003, 1.14, 0.209, 0.138, 0.976, 0.348, 0.372, 0.452,
+    1.88, 0.122, 0.327, 0.017, 0.055, 0.12, 0.085, 1, 0.306, 0.3,
+    0.003, 1.14, 0.209, 0.138, 0.3, 0.976, 0.348, 0.372, 0.452,
 )
 _SPLIT = Costs(
-    2.27, 0.183, 0.995, 0.084, 0.372, 0.068, 0.069, 0.869, 0.322,
-    0.228, 1.76, 0.306, 1.27, 0.957, 0.544, 0.373, 0.289,
+    2.27, 0.183, 0.995, 0.084, 0.372, 0.068, 0.069, 0.869, 0.322, 0.2,
+    0.228, 1.76, 0.306, 1.27, 0.3, 0.957, 0.544, 0.373, 0.289,
 )
 _TF32 = Costs(
-    1.92, 0.249, 0.257, 0.05, 0.128, 0.117, 0.255, 0.707, 0.277,
-    0.298, 1.28, 0.154, 1.64, 1.11, 0.488, 0.361, 0.418,
+    1.92, 0.249, 0.257, 0.05, 0.128, 0.117, 0.255, 0.707, 0.277, 0.3,
+    0.298, 1.28, 0.154, 1.64, 0.3, 1.11, 0.488, 0.361, 0.418,
 )
 # fmt: on
 COSTS = {Method.BF16: _HALF, Method.FP16: _HALF, Method.SPLIT: _SPLIT, Method.TF32: _TF32}
@@ -70,35 +75,42 @@ class Model:
         self.a_intake = costs.intake + costs.transposed_a * (not a.k_major)
         self.b_intake = costs.intake + costs.transposed_b * (b.gathered or not b.k_major)
         self.gathered = costs.gathered * a.gathered, costs.gathered * b.gathered
-        is_ragged = (m if swapped else n) % 4 != 0
+        self.swapped = swapped
+        self.traffic = [1 + costs.straddling * _straddles(factor, method) for factor in (a, b)]
+        line = m if swapped else n
+        is_ragged = line % 4 != 0
         self.store = costs.store + costs.swapped_store * swapped + costs.ragged_store * is_ragged
         self.store += epilogue
         rows = m * (batch if a.strides[0] else 1) + n * (batch if b.strides[0] else 1)
-        read = rows * k * method.itemsize
-        self.memory = 1e-6 * (costs.read * read + costs.written * 4 * batch * m * n)
+        read = rows * k * method.itemsize * (1 + 0.05 * (a.gathered or b.gathered))
+        written = 4 * batch * m * n * (1 + 0.1 * is_ragged + 0.1 * (line % 8 > 0) * (not swapped) + 0.05 * swapped)
+        self.memory = 1e-6 * (costs.read * read + costs.written * written)
 
     def time(self, tiling: Tiling, patches: int) -> float:
         costs = self.costs
         tile_m, tile_n, cluster_m, cluster_n, _, clusters, _, split_patches, splits, first = tiling
         tall, wide = tile_m / 128, tile_n / 128
         rows, columns = min(tall, self.m / 128), min(wide, self.n / 128)
-        step = _overlapped(
+        a_traffic, b_traffic = rows * self.traffic[0], columns * self.traffic[1]
+        step = overlapped(
+            4.0,
             costs.products * tall * wide,
             costs.least_step,
             self.a_intake * tall + self.b_intake * wide,
+            0.1 * (a_traffic + b_traffic),
             self.gathered[0] * rows + self.gathered[1] * columns,
-            costs.l2 * clusters / 132 * (rows * cluster_m + columns * cluster_n),
+            costs.l2 * clusters / 132 * (a_traffic * cluster_m + b_traffic * cluster_n),
         )
-        ending = costs.turnover + self.store * columns
+        ending = costs.turnover + self.store * columns * (0.7 + 0.3 * rows)
         loop = ceil_div(patches - split_patches, clusters) * (self.steps * step + ending)
         fixed = costs.launch + costs.cluster * (cluster_m != cluster_n)
+        fixed += costs.edge * wide * (not self.swapped and self.n % tile_n > 0)
         if split_patches:
             loop += first * step
             parts = (splits - 1) * wide
             fixed += ending + costs.split + costs.part * parts
-        return fixed + _overlapped(loop, self.memory)
+        return fixed + overlapped(4.0, loop, self.memory)
 
 
-def _overlapped(*times: float) -> float:
-    """The longest of concurrent times, and a little more where they are close."""
-    return math.sqrt(math.hypot(*[time * time for time in times]))
+def _straddles(factor: Factor, method: Method) -> bool:
+    return max(factor.strides[1:]) * method.itemsize % CACHE_LINE_BYTES > 0
