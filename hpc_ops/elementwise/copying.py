@@ -50,7 +50,8 @@ def propose(card: Card, target: Placement, source: Placement) -> Iterator[Plan]:
 def _tiled(card: Card, target: Placement, source: Placement) -> Iterator[tuple[Plan, bool]]:
     matrices = tile_plans.as_matrices(memory_order(target[1]), target[0], source)
     for plan in tile_plans.tile_plans(card, matrices, target[2].itemsize, target[3] and source[3]):
-        yield plan, matrices.is_crosswise and plan.config.is_efficient()
+        is_good = plan.config.is_light(card) or plan.config.is_efficient()
+        yield plan, matrices.is_crosswise and is_good
 
 
 def _two_passes(card: Card, target: Placement, source: Placement) -> Iterator[Plan]:

@@ -18,6 +18,8 @@ from hpc_ops.runtime.planner import Planner
 from hpc_ops.runtime.plans import Plan
 
 _NO_INPUTS = (None,) * MAX_INPUTS
+# With so few elements for each multiprocessor, the time is that of one thread's instructions.
+_TINY_SHARE = 768
 
 
 def propose(card: Card, *tensors: Placement, is_random: bool = False) -> Iterator[Plan]:
@@ -36,7 +38,10 @@ def propose(card: Card, *tensors: Placement, is_random: bool = False) -> Iterato
         for place, tensor in enumerate(tensors)
         if not (tensor[3] and dims_along(order, shape, tensor) == [(math.prod(shape), 1)])
     }
+    is_tiny = not not_flat and math.prod(shape) <= _TINY_SHARE * card.multiprocessors
     if not is_random:
+        if is_tiny:
+            yield step_plan(card, "naive", tensors, "each element can have a thread at once")
         if not not_flat:
             yield step_plan(card, "vectorized", tensors, "the tensors are dense and aligned")
         yield from turning_plans(card, order, tensors)
@@ -52,7 +57,7 @@ def propose(card: Card, *tensors: Placement, is_random: bool = False) -> Iterato
     yield from (_with(copies, plan) for plan in strided_plans(card, order, used, reason))
 
     if not is_random:
-        for algorithm in ("vectorized", "grid_stride", "naive")[0 if not_flat else 1 :]:
+        for algorithm in ("vectorized", "grid_stride", "naive")[not not_flat : 3 - is_tiny]:
             yield _with(not_flat, step_plan(card, algorithm, tensors, "it was asked for"))
 
 

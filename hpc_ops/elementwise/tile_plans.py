@@ -18,6 +18,11 @@ _KERNELS = ("naive", "shared", "padded", "ragged", "swizzled")
 # The edge of the teaching steps' tile.
 _TILE = 64
 _LARGE_SHARE = 128 * 1024
+_LIGHT_THREADS = 384
+# Up to so many tiles for each multiprocessor, the teaching steps beat the ragged kernel's long start.
+_PLAIN_TILES = 2.5
+# The naive kernel takes so many rows in a single step.
+_NAIVE_ROWS = 8
 
 
 class Runs(Structure):
@@ -52,6 +57,14 @@ class TransposePlan(HostStruct):
         ("rows_reciprocal", c_uint32),
         ("area_reciprocal", c_uint32),
     )
+
+    @property
+    def tiles(self) -> int:
+        return int(ceil_div(self.batches, self.tile_batches) * self.tiles_down * self.tiles_across)
+
+    def is_light(self, card: Card) -> bool:
+        """Whether the card takes all the tiles at once, so that their empty parts cost nothing."""
+        return bool(self.tiles * self.threads <= _LIGHT_THREADS * card.multiprocessors)
 
     def is_efficient(self) -> bool:
         """Whether a tile is worth a block's launch, and both its sides fill their sectors."""
@@ -116,13 +129,23 @@ def tile_plans(card: Card, matrices: Matrices, itemsize: int, aligned: bool) -> 
                 launch = _tiled(matrices, "swizzled", itemsize, 1, edge, edge)
                 launch.threads, launch.across_first = squares**2, across_first
                 plan = Plan("swizzled", "the rows are whole packs", launch, 0, edge**2 * itemsize)
-                # Empty parts of tiles cost nothing while each has a multiprocessor to itself.
-                tiles = launch.batches * covered // edge**2
-                is_light = squares == 8 and tiles <= card.multiprocessors
+                is_light = squares == 8 and launch.is_light(card)
                 if is_light or 4 * rows.size * columns.size >= 3 * covered:
                     yield plan
                 else:
                     passed_over.append(plan)
+    plain = {
+        algorithm: Plan(algorithm, reason, _tiled(matrices, algorithm, itemsize, 1, _TILE, _TILE), 0, shared_bytes)
+        for algorithm, reason, shared_bytes in (
+            ("padded", "it takes any strides", _TILE * (_TILE * itemsize + 4)),
+            ("shared", "it was asked for", _TILE**2 * itemsize),
+            ("naive", "it was asked for", 0),
+        )
+    }
+    if (tiles := plain["padded"].config.tiles) <= _PLAIN_TILES * card.multiprocessors:
+        is_flat = rows.size <= _NAIVE_ROWS and tiles <= card.multiprocessors
+        reason = "the tiles are so few that the shortest kernel wins"
+        yield plain.pop("naive" if is_flat else "padded")._replace(reason=reason)
     if matrices.is_crosswise and columns.source_stride == 1:
         best = 16384 if min(rows.size, columns.size) < _TILE else 32768
         if share < _LARGE_SHARE:
@@ -131,13 +154,7 @@ def tile_plans(card: Card, matrices: Matrices, itemsize: int, aligned: bool) -> 
         ragged = (_ragged(matrices, itemsize, aligned, size // itemsize) for size in sizes)
         yield from {plan.name: plan for plan in ragged}.values()
     yield from passed_over
-    for algorithm, reason, shared_bytes in (
-        ("padded", "it takes any strides", _TILE * (_TILE * itemsize + 4)),
-        ("shared", "it was asked for", _TILE**2 * itemsize),
-        ("naive", "it was asked for", 0),
-    ):
-        launch = _tiled(matrices, algorithm, itemsize, 1, _TILE, _TILE)
-        yield Plan(algorithm, reason, launch, 0, shared_bytes)
+    yield from plain.values()
 
 
 def _ragged(matrices: Matrices, itemsize: int, aligned: bool, budget: int) -> Plan:

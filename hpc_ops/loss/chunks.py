@@ -31,13 +31,13 @@ class Chunk:
     """
 
     def __init__(self, problem: Problem, tokens: slice, memory: Tensor) -> None:
-        self.problem, self.tokens, self.x = problem, tokens, problem.x[tokens]
+        self.problem, self.tokens, self.x = problem, tokens, _rows(problem.x, tokens)
         rows, classes = self.x.shape[0], problem.weight.shape[0]
         cut = classes
         if classes * memory.itemsize % PACK_BYTES and classes >= _FEWEST_CUT_CLASSES:
             cut -= classes % _LINE_CLASSES
         self.parts = [
-            (slice(start, end), memory[rows * start : rows * end].view(rows, end - start))
+            (slice(start, end), _rows(memory, slice(rows * start, rows * end)).view(rows, end - start))
             for start, end in ((0, cut), (cut, classes))
             if start < end
         ]
@@ -46,7 +46,8 @@ class Chunk:
         """Fills the chunk with the scaled gradient of its logits, and `terms` with their losses."""
         _, weight, bias, target, ignore_index, smoothing, softcap, *_ = self.problem
         for classes, logits in self.parts:
-            _multiply(logits, self.x, weight[classes], None if bias is None else bias[classes])
+            addend = None if bias is None else _rows(bias, classes)
+            _multiply(logits, self.x, _rows(weight, classes), addend)
         logits, rest = self.parts[0][1], self.parts[1][1] if self.parts[1:] else None
         (rows, width), device = logits.shape, logits.get_device()
         plan = _planner(device, None, rows, width, logits.itemsize)
@@ -55,14 +56,14 @@ class Chunk:
             rest,
             width,
             weight.shape[0] - width,
-            target[self.tokens].long().contiguous(),
+            _rows(target, self.tokens).long().contiguous(),
             ignore_index,
             1 - smoothing,
             smoothing / weight.shape[0],
             softcap or 0.0,
             boost,
-            None if scales is None else scales[self.tokens],
-            terms[self.tokens],
+            None if scales is None else _rows(scales, self.tokens),
+            _rows(terms, self.tokens),
         )
         scratch = logits.new_empty(rows * _TOKEN_BYTES, dtype=torch.uint8), workspace(plan, logits)
         dtype = DTYPE_CODES[logits.dtype]
@@ -81,15 +82,15 @@ class Chunk:
             addend = None
             for classes, slopes in reversed(self.parts):
                 total = torch.empty_like(x_grad) if classes.start else x_grad
-                _multiply(total, slopes, self.problem.weight[classes].mT, None, addend, alpha)
+                _multiply(total, slopes, _rows(self.problem.weight, classes).mT, None, addend, alpha)
                 addend = total
             if scales is not None:
                 scale(x_grad, x_grad, scales)
         x, adds = self.x, bool(self.tokens.start)
         if weight_grad is not None:
-            scaled = x if scales is None else scale(x.new_empty(x.shape), x, scales)
+            scaled = x if scales is None else scale(x.new_empty(*x.shape), x, scales)
             for classes, slopes in self.parts:
-                out = weight_grad[classes]
+                out = _rows(weight_grad, classes)
                 _multiply(out, slopes.mT, scaled.mT, None, out if adds else None, alpha)
         if bias_grad is not None:
             row = x.new_ones(1, len(x)) if scales is None else scales.expand(1, len(x)).to(x.dtype)
@@ -107,6 +108,11 @@ def chunks(problem: Problem) -> Iterator[Chunk]:
     memory = problem.x.new_empty(min(rows, tokens) * problem.weight.shape[0])
     for start in range(0, tokens, rows):
         yield Chunk(problem, slice(start, start + rows), memory)
+
+
+def _rows(tensor: Tensor, rows: slice) -> Tensor:
+    """Most calls have one chunk, of one part, and a view costs microseconds of host time."""
+    return tensor if rows.start == 0 and rows.stop >= tensor.shape[0] else tensor[rows]
 
 
 def _multiply(

@@ -25,6 +25,8 @@ _DRIVER_SHARED_BYTES = 1024
 _FLOAT_BYTES = 4
 # What a team's start costs, with the fetch of its parameters, in the time of a row.
 _START_ROWS = 2
+# A shorter row cannot repay a cluster's barrier.
+_FORWARD_SPREAD_WIDTH, _BACKWARD_SPREAD_WIDTH = 10240, 5120
 
 
 class Sweep(NamedTuple):
@@ -143,6 +145,12 @@ def _is_sparse(tiling: Tiling, itemsize: int) -> bool:
     return tiling.span * itemsize < 0.6 * tiling.threads * tiling.packs * PACK_BYTES
 
 
+def _parts_rank(card: Card, tiling: Tiling, least_width: int) -> int:
+    """Rows are cut as little as possible, unless they are long and would leave the card idle."""
+    is_long = tiling.width >= least_width and tiling.exchange == Exchange.CLUSTER
+    return -tiling.parts if is_long and tiling.rows <= card.clusters(tiling.parts) else tiling.parts
+
+
 def _forward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     tiling = sweep.tiling
     row_packs = ceil_div(tiling.width * itemsize, PACK_BYTES)
@@ -152,7 +160,8 @@ def _forward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     threads = 256 if tiling.parts > 1 and not small else 512
     # Persistent blocks lose about a tenth of the bandwidth, so fetching parameters must cost more.
     if tiling.ragged:
-        sweeps = row_packs > 1024 or _is_sparse(tiling, itemsize)
+        repeats = tiling.rows > 3 * card.multiprocessors
+        sweeps = repeats and (row_packs > 1024 or _is_sparse(tiling, itemsize))
     else:
         sweeps = row_packs > 16384
     return (
@@ -161,7 +170,7 @@ def _forward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
         bool(sweep.stages) != (sweeps and not small),
         abs(tiling.packs - packs),
         tiling.threads > threads,
-        tiling.parts,
+        _parts_rank(card, tiling, _FORWARD_SPREAD_WIDTH),
         -tiling.block_threads if sweep.stages else 0,
         abs(sweep.stages - (2 if tiling.threads <= WARP else 1)),
     )
@@ -173,10 +182,15 @@ def _backward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     # Four packs take fewer instructions for each byte, which pays only on long, sparse sweeps.
     long = tiling.rows * row_packs >= card.multiprocessors * 32768 and row_packs >= 16
     fills_card = tiling.rows * tiling.threads > card.multiprocessors * 256
-    block = 512 if fills_card and (tiling.ragged or tiling.threads > 128) else 256
+    if tiling.threads <= WARP // 4 or (tiling.threads <= 2 * WARP and not fills_card):
+        block = 128  # A block's rows add up their column sums one after another.
+    else:
+        block = 512 if fills_card and (tiling.ragged or tiling.threads > 128) else 256
     return (
         tiling.exchange == Exchange.WORKSPACE,
-        tiling.parts,
+        # A short sweep cannot repay the start of a thread with four packs.
+        tiling.packs == 4 and not long and tiling.parts * tiling.threads <= _RESIDENT_THREADS * 2,
+        _parts_rank(card, tiling, _BACKWARD_SPREAD_WIDTH),
         tiling.packs == 2 and long and _is_sparse(tiling, itemsize),
         tiling.packs,
         abs(tiling.block_threads - block),

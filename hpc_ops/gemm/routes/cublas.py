@@ -31,15 +31,15 @@ class Costs(NamedTuple):
 
 # By the precision, and by the bytes that every line is aligned to: 16, 4 or 2.
 _COSTS = {
-    ("half", 16): Costs(3.8, 2.5, 5e-4, 3.8e8, 1.05, 1.1),
-    ("half", 4): Costs(4.5, 4.0, 5e-4, 1.5e8, 1.3, 1.6),
-    ("half", 2): Costs(4.5, 4.0, 5e-4, 7e7, 1.8, 2.2),
-    ("tf32", 16): Costs(4.0, 3.0, 5e-4, 1.9e8, 1.1, 1.1),
-    ("tf32", 4): Costs(4.5, 4.0, 5e-4, 6e7, 1.3, 1.4),
-    ("fp32", 16): Costs(5.0, 5.0, 5e-4, 2.4e7, 1.3, 1.3),
-    ("fp32", 4): Costs(5.0, 5.0, 5e-4, 2.3e7, 1.3, 1.3),
+    ("half", 16): Costs(2.98, 6.15, 1.12e-3, 4.83e8, 0.744, 1.49),
+    ("half", 4): Costs(4.79, 9.43, 6.47e-4, 1.20e8, 1.14, 2.05),
+    ("half", 2): Costs(4.03, 13.3, 4.73e-4, 5.23e7, 2.69, 2.15),
+    ("tf32", 16): Costs(4.42, 11.6, 5.06e-4, 8.64e7, 0.873, 1.63),
+    ("tf32", 4): Costs(5.32, 8.7, 5.06e-4, 3.26e7, 1.19, 0.817),
+    ("fp32", 16): Costs(3.89, 15.9, 5.29e-4, 2.41e7, 1.28, 1.03),
+    ("fp32", 4): Costs(3.76, 23.6, 4.24e-4, 1.93e7, 1.19, 0.923),
 }
-_VECTOR_COSTS = Costs(3.2, 3.0, 0, 2.4e7, 1.15, 1.3)
+_VECTOR_COSTS = Costs(3.84, 3.07, 0, 2.38e7, 1.02, 1.32)
 # Our models are an H100's, so other cards are taken for one without wgmma. A GeForce card's plain
 # fp32 units reach half the rate of its tensor cores, which no split product can beat.
 _PORTABLE_RATES = {"half": 310_000_000, "tf32": 155_000_000, "fp32": 155_000_000}
@@ -57,7 +57,7 @@ def likely_time(card: Card, problem: Problem) -> float:
     if is_vector:
         costs = _VECTOR_COSTS
     # Its copy engine slows on lines that straddle cache lines or, worse, sectors.
-    straddling = sum(0.3 if line == PACK_BYTES else 0.1 if PACK_BYTES < line < CACHE_LINE_BYTES else 0 for line in lines)
+    straddling = sum(0.171 if line == PACK_BYTES else 0.0695 if PACK_BYTES < line < CACHE_LINE_BYTES else 0 for line in lines)
     rate = costs.products_per_us / (1 + straddling * (alignment == PACK_BYTES and precision != "fp32"))
     if not card.is_hopper:
         rate = _PORTABLE_RATES[precision] / (1 if alignment == PACK_BYTES or itemsize == 4 else 2)
@@ -65,8 +65,8 @@ def likely_time(card: Card, problem: Problem) -> float:
     memory = (costs.read * read + costs.written * written) / _BYTES_PER_US
     if not is_vector:
         m, n, k = (round_up(side, _LEAST_TILE) for side in (m, n, k))
-    work = overlapped(2.5, batch * m * n * k / rate, memory)
-    latency = costs.launch + costs.long_k * k / (k + 700.0) + costs.matrix * batch
+    work = overlapped(2.98, batch * m * n * k / rate, memory)
+    latency = costs.launch + costs.long_k * k / (k + 2.53e+03) + costs.matrix * batch
     # What our epilogue fuses takes torch a pass over the output each.
     passes = bool(problem.residual) + problem.activated
     return latency + work + passes * (2 + 2 * written / _BYTES_PER_US)

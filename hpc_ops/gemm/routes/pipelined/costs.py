@@ -12,22 +12,22 @@ from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 
 # For each byte: read from memory, written to it, and read from L2 by a block.
-_READ, _WRITTEN, _REREAD = 3.45e-7, 3.45e-7, 1.2e-7
+_READ, _WRITTEN, _REREAD = 2.34e-7, 2.08e-7, 8.51e-8
 # Shares by which memory slows, for shifted lines and for a ragged output.
-_SHIFTED_READ, _RAGGED_WRITE = 0.1, 0.1
+_SHIFTED_READ, _RAGGED_WRITE = 0.0464, 0.0777
 # A run of memory costs as if it were so many bytes longer.
-_RUN_BYTES = 3.0
+_RUN_BYTES = 26.7
 # Factors of more bytes than this are unlikely to be in L2, and each step then waits longer.
-_CACHED_BYTES, _COLD_START, _COLD_STEP = 2_000_000, 0.2, 0.02
-_WIDE_STORE = 4e-5
+_CACHED_BYTES, _COLD_START, _COLD_STEP = 2_000_000, 0.447, 9.36e-3
+_WIDE_STORE = 4.77e-5
 _MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 _RESERVED_SHARED_BYTES = 1024
 
-_LAUNCH, _FULL_GRID = 0.21, 0.52
-_CLUSTER_WAVE, _CLUSTER_BLOCK = 0.44, 0.032
-_SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.08, 1.84e-06
+_LAUNCH, _FULL_GRID = 0.607, 0.229
+_CLUSTER_WAVE, _CLUSTER_BLOCK = 0.488, 0.0436
+_SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.52, 1.58e-6
 # A small factor lies in few slices of L2: about one for each _SLICE_BYTES of it.
-_SECTOR_BYTES, _SLICE_BYTES, _PER_REQUEST = 32, 1024, 1.35e-4
+_SECTOR_BYTES, _SLICE_BYTES, _PER_REQUEST = 32, 1024, 7.88e-5
 # An estimate: the fit had only plain products.
 _FUSED_PER_SUM = 1e-4
 
@@ -45,30 +45,30 @@ class Cost(NamedTuple):
 # the time of a full one.
 _COSTS = {
     "half": (
-        (Cost(1.235, 0.009, 0.144, 0.1), Cost(0.462, 0.02, 0.139, 0.082)),
-        (Cost(1.174, 0.065, 0.186, 0.037), Cost(0.171, 0.043, 0.087, 0.096)),
-        (Cost(1.23, 0.018, 0.281, 0.144), Cost(0.617, 0.061, 0.244, 0.206)),
-        (Cost(1.247, 0.04, 0.279, 0.222), Cost(0.563, 0.011, 0.311, 0.282)),
-        (Cost(1.253, 0.041, 0.29, 0.173), Cost(0.659, 0.026, 0.338, 0.269)),
-        (Cost(1.516, 0.043, 0.252, 0.105), Cost(0.421, 0.135, 0.196, 0.194)),
-        (Cost(1.56, 0.032, 0.272, 0.099), Cost(0.365, 0.141, 0.203, 0.242)),
-        (Cost(1.675, 0.071, 0.337, 0.132), Cost(0.993, 0.069, 0.273, 0.267)),
-        (Cost(2.167, 0.132, 0.122, 0.166), Cost(0.29, 0.582, 0.258, 0.058)),
-        (Cost(1.984, 0.213, 0.298, 0.231), Cost(0.561, 0.308, 0.271, 0.287)),
-        (Cost(2.011, 0.493, 0.884, 0.414), Cost(1.394, 0.429, 0.674, 0.477)),
-        (Cost(4.064, 0.106, 0.54, 0), Cost(1.488, 1.097, 0.542, 0)),
+        (Cost(0.864, 9.22e-3, 0.103, 0.0615), Cost(0.442, 0.0192, 0.111, 0.126)),
+        (Cost(0.913, 0.0403, 0.157, 0.0371), Cost(0.184, 0.0342, 0.0573, 0.1)),
+        (Cost(0.959, 0.0147, 0.215, 0.0439), Cost(0.417, 0.0347, 0.185, 0.288)),
+        (Cost(1.05, 0.0394, 0.17, 0.171), Cost(0.289, 0.0109, 0.296, 0.226)),
+        (Cost(1.12, 0.0517, 0.0942, 0.275), Cost(0.314, 0.031, 0.359, 0.156)),
+        (Cost(1.33, 0.0333, 0.161, 0.0308), Cost(0.236, 0.0877, 0.175, 0.237)),
+        (Cost(1.28, 0.0347, 0.218, 0.122), Cost(0.265, 0.25, 0.167, 0.148)),
+        (Cost(1.18, 0.0595, 0.302, 0.0776), Cost(0.856, 0.0538, 0.136, 0.299)),
+        (Cost(1.85, 0.169, 0.101, 0.181), Cost(0.265, 0.403, 0.231, 0.0981)),
+        (Cost(1.94, 0.24, 0.195, 0.196), Cost(0.47, 0.2, 0.194, 0.24)),
+        (Cost(1.31, 0.244, 0.818, 0.304), Cost(1.71, 0.278, 0.469, 0.494)),
+        (Cost(4.09, 0.104, 0.411, 0), Cost(1.65, 0.556, 0.34, 0)),
     ),
     "fp32": (
-        (Cost(1.268, 0.059, 0.391, 0.108), Cost(0.581, 0.252, 0.258, 0.195)),
-        (Cost(1.259, 0.051, 0.36, 0.092), Cost(0.423, 0.11, 0.278, 0.086)),
-        (Cost(2.216, 0.416, 0.779, 0.265), Cost(0.511, 0.328, 0.73, 0.149)),
-        (Cost(2.935, 0.14, 1.115, 0), Cost(0.93, 0.113, 1.11, 0)),
+        (Cost(1.0, 0.0454, 0.36, 0.0995), Cost(0.395, 0.129, 0.158, 0.279)),
+        (Cost(0.919, 0.0459, 0.363, 0.0831), Cost(0.401, 0.0978, 0.189, 0.114)),
+        (Cost(1.7, 0.32, 0.857, 0.226), Cost(0.42, 0.31, 0.585, 0.139)),
+        (Cost(2.37, 0.14, 1.07, 0), Cost(0.518, 0.114, 1.03, 0)),
     ),
     "tf32": (
-        (Cost(1.247, 0.015, 0.306, 0.086), Cost(0.48, 0.014, 0.111, 0.329)),
-        (Cost(1.272, 0.009, 0.228, 0.1), Cost(0.453, 0.013, 0.12, 0.149)),
-        (Cost(2.314, 0.296, 0.316, 0.246), Cost(0.647, 0.5, 0.27, 0.244)),
-        (Cost(2.883, 0.159, 0.429, 0), Cost(0.924, 0.107, 0.405, 0)),
+        (Cost(0.859, 0.0166, 0.262, 0.104), Cost(0.373, 0.0146, 0.146, 0.22)),
+        (Cost(0.893, 8.49e-3, 0.202, 0.0577), Cost(0.362, 0.0127, 0.0828, 0.118)),
+        (Cost(1.62, 0.191, 0.275, 0.141), Cost(0.557, 0.273, 0.182, 0.267)),
+        (Cost(2.35, 0.195, 0.307, 0), Cost(0.792, 0.117, 0.359, 0)),
     ),
 }
 
@@ -129,9 +129,9 @@ def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_byt
     time = _LAUNCH + _FULL_GRID * min(load, 1)
     memory = _memory_time(work, tile)
     rereading = _REREAD * batch * k * itemsize * (m * ceil_div(n, columns) + n * ceil_div(m, rows))
-    time += overlapped(3.0, waves * alone, blocks * shared, memory, rereading, queueing)
+    time += overlapped(1.85, waves * alone, blocks * shared, memory, rereading, queueing)
     if out_itemsize > itemsize:
-        time += _WIDE_STORE * blocks * min(rows, m) * min(columns, n) + 0.2
+        time += _WIDE_STORE * blocks * min(rows, m) * min(columns, n) + 0.113
     if not is_plain:
         time += blocks * rows * columns * _FUSED_PER_SUM
     if cluster > 1:

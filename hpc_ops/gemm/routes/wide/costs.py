@@ -43,16 +43,16 @@ class Costs(NamedTuple):
 
 # fmt: off
 _HALF = Costs(
-    1.88, 0.122, 0.327, 0.017, 0.055, 0.12, 0.085, 1, 0.306, 0.3,
-    0.003, 1.14, 0.209, 0.138, 0.3, 0.976, 0.348, 0.372, 0.452,
+    2.18, 0.0538, 0.208, 0.0163, 0.0328, 0.0785, 0.0521, 1, 0.157, 0.449,
+    3.21e-3, 1.13, 0.462, 0.294, 0.0993, 0.661, 0.502, 0.417, 0.349,
 )
 _SPLIT = Costs(
-    2.27, 0.183, 0.995, 0.084, 0.372, 0.068, 0.069, 0.869, 0.322, 0.2,
-    0.228, 1.76, 0.306, 1.27, 0.3, 0.957, 0.544, 0.373, 0.289,
+    2.82, 0.314, 0.801, 0.09, 0.249, 0.0521, 0.0673, 0.571, 0.123, 0.278,
+    0.373, 0.903, 0.868, 0.563, 0.297, 0.798, 0.661, 0.385, 0.281,
 )
 _TF32 = Costs(
-    1.92, 0.249, 0.257, 0.05, 0.128, 0.117, 0.255, 0.707, 0.277, 0.3,
-    0.298, 1.28, 0.154, 1.64, 0.3, 1.11, 0.488, 0.361, 0.418,
+    2.28, 0.137, 0.168, 0.0796, 0.1, 0.0623, 0.294, 0.453, 0.108, 0.33,
+    0.312, 0.859, 0.19, 1.24, 0.177, 0.976, 0.798, 0.351, 0.367,
 )
 # fmt: on
 COSTS = {Method.BF16: _HALF, Method.FP16: _HALF, Method.SPLIT: _SPLIT, Method.TF32: _TF32}
@@ -82,9 +82,9 @@ class Model:
         self.store = costs.store + costs.swapped_store * swapped + costs.ragged_store * is_ragged
         self.store += epilogue
         rows = m * (batch if a.strides[0] else 1) + n * (batch if b.strides[0] else 1)
-        read = rows * k * method.itemsize * (1 + 0.05 * (a.gathered or b.gathered))
-        written = 4 * batch * m * n * (1 + 0.1 * is_ragged + 0.1 * (line % 8 > 0) * (not swapped) + 0.05 * swapped)
-        self.memory = 1e-6 * (costs.read * read + costs.written * written)
+        read = rows * k * method.itemsize * (1 + 0.0521 * (a.gathered or b.gathered))
+        written = 4 * batch * m * n * (1 + 0.212 * is_ragged + 0.677 * (line % 8 > 0) * (not swapped) + 0.0387 * swapped)
+        self.memory = 8.83e-7 * (costs.read * read + costs.written * written)
 
     def time(self, tiling: Tiling, patches: int) -> float:
         costs = self.costs
@@ -93,15 +93,15 @@ class Model:
         rows, columns = min(tall, self.m / 128), min(wide, self.n / 128)
         a_traffic, b_traffic = rows * self.traffic[0], columns * self.traffic[1]
         step = overlapped(
-            4.0,
+            1.54,
             costs.products * tall * wide,
             costs.least_step,
             self.a_intake * tall + self.b_intake * wide,
-            0.1 * (a_traffic + b_traffic),
+            0.0314 * (a_traffic + b_traffic),
             self.gathered[0] * rows + self.gathered[1] * columns,
             costs.l2 * clusters / 132 * (a_traffic * cluster_m + b_traffic * cluster_n),
         )
-        ending = costs.turnover + self.store * columns * (0.7 + 0.3 * rows)
+        ending = costs.turnover + self.store * columns * (0.613 + 0.839 * rows)
         loop = ceil_div(patches - split_patches, clusters) * (self.steps * step + ending)
         fixed = costs.launch + costs.cluster * (cluster_m != cluster_n)
         fixed += costs.edge * wide * (not self.swapped and self.n % tile_n > 0)
@@ -109,7 +109,7 @@ class Model:
             loop += first * step
             parts = (splits - 1) * wide
             fixed += ending + costs.split + costs.part * parts
-        return fixed + overlapped(4.0, loop, self.memory)
+        return fixed + overlapped(2.59, loop, self.memory)
 
 
 def _straddles(factor: Factor, method: Method) -> bool:
