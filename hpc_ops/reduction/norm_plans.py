@@ -182,7 +182,8 @@ def _backward_rank(card: Card, sweep: Sweep, itemsize: int) -> tuple[Any, ...]:
     # Four packs take fewer instructions for each byte, which pays only on long, sparse sweeps.
     long = tiling.rows * row_packs >= card.multiprocessors * 32768 and row_packs >= 16
     fills_card = tiling.rows * tiling.threads > card.multiprocessors * 256
-    if tiling.threads <= WARP // 4 or (tiling.threads <= 2 * WARP and not fills_card):
+    brief = tiling.rows * row_packs < card.multiprocessors * 8192
+    if brief and tiling.threads <= (WARP // 4 if fills_card else 2 * WARP):
         block = 128  # A block's rows add up their column sums one after another.
     else:
         block = 512 if fills_card and (tiling.ragged or tiling.threads > 128) else 256

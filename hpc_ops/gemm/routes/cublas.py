@@ -31,18 +31,20 @@ class Costs(NamedTuple):
 
 # By the precision, and by the bytes that every line is aligned to: 16, 4 or 2.
 _COSTS = {
-    ("half", 16): Costs(2.98, 6.15, 1.12e-3, 4.83e8, 0.744, 1.49),
-    ("half", 4): Costs(4.79, 9.43, 6.47e-4, 1.20e8, 1.14, 2.05),
-    ("half", 2): Costs(4.03, 13.3, 4.73e-4, 5.23e7, 2.69, 2.15),
-    ("tf32", 16): Costs(4.42, 11.6, 5.06e-4, 8.64e7, 0.873, 1.63),
-    ("tf32", 4): Costs(5.32, 8.7, 5.06e-4, 3.26e7, 1.19, 0.817),
-    ("fp32", 16): Costs(3.89, 15.9, 5.29e-4, 2.41e7, 1.28, 1.03),
-    ("fp32", 4): Costs(3.76, 23.6, 4.24e-4, 1.93e7, 1.19, 0.923),
+    ("half", 16): Costs(2.96, 6.22, 1.93e-3, 385_000_000, 0.732, 1.5),
+    ("half", 4): Costs(4.64, 9.62, 7.18e-4, 1.20e8, 1.15, 2.1),
+    ("half", 2): Costs(3.95, 13.4, 4.73e-4, 5.16e7, 2.81, 2.16),
+    ("tf32", 16): Costs(3.62, 30.6, 5.04e-4, 190_000_000, 0.603, 1.68),
+    ("tf32", 4): Costs(5.3, 9.83, 5.25e-4, 3.26e7, 1.19, 0.815),
+    ("fp32", 16): Costs(3.85, 19.2, 5.79e-4, 2.34e7, 1.26, 1.05),
+    ("fp32", 4): Costs(3.6, 27.5, 4.23e-4, 1.93e7, 1.23, 1.0),
 }
-_VECTOR_COSTS = Costs(3.84, 3.07, 0, 2.38e7, 1.02, 1.32)
+_VECTOR_COSTS = Costs(3.95, 3.24, 0, 2.38e7, 0.993, 1.33)
 # Our models are an H100's, so other cards are taken for one without wgmma. A GeForce card's plain
 # fp32 units reach half the rate of its tensor cores, which no split product can beat.
 _PORTABLE_RATES = {"half": 310_000_000, "tf32": 155_000_000, "fp32": 155_000_000}
+# Nothing was measured on them, so cuBLAS gets the benefit of the doubt.
+_PORTABLE_COSTS = Costs(2.8, 1.5, 5e-4, 0, 1, 1)
 
 
 def likely_time(card: Card, problem: Problem) -> float:
@@ -57,16 +59,19 @@ def likely_time(card: Card, problem: Problem) -> float:
     if is_vector:
         costs = _VECTOR_COSTS
     # Its copy engine slows on lines that straddle cache lines or, worse, sectors.
-    straddling = sum(0.171 if line == PACK_BYTES else 0.0695 if PACK_BYTES < line < CACHE_LINE_BYTES else 0 for line in lines)
-    rate = costs.products_per_us / (1 + straddling * (alignment == PACK_BYTES and precision != "fp32"))
+    straddling = sum(0.3 if line == PACK_BYTES else 0.1 if PACK_BYTES < line < CACHE_LINE_BYTES else 0 for line in lines)
+    rate = costs.products_per_us
     if not card.is_hopper:
+        costs = _PORTABLE_COSTS
         rate = _PORTABLE_RATES[precision] / (1 if alignment == PACK_BYTES or itemsize == 4 else 2)
     read, written = batch * (m + n) * k * itemsize, batch * m * n * out_size
     memory = (costs.read * read + costs.written * written) / _BYTES_PER_US
     if not is_vector:
         m, n, k = (round_up(side, _LEAST_TILE) for side in (m, n, k))
-    work = overlapped(2.98, batch * m * n * k / rate, memory)
-    latency = costs.launch + costs.long_k * k / (k + 2.53e+03) + costs.matrix * batch
+    work = overlapped(3.23, batch * m * n * k / rate, memory)
+    if card.is_hopper and alignment == PACK_BYTES and precision != "fp32":
+        work *= 1 + straddling * k / (k + 4.8e+03)
+    latency = costs.launch + costs.long_k * k / (k + 2.47e+03) + costs.matrix * batch
     # What our epilogue fuses takes torch a pass over the output each.
     passes = bool(problem.residual) + problem.activated
     return latency + work + passes * (2 + 2 * written / _BYTES_PER_US)

@@ -74,24 +74,24 @@ def kernel_time(size: Size, tiling: Tiling, patches: int, traits: Traits = _PLAI
         loop += max(first_steps * step, ceil_div(tail * parts, clusters - tail) * later)
         loop += parts * _load_time(area)
         # A long product is limited by power, so filling its last wave gains less.
-        loop *= 1 + 2.06e-3 * min(waves, 10)
+        loop *= 1 + 2.45e-3 * min(waves, 10)
 
-    epilogue = 1.65 * ragged + 0.88 * has_residual
+    epilogue = 1.66 * ragged + 0.88 * has_residual
     if activated:
         epilogue += 2.1 + 1.5 * (ragged or not (x_row_major and weight_row_major))
-    between_tiles = 0.738 + area * (0.556 + epilogue)
+    between_tiles = 0.762 + area * (0.588 + epilogue)
     if ragged and not overlap:
-        between_tiles += 8.22 / steps
+        between_tiles += 8.66 / steps
     loop += (waves + (rest + tail > 0) - 1) * between_tiles
     # The clock sags as a product goes on.
-    loop *= 1 + 0.116 * loop / (loop + 150)
+    loop *= 1 + 0.0636 * loop / (loop + 150)
 
     cluster = cluster_m * cluster_n
-    last_stores = 1.57 + 0.598 * min(patches, clusters) * cluster / _BLOCKS
+    last_stores = 1.97 + 0.224 * min(patches, clusters) * cluster / _BLOCKS
     last_epilogue = 1.52 * activated + 3 * ragged + 0.88 * has_residual
-    ends = 2.08 + 0.14 * (cluster_m > 1) + 0.212 * (cluster_n > 1) + 0.865 * activated + 0.495 * ragged
+    ends = 2.05 + 0.099 * (cluster_m > 1) + 0.155 * (cluster_n > 1) + 0.865 * activated + 0.525 * ragged
     ends += area * (last_stores + last_epilogue)
-    return ends + overlapped(2.72, loop, _memory_time(size, traits))
+    return ends + overlapped(3.05, loop, _memory_time(size, traits))
 
 
 def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
@@ -100,26 +100,26 @@ def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
     x_penalty, weight_penalty, _, weight_row_major = traits[:4]
     x, weight = tile_m / _ROWS, (tile_n if weight_row_major else round_up(tile_n, BLOCK)) / _ROWS
     busy = clusters * cluster_m * cluster_n / _BLOCKS
-    tensor_cores = 0.394 * tile_m * tile_n / _AREA
-    intake = 0.294 * (x + weight + 0.127 * (x * x_penalty + weight * weight_penalty))
+    tensor_cores = 0.404 * tile_m * tile_n / _AREA
+    intake = 0.279 * (x + weight + 0.101 * (x * x_penalty + weight * weight_penalty))
     traffic = busy * (x * (1 + x_penalty) / cluster_n + weight * (1 + weight_penalty) / cluster_m)
-    latency = (0.631 + 0.44 * (cluster_m > 1) + 0.719 * (cluster_n > 1)) / stages
-    longest = overlapped(4.4, tensor_cores, intake, 0.236 * traffic, latency)
+    latency = (0.511 + 0.685 * (cluster_m > 1) + 0.918 * (cluster_n > 1)) / stages
+    longest = overlapped(4.22, tensor_cores, intake, 0.258 * traffic, latency)
     # Traffic costs time even below L2's limit: it draws power, which lowers the clock.
-    return longest + 0.186 * traffic
+    return longest + 0.185 * traffic
 
 
 def _memory_time(size: Size, traits: Traits) -> float:
     batch, m, n, k = size
-    straddling = 1 if n % 16 else 0.257 if n % 64 else 0
-    written = m * n * (1 + 0.457 * straddling)
-    read = k * (m * (1 + 0.0252 * traits.x_penalty) + n * (1 + 0.0213 * traits.weight_penalty))
-    return batch * (6.48e-7 * (read + traits.has_residual * m * n) + 5.28e-7 * written)
+    straddling = 1 if n % 16 else 0.206 if n % 64 else 0
+    written = m * n * (1 + 0.53 * straddling)
+    read = k * (m * (1 + 0.0202 * traits.x_penalty) + n * (1 + 0.0147 * traits.weight_penalty))
+    return batch * (6.56e-7 * (read + traits.has_residual * m * n) + 5.21e-7 * written)
 
 
 def _store_time(area: float) -> float:
-    return 1.13 + 3.42 * area
+    return 1.26 + 5.42 * area
 
 
 def _load_time(area: float) -> float:
-    return 0.0795 + 1.03 * area
+    return 0.0603 + 0.946 * area

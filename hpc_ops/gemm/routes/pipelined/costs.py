@@ -12,22 +12,22 @@ from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 
 # For each byte: read from memory, written to it, and read from L2 by a block.
-_READ, _WRITTEN, _REREAD = 2.34e-7, 2.08e-7, 8.51e-8
+_READ, _WRITTEN, _REREAD = 1.96e-7, 2.29e-7, 7.83e-8
 # Shares by which memory slows, for shifted lines and for a ragged output.
-_SHIFTED_READ, _RAGGED_WRITE = 0.0464, 0.0777
+_SHIFTED_READ, _RAGGED_WRITE = 0.0419, 0.0768
 # A run of memory costs as if it were so many bytes longer.
-_RUN_BYTES = 26.7
+_RUN_BYTES = 45.2
 # Factors of more bytes than this are unlikely to be in L2, and each step then waits longer.
-_CACHED_BYTES, _COLD_START, _COLD_STEP = 2_000_000, 0.447, 9.36e-3
-_WIDE_STORE = 4.77e-5
+_CACHED_BYTES, _COLD_START, _COLD_STEP = 2_000_000, 0.488, 6.18e-3
+_WIDE_STORE = 4.17e-5
 _MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 _RESERVED_SHARED_BYTES = 1024
 
-_LAUNCH, _FULL_GRID = 0.607, 0.229
-_CLUSTER_WAVE, _CLUSTER_BLOCK = 0.488, 0.0436
-_SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.52, 1.58e-6
+_LAUNCH, _FULL_GRID = 0.736, 0.211
+_CLUSTER_WAVE, _CLUSTER_BLOCK = 0.486, 0.0449
+_SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.46, 1.64e-6
 # A small factor lies in few slices of L2: about one for each _SLICE_BYTES of it.
-_SECTOR_BYTES, _SLICE_BYTES, _PER_REQUEST = 32, 1024, 7.88e-5
+_SECTOR_BYTES, _SLICE_BYTES, _PER_REQUEST = 32, 1024, 7.28e-5
 # An estimate: the fit had only plain products.
 _FUSED_PER_SUM = 1e-4
 
@@ -45,30 +45,30 @@ class Cost(NamedTuple):
 # the time of a full one.
 _COSTS = {
     "half": (
-        (Cost(0.864, 9.22e-3, 0.103, 0.0615), Cost(0.442, 0.0192, 0.111, 0.126)),
-        (Cost(0.913, 0.0403, 0.157, 0.0371), Cost(0.184, 0.0342, 0.0573, 0.1)),
-        (Cost(0.959, 0.0147, 0.215, 0.0439), Cost(0.417, 0.0347, 0.185, 0.288)),
-        (Cost(1.05, 0.0394, 0.17, 0.171), Cost(0.289, 0.0109, 0.296, 0.226)),
-        (Cost(1.12, 0.0517, 0.0942, 0.275), Cost(0.314, 0.031, 0.359, 0.156)),
-        (Cost(1.33, 0.0333, 0.161, 0.0308), Cost(0.236, 0.0877, 0.175, 0.237)),
-        (Cost(1.28, 0.0347, 0.218, 0.122), Cost(0.265, 0.25, 0.167, 0.148)),
-        (Cost(1.18, 0.0595, 0.302, 0.0776), Cost(0.856, 0.0538, 0.136, 0.299)),
-        (Cost(1.85, 0.169, 0.101, 0.181), Cost(0.265, 0.403, 0.231, 0.0981)),
-        (Cost(1.94, 0.24, 0.195, 0.196), Cost(0.47, 0.2, 0.194, 0.24)),
-        (Cost(1.31, 0.244, 0.818, 0.304), Cost(1.71, 0.278, 0.469, 0.494)),
-        (Cost(4.09, 0.104, 0.411, 0), Cost(1.65, 0.556, 0.34, 0)),
+        (Cost(0.647, 9.39e-3, 0.124, 0.0471), Cost(0.476, 0.0186, 0.0759, 0.131)),
+        (Cost(0.764, 0.0337, 0.156, 0.0344), Cost(0.174, 0.0321, 0.043, 0.105)),
+        (Cost(0.784, 0.0135, 0.219, 0.0322), Cost(0.411, 0.0281, 0.154, 0.285)),
+        (Cost(0.93, 0.0398, 0.14, 0.175), Cost(0.2, 0.0109, 0.317, 0.2)),
+        (Cost(0.997, 0.0564, 0.0547, 0.294), Cost(0.235, 0.0349, 0.372, 0.132)),
+        (Cost(1.19, 0.0295, 0.146, 0.02), Cost(0.212, 0.0795, 0.152, 0.251)),
+        (Cost(1.13, 0.0341, 0.204, 0.125), Cost(0.226, 0.254, 0.159, 0.145)),
+        (Cost(1.02, 0.0538, 0.3, 0.0613), Cost(0.805, 0.0476, 0.109, 0.314)),
+        (Cost(1.66, 0.194, 0.099, 0.178), Cost(0.241, 0.376, 0.206, 0.108)),
+        (Cost(1.78, 0.269, 0.159, 0.201), Cost(0.439, 0.195, 0.174, 0.233)),
+        (Cost(1.06, 0.197, 0.815, 0.265), Cost(1.67, 0.256, 0.45, 0.488)),
+        (Cost(4.17, 0.104, 0.354, 0), Cost(1.6, 0.445, 0.339, 0)),
     ),
     "fp32": (
-        (Cost(1.0, 0.0454, 0.36, 0.0995), Cost(0.395, 0.129, 0.158, 0.279)),
-        (Cost(0.919, 0.0459, 0.363, 0.0831), Cost(0.401, 0.0978, 0.189, 0.114)),
-        (Cost(1.7, 0.32, 0.857, 0.226), Cost(0.42, 0.31, 0.585, 0.139)),
-        (Cost(2.37, 0.14, 1.07, 0), Cost(0.518, 0.114, 1.03, 0)),
+        (Cost(0.852, 0.0409, 0.345, 0.0977), Cost(0.349, 0.102, 0.169, 0.248)),
+        (Cost(0.747, 0.0432, 0.362, 0.0744), Cost(0.385, 0.0885, 0.173, 0.12)),
+        (Cost(1.39, 0.251, 0.882, 0.201), Cost(0.438, 0.295, 0.555, 0.142)),
+        (Cost(2.2, 0.14, 1.07, 0), Cost(0.403, 0.114, 0.994, 0)),
     ),
     "tf32": (
-        (Cost(0.859, 0.0166, 0.262, 0.104), Cost(0.373, 0.0146, 0.146, 0.22)),
-        (Cost(0.893, 8.49e-3, 0.202, 0.0577), Cost(0.362, 0.0127, 0.0828, 0.118)),
-        (Cost(1.62, 0.191, 0.275, 0.141), Cost(0.557, 0.273, 0.182, 0.267)),
-        (Cost(2.35, 0.195, 0.307, 0), Cost(0.792, 0.117, 0.359, 0)),
+        (Cost(0.716, 0.0177, 0.236, 0.119), Cost(0.325, 0.0151, 0.158, 0.19)),
+        (Cost(0.721, 8.25e-3, 0.207, 0.0467), Cost(0.343, 0.0125, 0.0739, 0.116)),
+        (Cost(1.42, 0.159, 0.29, 0.113), Cost(0.505, 0.226, 0.164, 0.284)),
+        (Cost(2.16, 0.222, 0.256, 0), Cost(0.692, 0.126, 0.362, 0)),
     ),
 }
 
@@ -129,9 +129,9 @@ def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_byt
     time = _LAUNCH + _FULL_GRID * min(load, 1)
     memory = _memory_time(work, tile)
     rereading = _REREAD * batch * k * itemsize * (m * ceil_div(n, columns) + n * ceil_div(m, rows))
-    time += overlapped(1.85, waves * alone, blocks * shared, memory, rereading, queueing)
+    time += overlapped(1.74, waves * alone, blocks * shared, memory, rereading, queueing)
     if out_itemsize > itemsize:
-        time += _WIDE_STORE * blocks * min(rows, m) * min(columns, n) + 0.113
+        time += _WIDE_STORE * blocks * min(rows, m) * min(columns, n) + 0.104
     if not is_plain:
         time += blocks * rows * columns * _FUSED_PER_SUM
     if cluster > 1:

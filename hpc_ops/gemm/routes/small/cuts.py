@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpc_ops.gemm.problem import Problem
-from hpc_ops.gemm.routes.concurrency import overlapped
 from hpc_ops.gemm.routes.small.staging import Sources
 from hpc_ops.gemm.routes.small.tiles import WARP, Read, Tile, reads_of, tiles_for
 from hpc_ops.runtime.cards import Card
@@ -76,11 +75,11 @@ def likely_time(
     if tile.threads == WARP:
         loop = step * ceil_div(k, 16)
     else:
-        loop = step * k * (0.974 if problem.dtype.itemsize == 2 else 1)
+        loop = step * k * (1.39 if problem.dtype.itemsize == 2 else 1)
     chunks = share_bytes / PACK_BYTES
     passes = ceil_div(tiles * tile.threads, threads)
-    instructions = 156.0 + 6.55 * chunks / threads + passes * (tile.ends + loop)
-    life = 0.0364 + 4.98e-4 * instructions
+    instructions = 119 + 14.7 * chunks / threads + passes * (tile.ends + loop)
+    life = 0.079 + 4e-4 * instructions
 
     blocks = ceil_div(ceil_div(batch, matrices) * ceil_div(m, rows), card.multiprocessors)
     resident = min(
@@ -88,13 +87,11 @@ def likely_time(
         min(_REGISTERS // tile.registers, _MOST_THREADS) // threads,
         (card.shared_bytes + _RESERVED_SHARED_BYTES) // (shared_bytes + _RESERVED_SHARED_BYTES),
     )
-    issue = 2.20e-4 * blocks * instructions * threads / WARP
-    banks = 6.13e-4 * blocks * wavefronts
+    issue = 2.67e-4 * blocks * instructions * threads / WARP
+    banks = 5.41e-4 * blocks * wavefronts
     waves = max(blocks / max(resident, 1), 1) * life
-    # Each part of a matrix copies the whole weight.
-    copies = 1.61e-5 * blocks * share_bytes
-    busiest = overlapped(2.84, memory, issue, banks, waves, copies)
-    return 1.27 + 4.31 * life + 1.60e-5 * chunks + 7.48e-4 * blocks + busiest
+    busiest: float = (memory**3 + issue**3 + banks**3 + waves**3) ** (1 / 3)
+    return 1.34 + 2.97 * life + 4.4e-5 * chunks + 5.7e-4 * blocks + busiest
 
 
 def lost_overlap(tile: Tile, shared_bytes: int) -> float:

@@ -43,16 +43,16 @@ class Costs(NamedTuple):
 
 # fmt: off
 _HALF = Costs(
-    2.18, 0.0538, 0.208, 0.0163, 0.0328, 0.0785, 0.0521, 1, 0.157, 0.449,
-    3.21e-3, 1.13, 0.462, 0.294, 0.0993, 0.661, 0.502, 0.417, 0.349,
+    2.21, 0.0385, 0.203, 0.0169, 0.031, 0.0639, 0.039, 1, 0.133, 0.491,
+    3.39e-3, 1.08, 0.429, 0.526, 0.0697, 0.497, 0.474, 0.437, 0.334,
 )
 _SPLIT = Costs(
-    2.82, 0.314, 0.801, 0.09, 0.249, 0.0521, 0.0673, 0.571, 0.123, 0.278,
-    0.373, 0.903, 0.868, 0.563, 0.297, 0.798, 0.661, 0.385, 0.281,
+    2.76, 0.344, 0.753, 0.104, 0.237, 0.0465, 0.0604, 0.531, 0.0876, 0.28,
+    0.382, 0.793, 0.782, 0.439, 0.347, 0.889, 0.67, 0.387, 0.289,
 )
 _TF32 = Costs(
-    2.28, 0.137, 0.168, 0.0796, 0.1, 0.0623, 0.294, 0.453, 0.108, 0.33,
-    0.312, 0.859, 0.19, 1.24, 0.177, 0.976, 0.798, 0.351, 0.367,
+    2.26, 0.119, 0.176, 0.132, 0.0791, 0.0491, 0.297, 0.405, 0.0702, 0.265,
+    0.307, 0.878, 0.193, 1.09, 0.144, 0.998, 0.846, 0.36, 0.339,
 )
 # fmt: on
 COSTS = {Method.BF16: _HALF, Method.FP16: _HALF, Method.SPLIT: _SPLIT, Method.TF32: _TF32}
@@ -82,9 +82,9 @@ class Model:
         self.store = costs.store + costs.swapped_store * swapped + costs.ragged_store * is_ragged
         self.store += epilogue
         rows = m * (batch if a.strides[0] else 1) + n * (batch if b.strides[0] else 1)
-        read = rows * k * method.itemsize * (1 + 0.0521 * (a.gathered or b.gathered))
-        written = 4 * batch * m * n * (1 + 0.212 * is_ragged + 0.677 * (line % 8 > 0) * (not swapped) + 0.0387 * swapped)
-        self.memory = 8.83e-7 * (costs.read * read + costs.written * written)
+        read = rows * k * method.itemsize * (1 + 0.0461 * (a.gathered or b.gathered))
+        written = 4 * batch * m * n * (1 + 0.169 * is_ragged + 0.694 * (line % 8 > 0) * (not swapped) + 0.0322 * swapped)
+        self.memory = 8.86e-7 * (costs.read * read + costs.written * written)
 
     def time(self, tiling: Tiling, patches: int) -> float:
         costs = self.costs
@@ -93,15 +93,15 @@ class Model:
         rows, columns = min(tall, self.m / 128), min(wide, self.n / 128)
         a_traffic, b_traffic = rows * self.traffic[0], columns * self.traffic[1]
         step = overlapped(
-            1.54,
+            1.4,
             costs.products * tall * wide,
             costs.least_step,
             self.a_intake * tall + self.b_intake * wide,
-            0.0314 * (a_traffic + b_traffic),
+            0.018 * (a_traffic + b_traffic),
             self.gathered[0] * rows + self.gathered[1] * columns,
             costs.l2 * clusters / 132 * (a_traffic * cluster_m + b_traffic * cluster_n),
         )
-        ending = costs.turnover + self.store * columns * (0.613 + 0.839 * rows)
+        ending = costs.turnover + self.store * columns * (0.47 + 1.14 * rows)
         loop = ceil_div(patches - split_patches, clusters) * (self.steps * step + ending)
         fixed = costs.launch + costs.cluster * (cluster_m != cluster_n)
         fixed += costs.edge * wide * (not self.swapped and self.n % tile_n > 0)
@@ -109,7 +109,7 @@ class Model:
             loop += first * step
             parts = (splits - 1) * wide
             fixed += ending + costs.split + costs.part * parts
-        return fixed + overlapped(2.59, loop, self.memory)
+        return fixed + overlapped(2.77, loop, self.memory)
 
 
 def _straddles(factor: Factor, method: Method) -> bool:
