@@ -19,7 +19,7 @@ _KERNELS = ("naive", "shared", "padded", "ragged", "swizzled")
 _TILE = 64
 _LARGE_SHARE = 128 * 1024
 _LIGHT_THREADS = 384
-# Up to so many tiles for each multiprocessor, the teaching steps beat the ragged kernel's long start.
+# Up to so many tiles a multiprocessor, the teaching steps beat the ragged kernel's long start.
 _PLAIN_TILES = 2.5
 # The naive kernel takes so many rows in a single step.
 _NAIVE_ROWS = 8
@@ -135,7 +135,13 @@ def tile_plans(card: Card, matrices: Matrices, itemsize: int, aligned: bool) -> 
                 else:
                     passed_over.append(plan)
     plain = {
-        algorithm: Plan(algorithm, reason, _tiled(matrices, algorithm, itemsize, 1, _TILE, _TILE), 0, shared_bytes)
+        algorithm: Plan(
+            algorithm,
+            reason,
+            _tiled(matrices, algorithm, itemsize, 1, _TILE, _TILE),
+            0,
+            shared_bytes,
+        )
         for algorithm, reason, shared_bytes in (
             ("padded", "it takes any strides", _TILE * (_TILE * itemsize + 4)),
             ("shared", "it was asked for", _TILE**2 * itemsize),

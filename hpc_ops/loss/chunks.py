@@ -37,7 +37,10 @@ class Chunk:
         if classes * memory.itemsize % PACK_BYTES and classes >= _FEWEST_CUT_CLASSES:
             cut -= classes % _LINE_CLASSES
         self.parts = [
-            (slice(start, end), _rows(memory, slice(rows * start, rows * end)).view(rows, end - start))
+            (
+                slice(start, end),
+                _rows(memory, slice(rows * start, rows * end)).view(rows, end - start),
+            )
             for start, end in ((0, cut), (cut, classes))
             if start < end
         ]
@@ -82,7 +85,9 @@ class Chunk:
             addend = None
             for classes, slopes in reversed(self.parts):
                 total = torch.empty_like(x_grad) if classes.start else x_grad
-                _multiply(total, slopes, _rows(self.problem.weight, classes).mT, None, addend, alpha)
+                _multiply(
+                    total, slopes, _rows(self.problem.weight, classes).mT, None, addend, alpha
+                )
                 addend = total
             if scales is not None:
                 scale(x_grad, x_grad, scales)

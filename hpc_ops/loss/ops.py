@@ -125,7 +125,9 @@ def _backward_outputs(grad: Tensor, *rest: Any) -> Gradients:
     dtypes = torch.float32, x.dtype, *strategies.early_dtypes(x.dtype)
     for name, tensor, dtype in zip(Saved._fields, saved, dtypes, strict=True):
         check_dtype(_BACKWARD, name, tensor, dtype)
-    return tuple(None if shape is None else x.new_empty(*shape) for shape in problem.gradient_shapes)
+    return tuple(
+        None if shape is None else x.new_empty(*shape) for shape in problem.gradient_shapes
+    )
 
 
 def _backward_kernel(gradients: Gradients, grad: Tensor, *rest: Any) -> None:
@@ -144,7 +146,9 @@ def _backward_kernel(gradients: Gradients, grad: Tensor, *rest: Any) -> None:
     else:
         scales = grad / saved.divisor.clamp(min=1)
     if algorithm == "kept":
-        check_shape(_BACKWARD, "logits_grad", saved.logits_grad, (tokens * problem.weight.shape[0],))
+        check_shape(
+            _BACKWARD, "logits_grad", saved.logits_grad, (tokens * problem.weight.shape[0],)
+        )
         chunk = Chunk(problem, slice(0, tokens), aligned_copy(saved.logits_grad))
         chunk.backpropagate(gradients, scales=scales)
     elif algorithm == "early":

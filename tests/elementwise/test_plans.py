@@ -27,6 +27,7 @@ def test_chosen_plans():
     x = meta(4096, 4096)
     maps = {
         "dense": (x, x),
+        "tiny": (x[0], x[0]),
         "fill": (x,),
         "bias": (x, x, x[0]),
         "small bias": (x[:8], x[:8], x[0]),
@@ -35,6 +36,8 @@ def test_chosen_plans():
     }
     copies = {
         "square": x.T,
+        "few rows": meta(8, 4096).T,
+        "small and odd": meta(301, 99).T,
         "odd": x[1:, 1:].T,
         "three channels": meta(64, 3, 50176).mT,
         "small matrices": meta(1 << 20, 4, 4).mT,
@@ -49,12 +52,15 @@ def test_chosen_plans():
         "\n".join(lines),
         """\
 dense: vectorized:256 (the tensors are dense and aligned)
+tiny: naive:256 (each element can have a thread at once)
 fill: vectorized:512 (the tensors are dense and aligned)
 bias: strided:64x4 (it takes any strides)
 small bias: strided:128x2 (it takes any strides)
 crosswise: strided:64x4,turning 64 (an input runs across the output, so each warp turns a tile of it)
 odd crosswise: strided:64x4 (it takes any strides, after a copy)
 square: swizzled:128x128 (the rows are whole packs)
+few rows: swizzled:64x64 (the rows are whole packs)
+small and odd: padded:64x64 (the tiles are so few that the shortest kernel wins)
 odd: swizzled:ragged 256x64 (it takes any size and alignment)
 three channels: swizzled:ragged 3x2800 (it takes any size and alignment)
 small matrices: swizzled:ragged 512x4x4 (it takes any size and alignment)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,6 +39,30 @@ def test_every_card_has_a_plan_that_fits():
 def test_only_hopper_is_offered_the_kernel(card):
     plans = list(planner.propose(card, *problem(4096, 4096, 4096)))
     assert any(plan.algorithm == "wgmma" for plan in plans) == card.is_hopper
+
+
+def test_each_kind_of_shape_goes_to_its_route():
+    sizes = (
+        (3, 5, 7),
+        (100, 90, 301),
+        (12, 6144, 5120),
+        (96, 96, 50_048),
+        (6144, 2560, 3072),
+        (5001, 3001, 2001),
+        (12, 12, 12, (50_000,)),
+    )
+    lines = (f"{size}: {planner.propose(H100, *problem(*size))[0].algorithm}" for size in sizes)
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+(3, 5, 7): vector
+(100, 90, 301): pipelined
+(12, 6144, 5120): few_rows
+(96, 96, 50048): few_rows
+(6144, 2560, 3072): wgmma
+(5001, 3001, 2001): wgmma
+(12, 12, 12, (50000,)): small""",
+    )
 
 
 @pytest.mark.parametrize("size", [(2**31, 8, 8), (8, 2**31, 8), (8, 8, 2**31), (2**23, 2**23, 8)])

@@ -36,6 +36,8 @@ def test_plans_cover_every_element():
 
 def test_chosen_plans():
     shapes = [
+        (8, 16384),
+        (40, 48),
         (64, 4096),
         (524288, 128),
         (500000, 65),
@@ -53,6 +55,8 @@ def test_chosen_plans():
     assert_expected_inline(
         "\n".join(lines),
         """\
+8x16384: on_chip:8x128x2/128 on_chip:8x128x2/128,8t2s
+40x48: on_chip:1x4x2/128 on_chip:1x4x2/128,2t2s
 64x4096: on_chip:1x256x2/256 on_chip:1x256x2/256,64t2s
 524288x128: on_chip:1x4x4/128 on_chip:1x8x2/256,264t2s
 500000x65: on_chip:1x1x0/128 on_chip:1x8x2/512,132t2s

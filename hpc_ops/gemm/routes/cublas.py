@@ -59,7 +59,10 @@ def likely_time(card: Card, problem: Problem) -> float:
     if is_vector:
         costs = _VECTOR_COSTS
     # Its copy engine slows on lines that straddle cache lines or, worse, sectors.
-    straddling = sum(0.3 if line == PACK_BYTES else 0.1 if PACK_BYTES < line < CACHE_LINE_BYTES else 0 for line in lines)
+    straddling = sum(
+        0.3 if line == PACK_BYTES else 0.1 if PACK_BYTES < line < CACHE_LINE_BYTES else 0
+        for line in lines
+    )
     rate = costs.products_per_us
     if not card.is_hopper:
         costs = _PORTABLE_COSTS
@@ -70,8 +73,8 @@ def likely_time(card: Card, problem: Problem) -> float:
         m, n, k = (round_up(side, _LEAST_TILE) for side in (m, n, k))
     work = overlapped(3.23, batch * m * n * k / rate, memory)
     if card.is_hopper and alignment == PACK_BYTES and precision != "fp32":
-        work *= 1 + straddling * k / (k + 4.8e+03)
-    latency = costs.launch + costs.long_k * k / (k + 2.47e+03) + costs.matrix * batch
+        work *= 1 + straddling * k / (k + 4.8e03)
+    latency = costs.launch + costs.long_k * k / (k + 2.47e03) + costs.matrix * batch
     # What our epilogue fuses takes torch a pass over the output each.
     passes = bool(problem.residual) + problem.activated
     return latency + work + passes * (2 + 2 * written / _BYTES_PER_US)

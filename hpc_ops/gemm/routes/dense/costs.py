@@ -89,7 +89,13 @@ def kernel_time(size: Size, tiling: Tiling, patches: int, traits: Traits = _PLAI
     cluster = cluster_m * cluster_n
     last_stores = 1.97 + 0.224 * min(patches, clusters) * cluster / _BLOCKS
     last_epilogue = 1.52 * activated + 3 * ragged + 0.88 * has_residual
-    ends = 2.05 + 0.099 * (cluster_m > 1) + 0.155 * (cluster_n > 1) + 0.865 * activated + 0.525 * ragged
+    ends = (
+        2.05
+        + 0.099 * (cluster_m > 1)
+        + 0.155 * (cluster_n > 1)
+        + 0.865 * activated
+        + 0.525 * ragged
+    )
     ends += area * (last_stores + last_epilogue)
     return ends + overlapped(3.05, loop, _memory_time(size, traits))
 

@@ -19,7 +19,9 @@ def streamed_time(
     tall = min(cut.tile_rows, rows) if large.row_major else cut.tile_rows
     wide = min(cut.tile_tokens, tokens) if thin.row_major else max(cut.tile_tokens, _SQUARE)
     straddles = _straddling(large)
-    intake = 1.04e-3 * tall * (1 + 0.572 * straddles) + 1.88e-4 * wide * (1 + 9.99 * _straddling(thin))
+    intake = 1.04e-3 * tall * (1 + 0.572 * straddles) + 1.88e-4 * wide * (
+        1 + 9.99 * _straddling(thin)
+    )
     # The copy engine is slow to fill in the rows that a column-major matrix lacks.
     intake += 0.0802 * (not thin.row_major) * max(1 - tokens / _SQUARE, 0)
     intake += 0.0203 * (not large.row_major and rows % cut.tile_rows > 0)
@@ -27,7 +29,9 @@ def streamed_time(
     waves, area = ceil_div(blocks, resident), cut.tile_rows * cut.tile_tokens
     tensor_cores = 8.34e-4 * ceil_div(cut.tile_rows, 64) * cut.tile_tokens
     step = overlapped(5.1, 0.0365 + intake, tensor_cores)
-    tile_end = 6.95e-5 * area * (1 + 2.04 * (size.n % 4 > 0) + 0.203 * is_fp32_out + 0.373 * cut.swapped)
+    tile_end = (
+        6.95e-5 * area * (1 + 2.04 * (size.n % 4 > 0) + 0.203 * is_fp32_out + 0.373 * cut.swapped)
+    )
     loop = waves * steps * step + (waves - 1) * (0.154 + 1.09 * tile_end)
     memory = _memory_time(size, 2) * (0.668 + 0.0355 * straddles + 0.0147 * (not large.row_major))
     memory += 0.917 * is_fp32_out * 2 * size.batch * size.m * size.n / _MEMORY_BYTES_PER_US
@@ -36,7 +40,7 @@ def streamed_time(
     token_tiles = ceil_div(tokens, cut.tile_tokens)
     memory *= 1 + 0.0362 * max(reads - 1, 0) + 0.135 * min(token_tiles - 1, 2)
     # Short stages keep too few bytes on their way.
-    memory *= 1 + 0.0733 * max(7.22e+03 / (blocks * cut.tile_rows) - 1, 0) ** 0.5
+    memory *= 1 + 0.0733 * max(7.22e03 / (blocks * cut.tile_rows) - 1, 0) ** 0.5
     exchange = (cut.cluster > 1) * (0.0747 + 0.0387 * cut.cluster + 1.10e-4 * area)
     ends = 2.03 + tile_end + exchange + _start_time(size, blocks) + _parts_time(size, cut)
     return ends + overlapped(1.47, loop, memory)
@@ -48,15 +52,26 @@ def _straddling(layout: Layout) -> float:
 
 
 def vector_time(
-    size: Size, cut: Cut, blocks: int, warps: int, trips: int, large: Strides, thin: Strides, multiprocessors: int
+    size: Size,
+    cut: Cut,
+    blocks: int,
+    warps: int,
+    trips: int,
+    large: Strides,
+    thin: Strides,
+    multiprocessors: int,
 ) -> float:
     """For 16-bit factors. `trips` is the steps of one warp."""
     crowd = ceil_div(blocks, multiprocessors) * warps
     k_major, tokens = large.column == 1, min(size.m, size.n, cut.tile_tokens)
     is_shifted = (large.row if k_major else large.column) % 8 > 0
-    weight = 1 + 0.293 * cut.tile_tokens + 0.0204 * tokens + 0.566 * (not k_major) + 0.184 * is_shifted
+    weight = (
+        1 + 0.293 * cut.tile_tokens + 0.0204 * tokens + 0.566 * (not k_major) + 0.184 * is_shifted
+    )
     weight += 0.0661 * tokens * (thin.column != 1)
-    latency = trips * (0.578 + 0.208 * _coldness(size, 2) + 0.0199 * is_shifted) * max(1, crowd / 16)
+    latency = (
+        trips * (0.578 + 0.208 * _coldness(size, 2) + 0.0199 * is_shifted) * max(1, crowd / 16)
+    )
     issue = crowd * weight * (4.02e-3 * trips + 0.017)
     exchange = (cut.cluster > 1) * (0.226 + 0.0411 * cut.cluster)
     ends = 1.33 + 1.26e-4 * cut.tile_rows * cut.tile_tokens + 2.35e-3 * warps
@@ -93,7 +108,12 @@ def dots_time(
     blocks = ceil_div(size.batch * size.m * size.n, threads // lanes)
     crowd, loads = ceil_div(blocks, multiprocessors) * threads / 32, ceil_div(size.k, lanes)
     trip = 0.317 + 0.196 * _coldness(size, itemsize)
-    latency = trip * ceil_div(loads, 8) * max(1, crowd / 24.3) + 0.31 * (loads > 2) + 0.269 * (itemsize == 2) + 8.16e-3 * lines
+    latency = (
+        trip * ceil_div(loads, 8) * max(1, crowd / 24.3)
+        + 0.31 * (loads > 2)
+        + 0.269 * (itemsize == 2)
+        + 8.16e-3 * lines
+    )
     issue = crowd * (0.0154 + loads * (1.06e-3 + 2.03e-4 * lines)) + 1.48e-3 * blocks
     ends = 0.832 + 0.0313 * lanes.bit_length() + 9.93e-3 * (lanes > 32)
     memory = 0.411 * _memory_time(size, itemsize)

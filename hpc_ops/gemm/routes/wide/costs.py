@@ -83,7 +83,13 @@ class Model:
         self.store += epilogue
         rows = m * (batch if a.strides[0] else 1) + n * (batch if b.strides[0] else 1)
         read = rows * k * method.itemsize * (1 + 0.0461 * (a.gathered or b.gathered))
-        written = 4 * batch * m * n * (1 + 0.169 * is_ragged + 0.694 * (line % 8 > 0) * (not swapped) + 0.0322 * swapped)
+        written = (
+            4
+            * batch
+            * m
+            * n
+            * (1 + 0.169 * is_ragged + 0.694 * (line % 8 > 0) * (not swapped) + 0.0322 * swapped)
+        )
         self.memory = 8.86e-7 * (costs.read * read + costs.written * written)
 
     def time(self, tiling: Tiling, patches: int) -> float:
