@@ -34,7 +34,9 @@ def test_within_one_unit_in_the_last_place(device, name, dtype):
     x = x[x.isfinite()]
     expected, info = exact(x.double()), torch.finfo(dtype)
     # Stock's GELU is zero from about -5.5 down, where it is still 1e-7.
-    torch.testing.assert_close(ours(x).double(), expected, rtol=info.eps, atol=1e-7)
+    for algorithm in ("naive", "vectorized"):
+        got = ours(x, algorithm=algorithm).double()
+        torch.testing.assert_close(got, expected, rtol=info.eps, atol=1e-7)
 
 
 @pytest.mark.parametrize("source", HALVES, ids=str)

@@ -31,15 +31,15 @@ class Costs(NamedTuple):
 
 # By the precision, and by the bytes that every line is aligned to: 16, 4 or 2.
 _COSTS = {
-    ("half", 16): Costs(2.96, 6.22, 1.93e-3, 385_000_000, 0.732, 1.5),
-    ("half", 4): Costs(4.64, 9.62, 7.18e-4, 1.20e8, 1.15, 2.1),
-    ("half", 2): Costs(3.95, 13.4, 4.73e-4, 5.16e7, 2.81, 2.16),
-    ("tf32", 16): Costs(3.62, 30.6, 5.04e-4, 190_000_000, 0.603, 1.68),
-    ("tf32", 4): Costs(5.3, 9.83, 5.25e-4, 3.26e7, 1.19, 0.815),
-    ("fp32", 16): Costs(3.85, 19.2, 5.79e-4, 2.34e7, 1.26, 1.05),
-    ("fp32", 4): Costs(3.6, 27.5, 4.23e-4, 1.93e7, 1.23, 1.0),
+    ("half", 16): Costs(2.96, 2.26, 1.94e-3, 385_000_000, 1, 1.41),
+    ("half", 4): Costs(3.62, 8.77, 1.60e-3, 1.17e8, 1.15, 2.23),
+    ("half", 2): Costs(3.49, 11.2, 4.32e-4, 5.07e7, 2.75, 2.22),
+    ("tf32", 16): Costs(2.06, 38.7, 5.11e-4, 190_000_000, 0.857, 1.61),
+    ("tf32", 4): Costs(5.53, 8.46, 4.19e-4, 3.70e7, 1.18, 1.15),
+    ("fp32", 16): Costs(3.42, 17.4, 6.46e-4, 2.37e7, 1.21, 1.14),
+    ("fp32", 4): Costs(2.77, 21.6, 3.20e-4, 2.10e7, 1.29, 1.39),
 }
-_VECTOR_COSTS = Costs(3.95, 3.24, 0, 2.38e7, 0.993, 1.33)
+_VECTOR_COSTS = Costs(3.39, 2.95, 0, 2.38e7, 1, 1.41)
 # Our models are an H100's, so other cards are taken for one without wgmma. A GeForce card's plain
 # fp32 units reach half the rate of its tensor cores, which no split product can beat.
 _PORTABLE_RATES = {"half": 310_000_000, "tf32": 155_000_000, "fp32": 155_000_000}
@@ -60,7 +60,7 @@ def likely_time(card: Card, problem: Problem) -> float:
         costs = _VECTOR_COSTS
     # Its copy engine slows on lines that straddle cache lines or, worse, sectors.
     straddling = sum(
-        0.3 if line == PACK_BYTES else 0.1 if PACK_BYTES < line < CACHE_LINE_BYTES else 0
+        9.81e-3 if line == PACK_BYTES else 0.0143 if PACK_BYTES < line < CACHE_LINE_BYTES else 0
         for line in lines
     )
     rate = costs.products_per_us
@@ -71,10 +71,10 @@ def likely_time(card: Card, problem: Problem) -> float:
     memory = (costs.read * read + costs.written * written) / _BYTES_PER_US
     if not is_vector:
         m, n, k = (round_up(side, _LEAST_TILE) for side in (m, n, k))
-    work = overlapped(3.23, batch * m * n * k / rate, memory)
+    work = overlapped(4.19, batch * m * n * k / rate, memory)
     if card.is_hopper and alignment == PACK_BYTES and precision != "fp32":
-        work *= 1 + straddling * k / (k + 4.8e03)
-    latency = costs.launch + costs.long_k * k / (k + 2.47e03) + costs.matrix * batch
+        work *= 1 + straddling * k / (k + 2.05e5)
+    latency = costs.launch + costs.long_k * k / (k + 1130.0) + costs.matrix * batch
     # What our epilogue fuses takes torch a pass over the output each.
     passes = bool(problem.residual) + problem.activated
     return latency + work + passes * (2 + 2 * written / _BYTES_PER_US)

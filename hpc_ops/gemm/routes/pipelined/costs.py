@@ -12,22 +12,22 @@ from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 
 # For each byte: read from memory, written to it, and read from L2 by a block.
-_READ, _WRITTEN, _REREAD = 1.96e-7, 2.29e-7, 7.83e-8
+_READ, _WRITTEN, _REREAD = 2.21e-7, 2.78e-7, 6.55e-8
 # Shares by which memory slows, for shifted lines and for a ragged output.
-_SHIFTED_READ, _RAGGED_WRITE = 0.0419, 0.0768
+_SHIFTED_READ, _RAGGED_WRITE = 0.0172, 0.0732
 # A run of memory costs as if it were so many bytes longer.
-_RUN_BYTES = 45.2
+_RUN_BYTES = 33.1
 # Factors of more bytes than this are unlikely to be in L2, and each step then waits longer.
-_CACHED_BYTES, _COLD_START, _COLD_STEP = 2_000_000, 0.488, 6.18e-3
-_WIDE_STORE = 4.17e-5
+_CACHED_BYTES, _COLD_START, _COLD_STEP = 2_000_000, 0.486, 1.72e-3
+_WIDE_STORE = 2.97e-5
 _MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 _RESERVED_SHARED_BYTES = 1024
 
-_LAUNCH, _FULL_GRID = 0.736, 0.211
-_CLUSTER_WAVE, _CLUSTER_BLOCK = 0.486, 0.0449
-_SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.46, 1.64e-6
+_LAUNCH, _FULL_GRID = 0.962, 0.169
+_CLUSTER_WAVE, _CLUSTER_BLOCK = 0.5, 0.044
+_SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.28, 1.50e-6
 # A small factor lies in few slices of L2: about one for each _SLICE_BYTES of it.
-_SECTOR_BYTES, _SLICE_BYTES, _PER_REQUEST = 32, 1024, 7.28e-5
+_SECTOR_BYTES, _SLICE_BYTES, _PER_REQUEST = 32, 1024, 6.14e-5
 # An estimate: the fit had only plain products.
 _FUSED_PER_SUM = 1e-4
 
@@ -45,30 +45,30 @@ class Cost(NamedTuple):
 # the time of a full one.
 _COSTS = {
     "half": (
-        (Cost(0.647, 9.39e-3, 0.124, 0.0471), Cost(0.476, 0.0186, 0.0759, 0.131)),
-        (Cost(0.764, 0.0337, 0.156, 0.0344), Cost(0.174, 0.0321, 0.043, 0.105)),
-        (Cost(0.784, 0.0135, 0.219, 0.0322), Cost(0.411, 0.0281, 0.154, 0.285)),
-        (Cost(0.93, 0.0398, 0.14, 0.175), Cost(0.2, 0.0109, 0.317, 0.2)),
-        (Cost(0.997, 0.0564, 0.0547, 0.294), Cost(0.235, 0.0349, 0.372, 0.132)),
-        (Cost(1.19, 0.0295, 0.146, 0.02), Cost(0.212, 0.0795, 0.152, 0.251)),
-        (Cost(1.13, 0.0341, 0.204, 0.125), Cost(0.226, 0.254, 0.159, 0.145)),
-        (Cost(1.02, 0.0538, 0.3, 0.0613), Cost(0.805, 0.0476, 0.109, 0.314)),
-        (Cost(1.66, 0.194, 0.099, 0.178), Cost(0.241, 0.376, 0.206, 0.108)),
-        (Cost(1.78, 0.269, 0.159, 0.201), Cost(0.439, 0.195, 0.174, 0.233)),
-        (Cost(1.06, 0.197, 0.815, 0.265), Cost(1.67, 0.256, 0.45, 0.488)),
-        (Cost(4.17, 0.104, 0.354, 0), Cost(1.6, 0.445, 0.339, 0)),
+        (Cost(0.348, 8.48e-3, 0.135, 0.0578), Cost(0.483, 0.0118, 0.0557, 0.124)),
+        (Cost(0.544, 0.0233, 0.149, 0.0327), Cost(0.155, 0.0223, 0.0386, 0.1)),
+        (Cost(0.577, 9.51e-3, 0.211, 0.0133), Cost(0.34, 0.0137, 0.136, 0.317)),
+        (Cost(0.763, 0.0332, 0.116, 0.221), Cost(0.0647, 9.87e-3, 0.319, 0.159)),
+        (Cost(0.816, 0.0566, 0.0124, 0.314), Cost(0.147, 0.0413, 0.372, 0.0951)),
+        (Cost(0.971, 0.0211, 0.15, 8.42e-3), Cost(0.166, 0.0529, 0.146, 0.257)),
+        (Cost(0.929, 0.0289, 0.185, 0.125), Cost(0.154, 0.25, 0.18, 0.127)),
+        (Cost(0.906, 0.0456, 0.276, 0.0513), Cost(0.695, 0.0377, 0.112, 0.319)),
+        (Cost(1.38, 0.286, 0.125, 0.115), Cost(0.187, 0.37, 0.179, 0.135)),
+        (Cost(1.47, 0.361, 0.183, 0.206), Cost(0.375, 0.167, 0.171, 0.231)),
+        (Cost(0.851, 0.143, 0.781, 0.258), Cost(1.54, 0.249, 0.44, 0.515)),
+        (Cost(4.85, 0.0965, 0.233, 0), Cost(1.37, 0.253, 0.366, 0)),
     ),
     "fp32": (
-        (Cost(0.852, 0.0409, 0.345, 0.0977), Cost(0.349, 0.102, 0.169, 0.248)),
-        (Cost(0.747, 0.0432, 0.362, 0.0744), Cost(0.385, 0.0885, 0.173, 0.12)),
-        (Cost(1.39, 0.251, 0.882, 0.201), Cost(0.438, 0.295, 0.555, 0.142)),
-        (Cost(2.2, 0.14, 1.07, 0), Cost(0.403, 0.114, 0.994, 0)),
+        (Cost(0.548, 0.0279, 0.355, 0.0849), Cost(0.377, 0.0483, 0.149, 0.272)),
+        (Cost(0.396, 0.0307, 0.386, 0.0535), Cost(0.423, 0.0502, 0.152, 0.133)),
+        (Cost(0.817, 0.164, 1.0, 0.185), Cost(0.538, 0.26, 0.495, 0.154)),
+        (Cost(1.89, 0.15, 1.3, 0), Cost(0.276, 0.127, 0.838, 0)),
     ),
     "tf32": (
-        (Cost(0.716, 0.0177, 0.236, 0.119), Cost(0.325, 0.0151, 0.158, 0.19)),
-        (Cost(0.721, 8.25e-3, 0.207, 0.0467), Cost(0.343, 0.0125, 0.0739, 0.116)),
-        (Cost(1.42, 0.159, 0.29, 0.113), Cost(0.505, 0.226, 0.164, 0.284)),
-        (Cost(2.16, 0.222, 0.256, 0), Cost(0.692, 0.126, 0.362, 0)),
+        (Cost(0.434, 0.0235, 0.229, 0.133), Cost(0.319, 0.0178, 0.168, 0.144)),
+        (Cost(0.456, 7.50e-3, 0.223, 0.0249), Cost(0.287, 0.0124, 0.0651, 0.139)),
+        (Cost(1.11, 0.0896, 0.3, 0.0603), Cost(0.446, 0.142, 0.173, 0.273)),
+        (Cost(1.86, 0.309, 0.28, 0), Cost(0.529, 0.156, 0.344, 0)),
     ),
 }
 
@@ -129,9 +129,9 @@ def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_byt
     time = _LAUNCH + _FULL_GRID * min(load, 1)
     memory = _memory_time(work, tile)
     rereading = _REREAD * batch * k * itemsize * (m * ceil_div(n, columns) + n * ceil_div(m, rows))
-    time += overlapped(1.74, waves * alone, blocks * shared, memory, rereading, queueing)
+    time += overlapped(1.69, waves * alone, blocks * shared, memory, rereading, queueing)
     if out_itemsize > itemsize:
-        time += _WIDE_STORE * blocks * min(rows, m) * min(columns, n) + 0.104
+        time += _WIDE_STORE * blocks * min(rows, m) * min(columns, n) + 0.0931
     if not is_plain:
         time += blocks * rows * columns * _FUSED_PER_SUM
     if cluster > 1:

@@ -43,16 +43,16 @@ class Costs(NamedTuple):
 
 # fmt: off
 _HALF = Costs(
-    2.21, 0.0385, 0.203, 0.0169, 0.031, 0.0639, 0.039, 1, 0.133, 0.491,
-    3.39e-3, 1.08, 0.429, 0.526, 0.0697, 0.497, 0.474, 0.437, 0.334,
+    2.16, 0.016, 0.176, 0.0211, 0.0712, 0.0489, 0.0329, 1, 0.156, 0.472,
+    4.16e-3, 1.02, 0.334, 0.723, 0.0304, 0.308, 0.488, 0.445, 0.34,
 )
 _SPLIT = Costs(
-    2.76, 0.344, 0.753, 0.104, 0.237, 0.0465, 0.0604, 0.531, 0.0876, 0.28,
-    0.382, 0.793, 0.782, 0.439, 0.347, 0.889, 0.67, 0.387, 0.289,
+    2.83, 0.312, 0.87, 0.278, 0.163, 0.0554, 0.0706, 0.592, 0.0748, 0.248,
+    0.295, 0.815, 0.649, 0.414, 0.356, 1.05, 0.648, 0.395, 0.291,
 )
 _TF32 = Costs(
-    2.26, 0.119, 0.176, 0.132, 0.0791, 0.0491, 0.297, 0.405, 0.0702, 0.265,
-    0.307, 0.878, 0.193, 1.09, 0.144, 0.998, 0.846, 0.36, 0.339,
+    2.34, 0.0893, 0.253, 0.227, 0.0211, 0.0694, 0.393, 0.405, 0.0246, 0.175,
+    0.152, 1.02, 0.215, 0.87, 0.0767, 1.32, 0.721, 0.368, 0.291,
 )
 # fmt: on
 COSTS = {Method.BF16: _HALF, Method.FP16: _HALF, Method.SPLIT: _SPLIT, Method.TF32: _TF32}
@@ -82,15 +82,15 @@ class Model:
         self.store = costs.store + costs.swapped_store * swapped + costs.ragged_store * is_ragged
         self.store += epilogue
         rows = m * (batch if a.strides[0] else 1) + n * (batch if b.strides[0] else 1)
-        read = rows * k * method.itemsize * (1 + 0.0461 * (a.gathered or b.gathered))
+        read = rows * k * method.itemsize * (1 + 0.0495 * (a.gathered or b.gathered))
         written = (
             4
             * batch
             * m
             * n
-            * (1 + 0.169 * is_ragged + 0.694 * (line % 8 > 0) * (not swapped) + 0.0322 * swapped)
+            * (1 + 0.0508 * is_ragged + 0.686 * (line % 8 > 0) * (not swapped) + 0.0209 * swapped)
         )
-        self.memory = 8.86e-7 * (costs.read * read + costs.written * written)
+        self.memory = 8.81e-7 * (costs.read * read + costs.written * written)
 
     def time(self, tiling: Tiling, patches: int) -> float:
         costs = self.costs
@@ -99,15 +99,15 @@ class Model:
         rows, columns = min(tall, self.m / 128), min(wide, self.n / 128)
         a_traffic, b_traffic = rows * self.traffic[0], columns * self.traffic[1]
         step = overlapped(
-            1.4,
+            1.55,
             costs.products * tall * wide,
             costs.least_step,
             self.a_intake * tall + self.b_intake * wide,
-            0.018 * (a_traffic + b_traffic),
+            7.42e-3 * (a_traffic + b_traffic),
             self.gathered[0] * rows + self.gathered[1] * columns,
             costs.l2 * clusters / 132 * (a_traffic * cluster_m + b_traffic * cluster_n),
         )
-        ending = costs.turnover + self.store * columns * (0.47 + 1.14 * rows)
+        ending = costs.turnover + self.store * columns * (0.229 + 1.53 * rows)
         loop = ceil_div(patches - split_patches, clusters) * (self.steps * step + ending)
         fixed = costs.launch + costs.cluster * (cluster_m != cluster_n)
         fixed += costs.edge * wide * (not self.swapped and self.n % tile_n > 0)
@@ -115,7 +115,7 @@ class Model:
             loop += first * step
             parts = (splits - 1) * wide
             fixed += ending + costs.split + costs.part * parts
-        return fixed + overlapped(2.77, loop, self.memory)
+        return fixed + overlapped(3.01, loop, self.memory)
 
 
 def _straddles(factor: Factor, method: Method) -> bool:
