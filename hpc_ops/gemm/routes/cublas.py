@@ -31,15 +31,15 @@ class Costs(NamedTuple):
 
 # By the precision, and by the bytes that every line is aligned to: 16, 4 or 2.
 _COSTS = {
-    ("half", 16): Costs(2.96, 2.26, 1.94e-3, 385_000_000, 1, 1.41),
-    ("half", 4): Costs(3.62, 8.77, 1.60e-3, 1.17e8, 1.15, 2.23),
-    ("half", 2): Costs(3.49, 11.2, 4.32e-4, 5.07e7, 2.75, 2.22),
-    ("tf32", 16): Costs(2.06, 38.7, 5.11e-4, 190_000_000, 0.857, 1.61),
-    ("tf32", 4): Costs(5.53, 8.46, 4.19e-4, 3.70e7, 1.18, 1.15),
-    ("fp32", 16): Costs(3.42, 17.4, 6.46e-4, 2.37e7, 1.21, 1.14),
-    ("fp32", 4): Costs(2.77, 21.6, 3.20e-4, 2.10e7, 1.29, 1.39),
+    ("half", 16): Costs(2.96, 2.37, 1.02e-3, 385_000_000, 1, 1.31),
+    ("half", 4): Costs(3.95, 9.62, 2.55e-3, 1.23e8, 1.18, 2.24),
+    ("half", 2): Costs(3.61, 12.2, 4.25e-4, 5.00e7, 2.82, 2.26),
+    ("tf32", 16): Costs(2.19, 53.3, 4.22e-4, 190_000_000, 0.532, 1.48),
+    ("tf32", 4): Costs(6.37, 6.59, 4.51e-4, 3.83e7, 1.12, 1.17),
+    ("fp32", 16): Costs(3.06, 21.0, 5.42e-4, 2.28e7, 1.21, 1.11),
+    ("fp32", 4): Costs(2.77, 31.7, 3.11e-4, 2.06e7, 1.17, 1.2),
 }
-_VECTOR_COSTS = Costs(3.39, 2.95, 0, 2.38e7, 1, 1.41)
+_VECTOR_COSTS = Costs(3.45, 3.32, 0, 2.38e7, 1, 1.42)
 # Our models are an H100's, so other cards are taken for one without wgmma. A GeForce card's plain
 # fp32 units reach half the rate of its tensor cores, which no split product can beat.
 _PORTABLE_RATES = {"half": 310_000_000, "tf32": 155_000_000, "fp32": 155_000_000}
@@ -48,7 +48,7 @@ _PORTABLE_COSTS = Costs(2.8, 1.5, 5e-4, 0, 1, 1)
 
 
 def likely_time(card: Card, problem: Problem) -> float:
-    """In microseconds, fitted on an H100 together with the other routes' models."""
+    """In microseconds. Its times scatter by 2x, so the fit is for ranking: low where in doubt."""
     batch, m, n, k = problem.size
     itemsize, out_size = problem.dtype.itemsize, problem.out_dtype.itemsize
     precision = "half" if itemsize == 2 else "tf32" if problem.tf32 else "fp32"
@@ -60,7 +60,7 @@ def likely_time(card: Card, problem: Problem) -> float:
         costs = _VECTOR_COSTS
     # Its copy engine slows on lines that straddle cache lines or, worse, sectors.
     straddling = sum(
-        9.81e-3 if line == PACK_BYTES else 0.0143 if PACK_BYTES < line < CACHE_LINE_BYTES else 0
+        8.09e-3 if line == PACK_BYTES else 0.0117 if PACK_BYTES < line < CACHE_LINE_BYTES else 0
         for line in lines
     )
     rate = costs.products_per_us
@@ -71,10 +71,10 @@ def likely_time(card: Card, problem: Problem) -> float:
     memory = (costs.read * read + costs.written * written) / _BYTES_PER_US
     if not is_vector:
         m, n, k = (round_up(side, _LEAST_TILE) for side in (m, n, k))
-    work = overlapped(4.19, batch * m * n * k / rate, memory)
+    work = overlapped(3.94, batch * m * n * k / rate, memory)
     if card.is_hopper and alignment == PACK_BYTES and precision != "fp32":
-        work *= 1 + straddling * k / (k + 2.05e5)
-    latency = costs.launch + costs.long_k * k / (k + 1130.0) + costs.matrix * batch
+        work *= 1 + straddling * k / (k + 2.87e5)
+    latency = costs.launch + costs.long_k * k / (k + 1650) + costs.matrix * batch
     # What our epilogue fuses takes torch a pass over the output each.
     passes = bool(problem.residual) + problem.activated
     return latency + work + passes * (2 + 2 * written / _BYTES_PER_US)

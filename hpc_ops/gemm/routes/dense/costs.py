@@ -1,4 +1,4 @@
-"""A model of the kernel's time in microseconds, fitted to 500 products on an H100 and an H200."""
+"""A model of the kernel's time in microseconds, fitted with the other routes' on an H100."""
 
 from typing import NamedTuple
 
@@ -74,25 +74,25 @@ def kernel_time(size: Size, tiling: Tiling, patches: int, traits: Traits = _PLAI
         loop += max(first_steps * step, ceil_div(tail * parts, clusters - tail) * later)
         loop += parts * _load_time(area)
         # A long product is limited by power, so filling its last wave gains less.
-        loop *= 1 + 0.0113 * min(waves, 10)
+        loop *= 1 + 1.81e-3 * min(waves, 10)
 
-    epilogue = 1.49 * ragged + 0.88 * has_residual
+    epilogue = 1.27 * ragged + 0.88 * has_residual
     if activated:
         epilogue += 2.1 + 1.5 * (ragged or not (x_row_major and weight_row_major))
-    between_tiles = 0.789 + area * (0.794 + epilogue)
+    between_tiles = 0.763 + area * (1.03 + epilogue)
     if ragged and not overlap:
-        between_tiles += 7.29 / steps
+        between_tiles += 9.96 / steps
     loop += (waves + (rest + tail > 0) - 1) * between_tiles
     # The clock sags as a product goes on.
-    loop *= 1 + 0.0167 * loop / (loop + 150)
+    loop *= 1 + 0.0462 * loop / (loop + 150)
 
     cluster = cluster_m * cluster_n
-    last_stores = 2.1 + 0.0381 * min(patches, clusters) * cluster / _BLOCKS
+    last_stores = 2.06 + 0.032 * min(patches, clusters) * cluster / _BLOCKS
     last_epilogue = 1.52 * activated + 3 * ragged + 0.88 * has_residual
-    ends = 2.08 + 0.0588 * (cluster_m > 1) + 0.0754 * (cluster_n > 1)
-    ends += 0.865 * activated + 0.569 * ragged
+    ends = 2.1 + 0.0562 * (cluster_m > 1) + 0.0543 * (cluster_n > 1)
+    ends += 0.865 * activated + 0.594 * ragged
     ends += area * (last_stores + last_epilogue)
-    return ends + overlapped(3.23, loop, _memory_time(size, traits))
+    return ends + overlapped(3.37, loop, _memory_time(size, traits))
 
 
 def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
@@ -101,25 +101,25 @@ def _step_time(tiling: Tiling, traits: Traits, clusters: int) -> float:
     x_penalty, weight_penalty, _, weight_row_major = traits[:4]
     x, weight = tile_m / _ROWS, (tile_n if weight_row_major else round_up(tile_n, BLOCK)) / _ROWS
     busy = clusters * cluster_m * cluster_n / _BLOCKS
-    tensor_cores = 0.453 * tile_m * tile_n / _AREA * (1 + 0.0597 * (tile_m == BLOCK))
-    intake = 0.0394 * x + 0.425 * weight + 0.0493 * x * x_penalty + 0.0285 * weight * weight_penalty
+    tensor_cores = 0.493 * tile_m * tile_n / _AREA * (1 + 0.0469 * (tile_m == BLOCK))
+    intake = 0.0433 * x + 0.464 * weight + 0.0669 * x * x_penalty + 0.0288 * weight * weight_penalty
     traffic = busy * (x * (1 + x_penalty) / cluster_n + weight * (1 + weight_penalty) / cluster_m)
-    latency = (0.321 + 0.808 * (cluster_m > 1) + 1.15 * (cluster_n > 1)) / stages
-    longest = overlapped(4.16, tensor_cores, intake, 0.275 * traffic, latency)
+    latency = (0.379 + 0.924 * (cluster_m > 1) + 1.25 * (cluster_n > 1)) / stages
+    longest = overlapped(4.16, tensor_cores, intake, 0.338 * traffic, latency)
     # Traffic costs time even below L2's limit: it draws power, which lowers the clock.
-    return longest + 0.161 * traffic
+    return longest + 0.11 * traffic
 
 
 def _memory_time(size: Size, traits: Traits) -> float:
     batch, m, n, k = size
-    straddling = 1 if n % 16 else 0.342 if n % 64 else 0
-    written = m * n * (1 + 0.882 * straddling)
-    return batch * (6.86e-7 * ((m + n) * k + traits.has_residual * m * n) + 4.13e-7 * written)
+    straddling = 1 if n % 16 else 0.396 if n % 64 else 0
+    written = m * n * (1 + 0.936 * straddling)
+    return batch * (6.97e-7 * ((m + n) * k + traits.has_residual * m * n) + 3.82e-7 * written)
 
 
 def _store_time(area: float) -> float:
-    return 1.42 + 6.06 * area
+    return 1.59 + 13.2 * area
 
 
 def _load_time(area: float) -> float:
-    return 0.0292 + 0.331 * area
+    return 0.0281 + 0.274 * area

@@ -12,22 +12,22 @@ from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 
 # For each byte: read from memory, written to it, and read from L2 by a block.
-_READ, _WRITTEN, _REREAD = 2.21e-7, 2.78e-7, 6.55e-8
+_READ, _WRITTEN, _REREAD = 2.22e-7, 2.59e-7, 6.80e-8
 # Shares by which memory slows, for shifted lines and for a ragged output.
-_SHIFTED_READ, _RAGGED_WRITE = 0.0172, 0.0732
+_SHIFTED_READ, _RAGGED_WRITE = 0.0131, 0.0924
 # A run of memory costs as if it were so many bytes longer.
-_RUN_BYTES = 33.1
+_RUN_BYTES = 34.9
 # Factors of more bytes than this are unlikely to be in L2, and each step then waits longer.
-_CACHED_BYTES, _COLD_START, _COLD_STEP = 2_000_000, 0.486, 1.72e-3
-_WIDE_STORE = 2.97e-5
+_CACHED_BYTES, _COLD_START, _COLD_STEP = 2_000_000, 0.464, 1.43e-3
+_WIDE_STORE = 3.53e-5
 _MULTIPROCESSOR_SHARED_BYTES = 228 * 1024
 _RESERVED_SHARED_BYTES = 1024
 
-_LAUNCH, _FULL_GRID = 0.962, 0.169
-_CLUSTER_WAVE, _CLUSTER_BLOCK = 0.5, 0.044
-_SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.28, 1.50e-6
+_LAUNCH, _FULL_GRID = 1.02, 0.172
+_CLUSTER_WAVE, _CLUSTER_BLOCK = 0.469, 0.0439
+_SECOND_LAUNCH, _PER_PARTIAL_SUM = 3.38, 1.50e-6
 # A small factor lies in few slices of L2: about one for each _SLICE_BYTES of it.
-_SECTOR_BYTES, _SLICE_BYTES, _PER_REQUEST = 32, 1024, 6.14e-5
+_SECTOR_BYTES, _SLICE_BYTES, _PER_REQUEST = 32, 1024, 6.67e-5
 # An estimate: the fit had only plain products.
 _FUSED_PER_SUM = 1e-4
 
@@ -45,30 +45,30 @@ class Cost(NamedTuple):
 # the time of a full one.
 _COSTS = {
     "half": (
-        (Cost(0.348, 8.48e-3, 0.135, 0.0578), Cost(0.483, 0.0118, 0.0557, 0.124)),
-        (Cost(0.544, 0.0233, 0.149, 0.0327), Cost(0.155, 0.0223, 0.0386, 0.1)),
-        (Cost(0.577, 9.51e-3, 0.211, 0.0133), Cost(0.34, 0.0137, 0.136, 0.317)),
-        (Cost(0.763, 0.0332, 0.116, 0.221), Cost(0.0647, 9.87e-3, 0.319, 0.159)),
-        (Cost(0.816, 0.0566, 0.0124, 0.314), Cost(0.147, 0.0413, 0.372, 0.0951)),
-        (Cost(0.971, 0.0211, 0.15, 8.42e-3), Cost(0.166, 0.0529, 0.146, 0.257)),
-        (Cost(0.929, 0.0289, 0.185, 0.125), Cost(0.154, 0.25, 0.18, 0.127)),
-        (Cost(0.906, 0.0456, 0.276, 0.0513), Cost(0.695, 0.0377, 0.112, 0.319)),
-        (Cost(1.38, 0.286, 0.125, 0.115), Cost(0.187, 0.37, 0.179, 0.135)),
-        (Cost(1.47, 0.361, 0.183, 0.206), Cost(0.375, 0.167, 0.171, 0.231)),
-        (Cost(0.851, 0.143, 0.781, 0.258), Cost(1.54, 0.249, 0.44, 0.515)),
-        (Cost(4.85, 0.0965, 0.233, 0), Cost(1.37, 0.253, 0.366, 0)),
+        (Cost(0.305, 8.45e-3, 0.129, 0.0623), Cost(0.423, 0.0114, 0.0722, 0.107)),
+        (Cost(0.466, 0.0251, 0.154, 0.0301), Cost(0.146, 0.0245, 0.0446, 0.0907)),
+        (Cost(0.577, 9.28e-3, 0.161, 0.0112), Cost(0.265, 0.0129, 0.186, 0.29)),
+        (Cost(0.722, 0.0321, 0.0788, 0.189), Cost(0.0819, 0.0101, 0.33, 0.196)),
+        (Cost(0.737, 0.0599, 8.23e-3, 0.256), Cost(0.143, 0.0483, 0.39, 0.133)),
+        (Cost(0.913, 0.0206, 0.148, 7.29e-3), Cost(0.166, 0.0582, 0.151, 0.251)),
+        (Cost(0.878, 0.0274, 0.168, 0.105), Cost(0.159, 0.279, 0.174, 0.161)),
+        (Cost(0.84, 0.0429, 0.289, 0.0728), Cost(0.692, 0.0371, 0.109, 0.309)),
+        (Cost(1.36, 0.277, 0.129, 0.104), Cost(0.265, 0.248, 0.146, 0.171)),
+        (Cost(1.46, 0.353, 0.203, 0.132), Cost(0.372, 0.197, 0.151, 0.248)),
+        (Cost(0.748, 0.133, 0.804, 0.268), Cost(1.61, 0.225, 0.439, 0.448)),
+        (Cost(5.05, 0.0925, 0.216, 0), Cost(1.43, 0.208, 0.363, 0)),
     ),
     "fp32": (
-        (Cost(0.548, 0.0279, 0.355, 0.0849), Cost(0.377, 0.0483, 0.149, 0.272)),
-        (Cost(0.396, 0.0307, 0.386, 0.0535), Cost(0.423, 0.0502, 0.152, 0.133)),
-        (Cost(0.817, 0.164, 1.0, 0.185), Cost(0.538, 0.26, 0.495, 0.154)),
-        (Cost(1.89, 0.15, 1.3, 0), Cost(0.276, 0.127, 0.838, 0)),
+        (Cost(0.453, 0.026, 0.362, 0.0773), Cost(0.428, 0.0439, 0.13, 0.243)),
+        (Cost(0.316, 0.0288, 0.389, 0.0498), Cost(0.423, 0.0453, 0.145, 0.14)),
+        (Cost(0.723, 0.159, 1.0, 0.18), Cost(0.55, 0.273, 0.481, 0.16)),
+        (Cost(2.58, 0.188, 0.949, 0), Cost(0.36, 0.172, 0.945, 0)),
     ),
     "tf32": (
-        (Cost(0.434, 0.0235, 0.229, 0.133), Cost(0.319, 0.0178, 0.168, 0.144)),
-        (Cost(0.456, 7.50e-3, 0.223, 0.0249), Cost(0.287, 0.0124, 0.0651, 0.139)),
-        (Cost(1.11, 0.0896, 0.3, 0.0603), Cost(0.446, 0.142, 0.173, 0.273)),
-        (Cost(1.86, 0.309, 0.28, 0), Cost(0.529, 0.156, 0.344, 0)),
+        (Cost(0.366, 0.0251, 0.231, 0.143), Cost(0.309, 0.0187, 0.122, 0.177)),
+        (Cost(0.365, 7.58e-3, 0.222, 0.0256), Cost(0.302, 0.0127, 0.0565, 0.142)),
+        (Cost(1.03, 0.0871, 0.318, 0.0659), Cost(0.359, 0.145, 0.158, 0.354)),
+        (Cost(1.47, 0.397, 0.206, 0), Cost(0.634, 0.193, 0.342, 0)),
     ),
 }
 
@@ -129,9 +129,9 @@ def kernel_time(card: Card, work: Workload, tile: Tile, split: Split, shared_byt
     time = _LAUNCH + _FULL_GRID * min(load, 1)
     memory = _memory_time(work, tile)
     rereading = _REREAD * batch * k * itemsize * (m * ceil_div(n, columns) + n * ceil_div(m, rows))
-    time += overlapped(1.69, waves * alone, blocks * shared, memory, rereading, queueing)
+    time += overlapped(1.68, waves * alone, blocks * shared, memory, rereading, queueing)
     if out_itemsize > itemsize:
-        time += _WIDE_STORE * blocks * min(rows, m) * min(columns, n) + 0.0931
+        time += _WIDE_STORE * blocks * min(rows, m) * min(columns, n) + 0.104
     if not is_plain:
         time += blocks * rows * columns * _FUSED_PER_SUM
     if cluster > 1:

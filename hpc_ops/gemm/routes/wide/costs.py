@@ -43,16 +43,16 @@ class Costs(NamedTuple):
 
 # fmt: off
 _HALF = Costs(
-    2.16, 0.016, 0.176, 0.0211, 0.0712, 0.0489, 0.0329, 1, 0.156, 0.472,
-    4.16e-3, 1.02, 0.334, 0.723, 0.0304, 0.308, 0.488, 0.445, 0.34,
+    2.16, 0.0112, 0.181, 0.0226, 0.0809, 0.0354, 0.0306, 1, 0.159, 0.474,
+    4.76e-3, 1.01, 0.46, 0.582, 0.0268, 0.228, 0.578, 0.44, 0.355,
 )
 _SPLIT = Costs(
-    2.83, 0.312, 0.87, 0.278, 0.163, 0.0554, 0.0706, 0.592, 0.0748, 0.248,
-    0.295, 0.815, 0.649, 0.414, 0.356, 1.05, 0.648, 0.395, 0.291,
+    2.81, 0.281, 0.921, 0.312, 0.13, 0.0622, 0.0844, 0.599, 0.08, 0.296,
+    0.36, 0.764, 0.603, 0.368, 0.457, 1.16, 0.627, 0.39, 0.302,
 )
 _TF32 = Costs(
-    2.34, 0.0893, 0.253, 0.227, 0.0211, 0.0694, 0.393, 0.405, 0.0246, 0.175,
-    0.152, 1.02, 0.215, 0.87, 0.0767, 1.32, 0.721, 0.368, 0.291,
+    2.25, 0.0652, 0.25, 0.236, 0.0142, 0.0535, 0.421, 0.487, 0.0337, 0.173,
+    0.218, 1.08, 0.339, 0.639, 0.0585, 0.906, 0.835, 0.365, 0.31,
 )
 # fmt: on
 COSTS = {Method.BF16: _HALF, Method.FP16: _HALF, Method.SPLIT: _SPLIT, Method.TF32: _TF32}
@@ -82,15 +82,15 @@ class Model:
         self.store = costs.store + costs.swapped_store * swapped + costs.ragged_store * is_ragged
         self.store += epilogue
         rows = m * (batch if a.strides[0] else 1) + n * (batch if b.strides[0] else 1)
-        read = rows * k * method.itemsize * (1 + 0.0495 * (a.gathered or b.gathered))
+        read = rows * k * method.itemsize * (1 + 0.0503 * (a.gathered or b.gathered))
         written = (
             4
             * batch
             * m
             * n
-            * (1 + 0.0508 * is_ragged + 0.686 * (line % 8 > 0) * (not swapped) + 0.0209 * swapped)
+            * (1 + 0.0465 * is_ragged + 0.717 * (line % 8 > 0) * (not swapped) + 0.0218 * swapped)
         )
-        self.memory = 8.81e-7 * (costs.read * read + costs.written * written)
+        self.memory = 9.27e-7 * (costs.read * read + costs.written * written)
 
     def time(self, tiling: Tiling, patches: int) -> float:
         costs = self.costs
@@ -99,15 +99,15 @@ class Model:
         rows, columns = min(tall, self.m / 128), min(wide, self.n / 128)
         a_traffic, b_traffic = rows * self.traffic[0], columns * self.traffic[1]
         step = overlapped(
-            1.55,
+            1.63,
             costs.products * tall * wide,
             costs.least_step,
             self.a_intake * tall + self.b_intake * wide,
-            7.42e-3 * (a_traffic + b_traffic),
+            6.46e-3 * (a_traffic + b_traffic),
             self.gathered[0] * rows + self.gathered[1] * columns,
             costs.l2 * clusters / 132 * (a_traffic * cluster_m + b_traffic * cluster_n),
         )
-        ending = costs.turnover + self.store * columns * (0.229 + 1.53 * rows)
+        ending = costs.turnover + self.store * columns * (0.274 + 1.62 * rows)
         loop = ceil_div(patches - split_patches, clusters) * (self.steps * step + ending)
         fixed = costs.launch + costs.cluster * (cluster_m != cluster_n)
         fixed += costs.edge * wide * (not self.swapped and self.n % tile_n > 0)
@@ -115,7 +115,7 @@ class Model:
             loop += first * step
             parts = (splits - 1) * wide
             fixed += ending + costs.split + costs.part * parts
-        return fixed + overlapped(3.01, loop, self.memory)
+        return fixed + overlapped(3.97, loop, self.memory)
 
 
 def _straddles(factor: Factor, method: Method) -> bool:
