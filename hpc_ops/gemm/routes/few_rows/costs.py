@@ -34,7 +34,9 @@ def streamed_time(
     store = 1 + 2.63 * (size.n % 4 > 0) + 0.423 * is_fp32_out + 0.604 * cut.swapped
     tile_end = 7.51e-5 * area * store
     loop = waves * steps * step + (waves - 1) * (0.151 + 1.75 * tile_end)
-    memory = _memory_time(size, 2) * (_STREAMING + 0.0162 * straddles + 0.0288 * (not large.row_major))
+    memory = _memory_time(size, 2) * (
+        _STREAMING + 0.0162 * straddles + 0.0288 * (not large.row_major)
+    )
     memory += is_fp32_out * 2 * size.batch * size.m * size.n / _MEMORY_BYTES_PER_US
     # Rows that several blocks read hold up their loads, the large factor's most.
     reads = blocks * steps * (tall + wide) * 64 / (size.batch * (size.m + size.n) * size.k)
