@@ -3,6 +3,7 @@
 # ruff: noqa: F401, F403
 from hpc_ops import nn, profiling, random
 from hpc_ops._version import __version__
+from hpc_ops.attention import *
 from hpc_ops.channel_norm import *
 from hpc_ops.elementwise import *
 from hpc_ops.gemm import *

@@ -67,11 +67,16 @@ def philox(seed: Tensor | int, call: Tensor | int, index: Tensor) -> Tensor:
     return torch.stack([a, b, c, d], -1)  # type: ignore[list-item]
 
 
-def random_words(x: Tensor, order: Sequence[int], key: Key) -> Tensor:
-    """The word that a kernel gives each element of `x`, when it visits them in `order`."""
+def random_blocks(key: Key, count: int, device: torch.device) -> Tensor:
+    """The first `count` blocks of the key's stream, as [count, 4]."""
     drawn, seed, offset = key
     if drawn is None:
-        words = philox(seed, offset // 4, torch.arange(2, device=x.device))
+        words = philox(seed, offset // 4, torch.arange(2, device=device))
         drawn = (words[:, 0] << 32 | words[:, 1]) & _KEY_RANGE - 1
-    blocks = philox(drawn[0], drawn[1], torch.arange((x.numel() + 3) // 4, device=x.device))
+    return philox(drawn[0], drawn[1], torch.arange(count, device=device))
+
+
+def random_words(x: Tensor, order: Sequence[int], key: Key) -> Tensor:
+    """The word that a kernel gives each element of `x`, when it visits them in `order`."""
+    blocks = random_blocks(key, (x.numel() + 3) // 4, x.device)
     return blocks.as_strided(x.shape, dense_strides(x.shape, order))

@@ -1,0 +1,40 @@
+"""A mask as the kernels take it, with a summary of its blocks that lets them skip hidden ones."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpc_ops.attention.problem import Size
+from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
+from hpc_ops.runtime.library import launch
+
+# In the order of `MaskKind` in csrc/attention/params.h.
+_KINDS = {None: 0, torch.bool: 1, torch.bfloat16: 2, torch.float16: 3, torch.float32: 4}
+_BLOCK = 64
+NO_PLANES = None, 0, 0, 0
+NO_MASK = NO_PLANES, NO_PLANES, 0
+
+
+def planes(tensor: Tensor) -> tuple[Tensor, int, int, int]:
+    """Fills a `Planes`: a dimension that broadcasts has the stride zero."""
+    batch, heads, rows = (
+        stride * (size > 1) for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)
+    )
+    return tensor, batch, heads, rows
+
+
+def prepared(device: int, mask: Tensor, size: Size) -> tuple[Any, ...]:
+    """Fills a `Mask`, after one pass over the mask that finds its blocks' states."""
+    mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride()[:3])]
+    *shape, width = mask.shape
+    bits = math.gcd(*planes(mask)[1:]) * mask.itemsize | mask.data_ptr()
+    if width != size.keys or mask.stride(3) != 1 or bits % PACK_BYTES:
+        padded = mask.new_empty(*shape, round_up(size.keys, PACK_BYTES))
+        mask = padded[..., : size.keys].copy_(mask)
+    blocks = ceil_div(shape[2], _BLOCK), ceil_div(size.keys, _BLOCK)
+    states = mask.new_empty(*shape[:2], *blocks, dtype=torch.uint8)
+    fields = planes(mask), planes(states), _KINDS[mask.dtype]
+    launch("attention_mask_states", device, fields, *shape, size.keys)
+    return fields

@@ -1,0 +1,120 @@
+"""The forward and the backward op behind every kind of attention but decoding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from hpc_ops.attention.execution import run_backward, run_forward
+from hpc_ops.attention.inputs import SCHEMA, Inputs, check_inputs
+from hpc_ops.attention.problem import Gradients, Saved
+from hpc_ops.attention.reference import Outputs, attend
+from hpc_ops.runtime.errors import check_dtype, check_shape
+from hpc_ops.runtime.op import Gradient, Op
+from hpc_ops.runtime.planner import without_config
+
+_SAVED = len(Saved._fields)
+_TENSORS = [i for i, field in enumerate(SCHEMA.split(", ")) if field.startswith("Tensor")]
+
+
+def _empty_heads(like: Tensor, depth: int) -> Tensor:
+    """Heads that were split off a projection are merged again without a copy."""
+    batch, heads, length, _ = like.shape
+    if like.stride(1) < like.stride(2):
+        strides = length * heads * depth, depth, heads * depth, 1
+        return like.new_empty_strided((batch, heads, length, depth), strides)
+    return like.new_empty(batch, heads, length, depth)
+
+
+def _outputs(*args: Any) -> Outputs:
+    inputs = Inputs(*args)
+    check_inputs("attention", inputs)
+    lse = inputs.q.new_empty(*inputs.q.shape[:3], dtype=torch.float32)
+    peaks = torch.empty_like(lse) if inputs.has_bias else None
+    return _empty_heads(inputs.q, inputs.v.shape[3]), lse, peaks
+
+
+def _backward_outputs(*args: Any) -> Gradients:
+    saved, inputs = Saved(*args[:_SAVED]), Inputs(*args[_SAVED:])
+    q, k, v, mask, sinks = inputs[:5]
+    check_inputs("attention_backward", inputs)
+    rows = (*q.shape[:3],)
+    for name, tensor in zip(Saved._fields, saved[:-1], strict=False):
+        if isinstance(tensor, Tensor):
+            wide = name in ("grad", "out")
+            check_dtype("attention_backward", name, tensor, q.dtype if wide else torch.float32)
+            check_shape("attention_backward", name, tensor, (*rows, v.shape[3]) if wide else rows)
+    return Gradients(
+        _empty_heads(q, q.shape[3]),
+        _empty_heads(k, k.shape[3]),
+        _empty_heads(v, v.shape[3]),
+        mask.new_empty(mask.shape) if mask is not None and saved.wants_mask_grad else None,
+        None if sinks is None else sinks.new_empty(sinks.shape),
+    )
+
+
+def _backward_reference(*args: Any) -> tuple[Tensor | None, ...]:
+    saved, inputs = Saved(*args[:_SAVED]), Inputs(*args[_SAVED:])
+    names = ["q", "k", "v"] + ["mask"] * saved.wants_mask_grad + ["sinks"] * (inputs.sinks is not None)
+
+    def forward(*tensors: Any) -> tuple[Tensor, Tensor]:
+        return attend(inputs._replace(**dict(zip(names, tensors, strict=True))))[:2]
+
+    (_, lse), pull_back, *_ = torch.func.vjp(forward, *(getattr(inputs, name) for name in names))
+    lse_grad = torch.zeros_like(lse) if saved.lse_grad is None else saved.lse_grad
+    gradients = dict(zip(names, pull_back((saved.grad, lse_grad)), strict=True))
+    return tuple(gradients.get(name) for name in Gradients._fields)
+
+
+attention_backward = Op(
+    "attention_backward(Tensor grad, Tensor? lse_grad, Tensor out, Tensor lse, Tensor? peaks, "
+    f"bool wants_mask_grad, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
+    outputs=lambda *args: tuple(_backward_outputs(*args)),
+    kernel=lambda outputs, *args: run_backward(
+        Gradients(*outputs), Saved(*args[:_SAVED]), Inputs(*args[_SAVED:])
+    ),
+    reference=_backward_reference,
+)
+
+
+def _save(ctx: Any, inputs: Any, outputs: Outputs) -> None:
+    ctx.save_for_backward(*outputs, *(inputs[i] for i in _TENSORS))
+    ctx.constants = [None if i in _TENSORS else value for i, value in enumerate(inputs)]
+
+
+def _backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None, _: Any) -> tuple[Any, ...]:
+    out, lse, peaks, *tensors = ctx.saved_tensors
+    inputs = [*ctx.constants[:-1], without_config(ctx.constants[-1])]
+    for position, tensor in zip(_TENSORS, tensors, strict=True):
+        inputs[position] = tensor
+    grad = torch.zeros_like(out) if grad is None else grad
+    saved = Saved(grad, lse_grad, out, lse, peaks, ctx.needs_input_grad[3])
+    gradients = attention_backward.in_backward(*saved, *inputs)
+    return *gradients, *[None] * (len(inputs) - len(gradients))
+
+
+attention = Op(
+    f"attention({SCHEMA}) -> (Tensor, Tensor, Tensor?)",
+    outputs=_outputs,
+    kernel=lambda outputs, *args: run_forward(outputs, Inputs(*args)),
+    reference=lambda *args: attend(Inputs(*args)),
+    gradient=Gradient(_save, _backward),
+)
+
+
+def _pairs(q: torch.Size, k: torch.Size, offsets: torch.Size | None, longest: int) -> int:
+    """Like torch's formulas, this counts hidden keys too."""
+    return q[0] * q[1] * q[2] * (k[2] if offsets is None else longest)
+
+
+@register_flop_formula(torch.ops.hpc_ops.attention)
+def _flops(*shapes: Any, **_: Any) -> int:
+    q, k, v, _, _, offsets, _, _, longest = shapes[:9]
+    return int(2 * _pairs(q, k, offsets, longest) * (q[3] + v[3]))
+
+
+@register_flop_formula(torch.ops.hpc_ops.attention_backward)
+def _backward_flops(*shapes: Any, **_: Any) -> int:
+    q, k, v, _, _, offsets, _, _, longest = shapes[_SAVED : _SAVED + 9]
+    return int(2 * _pairs(q, k, offsets, longest) * (3 * q[3] + 2 * v[3]))
