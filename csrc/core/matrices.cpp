@@ -1,33 +1,53 @@
 #include "core/matrices.h"
 
+#include <algorithm>
+
 #include "core/context.h"
 #include "core/error.h"
 
 namespace hpc {
 
-CUtensorMap tensor_map(const Matrices& matrices, int element_bytes, int batch, int rows,
-                       int columns, int box_lines, bool rounds_to_tf32) {
+namespace {
+
+template <size_t kRank>
+CUtensorMap encoded(const void* data, int element_bytes, const std::array<int, kRank>& sizes,
+                    const std::array<int64_t, kRank - 1>& stride_bytes, int box_lines,
+                    bool rounds_to_tf32) {
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       driver_function("cuTensorMapEncodeTiled"));
-  const auto [stride, batch_stride, row_major] = matrices.layout;
-  const cuuint64_t sizes[] = {cuuint64_t(row_major ? columns : rows),
-                              cuuint64_t(row_major ? rows : columns),
-                              cuuint64_t(batch_stride ? batch : 1)};
-  const cuuint64_t strides[] = {cuuint64_t(stride * element_bytes),
-                                cuuint64_t((batch_stride ? batch_stride : stride) * element_bytes)};
-  const cuuint32_t box[] = {cuuint32_t(kBoxBytes / element_bytes), cuuint32_t(box_lines), 1};
-  const cuuint32_t steps[] = {1, 1, 1};
+  cuuint64_t wide_sizes[kRank], strides[kRank - 1];
+  std::ranges::copy(sizes, wide_sizes);
+  std::ranges::copy(stride_bytes, strides);
+  const cuuint32_t box[] = {cuuint32_t(kBoxBytes / element_bytes), cuuint32_t(box_lines), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   const auto type = rounds_to_tf32       ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                     : element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                         : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+                                         : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   CUtensorMap map;
   const CUresult status =
-      encode(&map, type, 3, const_cast<void*>(matrices.data), sizes, strides, box, steps,
+      encode(&map, type, kRank, const_cast<void*>(data), wide_sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "a layout that the copy engine accepts");
   return map;
+}
+
+}  // namespace
+
+CUtensorMap tensor_map(const Matrices& matrices, int element_bytes, int batch, int rows,
+                       int columns, int box_lines, bool rounds_to_tf32) {
+  const auto [stride, batch_stride, row_major] = matrices.layout;
+  return encoded<3>(
+      matrices.data, element_bytes,
+      {row_major ? columns : rows, row_major ? rows : columns, batch_stride ? batch : 1},
+      {stride * element_bytes, (batch_stride ? batch_stride : stride) * element_bytes}, box_lines,
+      rounds_to_tf32);
+}
+
+CUtensorMap tensor_map(const void* data, int element_bytes, const std::array<int, 4>& sizes,
+                       const std::array<int64_t, 3>& stride_bytes, int box_lines) {
+  return encoded<4>(data, element_bytes, sizes, stride_bytes, box_lines, false);
 }
 
 }  // namespace hpc

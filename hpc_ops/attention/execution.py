@@ -33,7 +33,7 @@ def run_forward(outputs: Outputs, inputs: Inputs) -> None:
     if not _has_scores(inputs):
         out.zero_()
         lse.fill_(-math.inf)
-        if inputs.sinks is not None and inputs.cu_seqlens_q is None:
+        if inputs.sinks is not None:
             lse.copy_(inputs.sinks[:, None])
         return
     device, problem = out.get_device(), _problem(inputs)

@@ -101,7 +101,10 @@ def _attend_packed(inputs: Inputs) -> Outputs:
         empty = rows.new_full((rows.shape[0], tokens + 1, *rows.shape[2:]), unused)
         return empty.index_copy(1, q_index.flatten(), rows)[None, :, :tokens]
 
-    return packed(out, 0), packed(lse, -math.inf), None
+    lse = packed(lse, -math.inf)
+    if inputs.sinks is not None:
+        lse = torch.where(lse == -math.inf, inputs.sinks[:, None].to(lse.dtype), lse)
+    return packed(out, 0), lse, None
 
 
 def _padded_index(name: str, offsets: Tensor, longest: int, tokens: int) -> tuple[Tensor, Tensor]:

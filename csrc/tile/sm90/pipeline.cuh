@@ -30,8 +30,8 @@ class Pipeline {
         cluster_size_(cluster_size),
         first_rank_(first_rank) {}
 
-  // For every thread of the cluster, before any other use.
-  __device__ __forceinline__ void initialize(int warp, int full_arrivals, int consumer_warps) {
+  // In place of `initialize`, for all but the last of a kernel's pipelines.
+  __device__ __forceinline__ void prepare(unsigned warp, int full_arrivals, int consumer_warps) {
     // Barriers are set up one at a time, even by a whole warp, so two warps share the work.
     if (warp < 2 && cute::elect_one_sync()) {
       uint64_t* barriers = warp ? barriers_.empty : barriers_.full;
@@ -40,6 +40,11 @@ class Pipeline {
       for (int i = 0; i < kMaxStages; ++i) Barrier::init(&barriers[i], arrivals);
       cutlass::arch::fence_barrier_init();
     }
+  }
+
+  // For every thread of the cluster, before any other use.
+  __device__ __forceinline__ void initialize(int warp, int full_arrivals, int consumer_warps) {
+    prepare(warp, full_arrivals, consumer_warps);
     __syncthreads();
     if (cluster_size_ > 1) {
       cute::cluster_arrive_relaxed();

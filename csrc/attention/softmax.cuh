@@ -1,0 +1,118 @@
+// The running softmax of a warp's 16 rows, over scores held as scores.cuh describes.
+#pragma once
+
+#include "attention/scores.cuh"
+#include "device/math.cuh"
+
+namespace hpc::attention {
+
+template <class Join>
+__device__ __forceinline__ float join_in_row(float value, Join join) {
+  value = join(value, __shfl_xor_sync(kFullWarp, value, 1));
+  return join(value, __shfl_xor_sync(kFullWarp, value, 2));
+}
+
+// 2^x for x up to 127 on the multipliers, which idle while the exponential unit is the limit.
+// Good to 1e-4. What would be subnormal becomes zero, and NaN stays NaN.
+__device__ __forceinline__ float polynomial_exp2(float x) {
+  constexpr float kRounder = 12582912.0f + 127.0f;  // Leaves a biased exponent in the low bits.
+  asm("max.NaN.f32 %0, %0, 0fc2fe0000;" : "+f"(x));
+  const float whole = x + kRounder, fraction = x - (whole - kRounder);
+  return polynomial(fraction, 1.0f, 0.69328293f, 0.24221097f, 0.05500893f) *
+         __uint_as_float(__float_as_uint(whole) << 23);
+}
+
+// What a row has come to: its weights sum to `total`, and are relative to `peak`.
+struct RowTotal {
+  float peak, total;
+};
+
+// A weight is 2^(gain * (score - peak)). The peak lags the row's maximum by up to kSlack powers of
+// two, so that the sums of weighted values seldom need a correction.
+class RunningSoftmax {
+  static constexpr float kSlack = 8.0f;
+  // Past this, gain * peak is rounded too coarsely to be subtracted after the product.
+  static constexpr float kLargePeak = 4096.0f;
+
+ public:
+  // Turns scores into weights. Returns whether `correct` must follow. Every kPolynomialStep-th
+  // weight, if that is not zero, takes `polynomial_exp2`.
+  template <bool kFirst, int kPolynomialStep = 0, int kCount>
+  __device__ __forceinline__ bool weigh(float (&scores)[kCount], float gain) {
+    float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < kCount; ++i) highest[i % 4] = fmaxf(highest[i % 4], scores[i]);
+    const float own[2] = {fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3])};
+    const bool moves = kFirst || __any_sync(kFullWarp, (own[0] - peak_[0]) * gain > kSlack ||
+                                                           (own[1] - peak_[1]) * gain > kSlack);
+    if (moves) move_peaks<kFirst>(own, gain);
+    if (is_large_) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] -= finite_peak(half_of(i));
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float power = fmaf(scores[i], gain, offset_[half_of(i)]);
+      const bool by_polynomial = kPolynomialStep && i % max(kPolynomialStep, 1) == 1;
+      scores[i] = by_polynomial ? polynomial_exp2(power) : fast_exp2(power);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) total_[half_of(i)] += scores[i];
+    return moves;
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void correct(float (&sums)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] *= correction_[half_of(i)];
+  }
+
+  // For the whole warp.
+  __device__ __forceinline__ RowTotal finish(int half) const {
+    return {finite_peak(half), join_in_row(total_[half], [](float a, float b) { return a + b; })};
+  }
+
+ private:
+  __device__ __forceinline__ float finite_peak(int half) const {
+    return peak_[half] == -INFINITY ? 0.0f : peak_[half];
+  }
+
+  template <bool kFirst>
+  __device__ __forceinline__ void move_peaks(const float (&own)[2], float gain) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float before = kFirst ? -INFINITY : peak_[half];
+      peak_[half] = fmaxf(before, join_in_row(own[half], [](float a, float b) { return fmaxf(a, b); }));
+      if constexpr (!kFirst) correction_[half] = fast_exp2((before - finite_peak(half)) * gain);
+      total_[half] = kFirst ? 0.0f : total_[half] * correction_[half];
+      offset_[half] = -finite_peak(half) * gain;
+    }
+    is_large_ = __any_sync(kFullWarp, fmaxf(fabsf(offset_[0]), fabsf(offset_[1])) > kLargePeak);
+    if (is_large_) offset_[0] = offset_[1] = 0.0f;
+  }
+
+  float peak_[2], offset_[2], total_[2], correction_[2];
+  bool is_large_;
+};
+
+// Stores a row's statistics, if `stores`, and returns what its sum of weighted values is to be
+// multiplied by. `unit` takes the peak to natural logarithms.
+__device__ __forceinline__ float close_row(const AttentionCall& call, RowTotal row, float unit,
+                                           int head, int64_t statistic, bool stores) {
+  const float peak = row.peak * unit;
+  float lse = __logf(row.total) + (call.peaks ? 0.0f : peak);
+  float factor = row.total == 0.0f ? 0.0f : call.scoring.dropout.rescale * fast_reciprocal(row.total);
+  if (call.scoring.sinks) {
+    const float sink = call.scoring.sinks[head], top = fmaxf(lse, sink);
+    if (top != -INFINITY) {
+      const float own = __expf(lse - top), both = own + __expf(sink - top);
+      factor *= __fdividef(own, both);
+      lse = top + __logf(both);
+    }
+  }
+  if (stores) call.lse[statistic] = lse;
+  if (stores && call.peaks) call.peaks[statistic] = peak;
+  return factor;
+}
+
+}  // namespace hpc::attention
