@@ -15,8 +15,10 @@ class Consumer {
 
  public:
   __device__ Consumer(const ForwardArguments& arguments, typename Shape::Shared& shared,
-                      Pipelines& rings, int warp)
-      : arguments_(arguments), call_(arguments.call), shared_(shared), rings_(rings), warp_(warp) {}
+                      Pipelines& rings, int warp, HeldOperand<kDepth>& queries, float (&scores)[kKeys / 2],
+                      HeldOperand<kKeys>& weights, float (&sums)[kDepth / 2])
+      : arguments_(arguments), call_(arguments.call), shared_(shared), rings_(rings), warp_(warp),
+        queries_(queries), scores_(scores), weights_(weights), sums_(sums) {}
 
   __device__ __forceinline__ void run() {
     if (warp_ / 4 == Shape::kGroups - 1) pass_turn();
@@ -185,10 +187,20 @@ class Consumer {
   bool has_more_;
   Range clear_;  // The first and last positions of the walk at which the band hides nothing.
   RunningSoftmax softmax_;
-  HeldOperand<kDepth> queries_;
-  float scores_[kKeys / 2];
-  HeldOperand<kKeys> weights_;
-  float sums_[kDepth / 2];
+  HeldOperand<kDepth>& queries_;
+  float (&scores_)[kKeys / 2];
+  HeldOperand<kKeys>& weights_;
+  float (&sums_)[kDepth / 2];
 };
+
+template <class Shape>
+__device__ __forceinline__ void consume(const ForwardArguments& arguments,
+                                        typename Shape::Shared& shared, Pipelines& rings, int warp) {
+  // As members they would make an object so large that the compiler keeps it in memory.
+  HeldOperand<Shape::kDepth> queries;
+  HeldOperand<Shape::kKeys> weights;
+  float scores[Shape::kKeys / 2], sums[Shape::kDepth / 2];
+  Consumer<Shape>(arguments, shared, rings, warp, queries, scores, weights, sums).run();
+}
 
 }  // namespace hpc::attention::sm90

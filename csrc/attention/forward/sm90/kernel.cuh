@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     if (producer == 2) loads.load_keys(arguments.v, shared.values[0], rings.values);
   } else {
     cutlass::arch::warpgroup_reg_alloc<Shape::kConsumerRegisters>();
-    Consumer<Shape>(arguments, shared, rings, warp).run();
+    consume<Shape>(arguments, shared, rings, warp);
   }
 }
 
