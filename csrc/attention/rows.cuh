@@ -21,8 +21,8 @@ __device__ __forceinline__ void transpose_in_row(uint32_t (&words)[4]) {
 }
 
 // The lane's first or second row, times `factor`. A depth of zero skips it.
-template <class T, int kCount>
-__device__ __forceinline__ void store_row(const float (&sums)[kCount], int half, float factor,
+template <int kHalf, class T, int kCount>
+__device__ __forceinline__ void store_row(const float (&sums)[kCount], float factor,
                                           T* row, int depth) {
   const int own = threadIdx.x % 4 * 8;
 #pragma unroll
@@ -30,7 +30,7 @@ __device__ __forceinline__ void store_row(const float (&sums)[kCount], int half,
     uint32_t words[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const float* pair = &sums[first + 4 * i + 2 * half];
+      const float* pair = &sums[first + 4 * i + 2 * kHalf];
       words[i] = pack_pair<T>(pair[0] * factor, pair[1] * factor);
     }
     transpose_in_row(words);

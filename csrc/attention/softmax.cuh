@@ -43,12 +43,16 @@ class RunningSoftmax {
 #pragma unroll
     for (int i = 4; i < kCount; ++i) highest[i % 4] = fmaxf(highest[i % 4], scores[i]);
     const float own[2] = {fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3])};
-    const bool moves = kFirst || __any_sync(kFullWarp, (own[0] - peak_[0]) * gain > kSlack ||
+    const bool moves = kFirst || is_large_ || __any_sync(kFullWarp, (own[0] - peak_[0]) * gain > kSlack ||
                                                            (own[1] - peak_[1]) * gain > kSlack);
-    if (moves) move_peaks<kFirst>(own, gain);
-    if (is_large_) {
+    if (moves) {
+      move_peaks<kFirst>(own, gain);
+      if (is_large_) {
+        // A shuffle keeps this a branch. Predicated, it would cost its time in any case.
+        const float peaks[2] = {__shfl_xor_sync(kFullWarp, finite_peak(0), 1), finite_peak(1)};
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] -= finite_peak(half_of(i));
+        for (int i = 0; i < kCount; ++i) scores[i] -= peaks[half_of(i)];
+      }
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -95,13 +99,16 @@ class RunningSoftmax {
   bool is_large_;
 };
 
-// Stores a row's statistics, if `stores`, and returns what its sum of weighted values is to be
-// multiplied by. `unit` takes the peak to natural logarithms.
-__device__ __forceinline__ float close_row(const AttentionCall& call, RowTotal row, float unit,
-                                           int head, int64_t statistic, bool stores) {
-  const float peak = row.peak * unit;
-  float lse = __logf(row.total) + (call.peaks ? 0.0f : peak);
-  float factor = row.total == 0.0f ? 0.0f : call.scoring.dropout.rescale * fast_reciprocal(row.total);
+// Stores the statistics of a lane's two rows, the first of which has `rows_left` from it on. Returns
+// what their sums of weighted values are to be multiplied by. `unit` takes a peak to natural logarithms.
+__device__ __forceinline__ float2 close_rows(const AttentionCall& call, const RunningSoftmax& softmax,
+                                            float unit, int head, int64_t statistic, int rows_left) {
+  // Even lanes work out the first row, and odd ones the second.
+  const RowTotal first = softmax.finish(0), second = softmax.finish(1);
+  const int below = threadIdx.x % 2 * 8;
+  const float peak = (below ? second.peak : first.peak) * unit, total = below ? second.total : first.total;
+  float lse = __logf(total) + (call.peaks ? 0.0f : peak);
+  float factor = total == 0.0f ? 0.0f : call.scoring.dropout.rescale * fast_reciprocal(total);
   if (call.scoring.sinks) {
     const float sink = call.scoring.sinks[head], top = fmaxf(lse, sink);
     if (top != -INFINITY) {
@@ -110,9 +117,10 @@ __device__ __forceinline__ float close_row(const AttentionCall& call, RowTotal r
       lse = top + __logf(both);
     }
   }
-  if (stores) call.lse[statistic] = lse;
-  if (stores && call.peaks) call.peaks[statistic] = peak;
-  return factor;
+  float* target = threadIdx.x % 4 < 2 ? call.lse : call.peaks;
+  if (target && below < rows_left) target[statistic + below] = threadIdx.x % 4 < 2 ? lse : peak;
+  const float other = __shfl_xor_sync(kFullWarp, factor, 1);
+  return below ? float2{other, factor} : float2{factor, other};
 }
 
 }  // namespace hpc::attention

@@ -163,18 +163,16 @@ class Consumer {
   }
 
   __device__ __forceinline__ void store(const RunningSoftmax& softmax) const {
-    const auto [sequence, head, first] = tile(1);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first + 16 * warp_ + lane_row() + 8 * half;
-      const bool exists = row < sequence.queries;
-      const float factor =
-          close_row(call_, softmax.finish(half), unit(), head,
-                    sequence.statistic(call_.size, head, row), exists && lane_column() == 0);
-      store_row(sums_, half, factor,
-                call_.out.template row<T>(sequence.batch, head, sequence.query_start + row),
-                exists ? call_.size.value_depth : 0);
-    }
+    const QueryTile own = tile(1);
+    const Sequence& sequence = own.sequence;
+    const int row = own.first + 16 * warp_ + lane_row();
+    const auto [upper, lower] = close_rows(call_, softmax, unit(), own.head,
+                                           sequence.statistic(call_.size, own.head, row),
+                                           sequence.queries - row);
+    T* out = call_.out.template row<T>(sequence.batch, own.head, sequence.query_start + row);
+    const int depth = call_.size.value_depth;
+    store_row<0>(sums_, upper, out, row < sequence.queries ? depth : 0);
+    store_row<1>(sums_, lower, out + 8 * call_.out.row_stride, row + 8 < sequence.queries ? depth : 0);
   }
 
   const ForwardArguments& arguments_;
