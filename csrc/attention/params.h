@@ -65,7 +65,8 @@ struct DropoutParams {
   float rescale;
 };
 
-// A score is softcap * tanh(scale * q.k / softcap) + mask. Packed sequences have no mask or dropout.
+// A score is softcap * tanh(scale * q.k / softcap) + mask. A mask and dropout come with neither a
+// cap, sinks nor packed sequences.
 struct Scoring {
   float scale;
   float softcap;  // Zero for none.

@@ -42,4 +42,13 @@ __device__ __forceinline__ void store_row(const float (&sums)[kCount], float fac
   }
 }
 
+// Both rows, the first of which starts at `offset` and has `rows_left` from it on.
+template <class T, int kCount>
+__device__ __forceinline__ void store_rows(const float (&sums)[kCount], float2 factors, const Heads& target,
+                                           int64_t offset, int rows_left, int depth) {
+  T* row = static_cast<T*>(target.data) + offset;
+  store_row<0>(sums, factors.x, row, rows_left > 0 ? depth : 0);
+  store_row<1>(sums, factors.y, row + 8 * target.row_stride, rows_left > 8 ? depth : 0);
+}
+
 }  // namespace hpc::attention

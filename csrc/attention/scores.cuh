@@ -1,5 +1,6 @@
 // Turns a warp's products of 16 queries with a run of keys into scores. They are held as the tensor
-// cores leave them: value i of a lane is in `row_of(i)` and `column_of(i)`.
+// cores leave them: value i of a lane is in `half_of(i)` and `column_of(i)`. Transposed, a
+// warp has 16 keys as its rows, and queries as its columns.
 #pragma once
 
 #include "attention/dropout.cuh"
@@ -13,29 +14,38 @@ __device__ __forceinline__ int lane_column() { return threadIdx.x % 4 * 2; }
 __host__ __device__ constexpr int half_of(int value) { return value / 2 % 2; }
 __host__ __device__ constexpr int column_of(int value) { return value / 4 * 8 + value % 2; }
 
+template <class Join>
+__device__ __forceinline__ float join_in_row(float value, Join join) {
+  value = join(value, __shfl_xor_sync(kFullWarp, value, 1));
+  return join(value, __shfl_xor_sync(kFullWarp, value, 2));
+}
+
 // Of a warp's first score.
 struct ScorePlace {
   int head, row, key;
 };
 
 // Sets the scores outside the band, or past the last key, to -inf.
-template <int kCount>
+template <bool kTransposed = false, int kCount>
 __device__ __forceinline__ void hide_outside_band(float (&scores)[kCount], const Band& band,
                                                   const Sequence& sequence, ScorePlace place) {
   Range seen[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = place.row + lane_row() + 8 * half, key = place.key + lane_column();
-    seen[half] = sequence.keys_seen(band, row, row);
-    seen[half] = {seen[half].begin - key, seen[half].end - key};
+    const int own = (kTransposed ? place.key : place.row) + lane_row() + 8 * half;
+    const int first = (kTransposed ? place.row : place.key) + lane_column();
+    seen[half] = !kTransposed          ? sequence.keys_seen(band, own, own)
+                 : own < sequence.keys ? sequence.queries_seeing(band, own, own)
+                                       : Range{};
+    seen[half] = {seen[half].begin - first, seen[half].end - first};
   }
-  if (__any_sync(kFullWarp, seen[0].end <= column_of(kCount - 1))) {
+  if (__any_sync(kFullWarp, min(seen[0].end, seen[1].end) <= column_of(kCount - 1))) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (column_of(i) >= seen[half_of(i)].end) scores[i] = -INFINITY;
     }
   }
-  if (__any_sync(kFullWarp, seen[1].begin > 0)) {
+  if (__any_sync(kFullWarp, max(seen[0].begin, seen[1].begin) > 0)) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       if (column_of(i) < seen[half_of(i)].begin) scores[i] = -INFINITY;
@@ -87,17 +97,56 @@ __device__ __forceinline__ void add_mask(float (&scores)[kCount], const Mask& ma
   });
 }
 
-// Zeroes the dropped weights. The place is a multiple of 16 on both sides.
+template <class T, int kCount>
+__device__ __forceinline__ void add_transposed_mask(float (&scores)[kCount], const Mask& mask,
+                                                    const Sequence& sequence, ScorePlace place) {
+  const int row = place.row + lane_column(), key = place.key + lane_row();
+  with_mask_type<T>(mask, [&]<class M>() {
+    const M* line = mask.values.row<M>(sequence.batch, place.head, row) + key;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const bool exists = column_of(i) < sequence.queries - row && 8 * half_of(i) < sequence.keys - key;
+      const float value = exists ? float(line[column_of(i) * mask.values.row_stride + 8 * half_of(i)]) : 0.0f;
+      scores[i] = sizeof(M) > 1 ? scores[i] + value : value != 0.0f ? scores[i] : -INFINITY;
+    }
+  });
+}
+
 template <int kCount>
+__device__ __forceinline__ void add_to_mask_gradient(const float (&slopes)[kCount], const Planes& sums,
+                                                     const Sequence& sequence, ScorePlace place) {
+  const int row = place.row + lane_row(), key = place.key + lane_column();
+  float* line = sums.row<float>(sequence.batch, place.head, row) + key;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    if (8 * half_of(i) >= sequence.queries - row || column_of(i) >= sequence.keys - key) continue;
+    float* pair = line + 8 * half_of(i) * sums.row_stride + column_of(i);
+#if __CUDA_ARCH__ >= 900
+    atomicAdd(reinterpret_cast<float2*>(pair), {slopes[i], slopes[i + 1]});
+#else
+    atomicAdd(pair, slopes[i]), atomicAdd(pair + 1, slopes[i + 1]);
+#endif
+  }
+}
+
+// Replaces each dropped weight by `dropped(weight)`. The place is a multiple of 16 on both sides.
+template <bool kTransposed, int kCount, class Dropped>
 __device__ __forceinline__ void drop(float (&weights)[kCount], const Dropout& dropout, int batch,
-                                     ScorePlace place) {
+                                     ScorePlace place, Dropped dropped) {
   const Philox philox = dropout.open();
 #pragma unroll
   for (int first = 0; first < kCount; first += 8) {
-    const auto square = dropout.square(philox, batch, place.head, place.row, place.key + 2 * first);
+    const auto square = dropout.square(philox, batch, place.head, place.row + kTransposed * 2 * first,
+                                       place.key + !kTransposed * 2 * first);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (!dropout.keeps(square.words[i / 2], i % 2)) weights[first + i] = 0.0f;
+    for (int i = 0; i < 8; i += 2) {
+      uint32_t word = square.words[kTransposed ? i / 4 + i / 2 % 2 * 2 : i / 2];
+      if (kTransposed) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        float& weight = weights[first + i + j];
+        if (!dropout.keeps(word, j)) weight = dropped(weight);
+      }
     }
   }
 }

@@ -6,12 +6,6 @@
 
 namespace hpc::attention {
 
-template <class Join>
-__device__ __forceinline__ float join_in_row(float value, Join join) {
-  value = join(value, __shfl_xor_sync(kFullWarp, value, 1));
-  return join(value, __shfl_xor_sync(kFullWarp, value, 2));
-}
-
 // 2^x for x up to 127 on the multipliers, which idle while the exponential unit is the limit.
 // Good to 1e-4. What would be subnormal becomes zero, and NaN stays NaN.
 __device__ __forceinline__ float polynomial_exp2(float x) {

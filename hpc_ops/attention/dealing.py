@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpc_ops.attention.problem import Problem
+from hpc_ops.attention.problem import Call, Problem
 from hpc_ops.runtime.layout import ceil_div
 
 # What a section's tiles stream. Both halves of L2 keep a copy, and two sections overlap.
@@ -33,5 +33,8 @@ def deal(resident: int, lanes: int, pieces: int, sharers: int, streamed_bytes: i
     return Dealing(min(resident, lanes * pieces), sharers * ceil_div(lanes // sharers, sections))
 
 
-def piece_table(like: Tensor, pieces: int) -> Tensor:
-    return like.new_empty((pieces + 1) * _ENTRY_WORDS, dtype=torch.int32)
+def piece_table(call: Call, whole_pieces: int) -> Tensor | None:
+    """For packed sequences, room for the list of their pieces."""
+    if call.offsets[0] is None:
+        return None
+    return call.lse.new_empty((whole_pieces + call.size.batch + 3) * _ENTRY_WORDS, dtype=torch.int32)

@@ -79,9 +79,13 @@ def check_inputs(op: str, inputs: Inputs) -> None:
         check_shape(op, "sinks", sinks, (q.shape[1],))
     if mask is not None:
         check_dtype(op, "mask", mask, torch.bool, torch.float32, q.dtype)
-        if mask.dim() != 4 or sinks is not None:
-            raise bad_argument(op, "mask", "have 4 dimensions, and no `sinks`", list(mask.shape))
+        if mask.dim() != 4:
+            raise bad_argument(op, "mask", "have 4 dimensions", f"shape {list(mask.shape)}")
         check_broadcasts(op, "mask", mask, (*q.shape[:3], k.shape[2]))
+    if mask is not None or inputs.dropout_p:
+        for name in ("softcap", "sinks", "cu_seqlens_q"):
+            if getattr(inputs, name) is not None:
+                raise bad_argument(op, name, "be None beside a mask or dropout", "a value")
     if query_offsets is not None or key_offsets is not None:
         _check_packing(op, inputs)
     check_key(op, inputs.key)
@@ -97,6 +101,5 @@ def _check_packing(op: str, inputs: Inputs) -> None:
             raise bad_argument(op, name, "be a vector of offsets", f"shape {list(offsets.shape)}")
     assert query_offsets is not None and key_offsets is not None
     check_shape(op, "cu_seqlens_k", key_offsets, query_offsets.shape)
-    if inputs.q.shape[0] != 1 or inputs.mask is not None or inputs.dropout_p:
-        expected = "come with a batch of one, and no mask or dropout"
-        raise bad_argument(op, "cu_seqlens_q", expected, f"a batch of {inputs.q.shape[0]}")
+    if inputs.q.shape[0] != 1:
+        raise bad_argument(op, "q", "be a batch of one, when packed", inputs.q.shape[0])

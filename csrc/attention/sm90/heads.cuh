@@ -11,6 +11,8 @@
 
 namespace hpc::attention::sm90 {
 
+constexpr int kSlabColumns = 64;  // Of 16 bits.
+
 // Of a tile's first row.
 struct MapPlace {
   int row, head, batch;
@@ -37,6 +39,18 @@ class HeadsMap {
                       {row_bytes, bytes(heads.head_stride), bytes(heads.batch_stride)}, box_rows);
   }
 
+  static HeadsMap of_queries(const AttentionCall& call, const Heads& heads, int depth, int box_rows,
+                             int element_bytes = 2) {
+    const AttentionSize& size = call.size;
+    return {heads, element_bytes, size.batch, size.heads, size.queries, depth, call.offsets.queries != nullptr, box_rows};
+  }
+
+  static HeadsMap of_keys(const AttentionCall& call, const Heads& heads, int depth, int box_rows,
+                          int element_bytes = 2) {
+    const AttentionSize& size = call.size;
+    return {heads, element_bytes, size.batch, size.kv_heads, size.keys, depth, call.offsets.keys != nullptr, box_rows};
+  }
+
   __device__ __forceinline__ const CUtensorMap* map() const { return &map_; }
 
   // `start` and `length` are the sequence's, and `row` is within it.
@@ -58,6 +72,11 @@ class HeadsMap {
     } else {
       cute::SM90_TMA_LOAD_4D::copy(&map_, barrier, kHint, target, column, row, head, batch);
     }
+  }
+
+  // Adds a box of fp32 atomically, up to the edges.
+  __device__ __forceinline__ void add(const void* source, int column, MapPlace place) const {
+    cute::SM90_TMA_REDUCE_ADD_4D::copy(&map_, source, column, place.row, place.head, place.batch);
   }
 
   // Into L2.

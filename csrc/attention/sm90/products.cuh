@@ -1,6 +1,7 @@
 // A warpgroup's products of tiles as heads.cuh lays them out. They start, and the caller waits.
 #pragma once
 
+#include "attention/sm90/heads.cuh"
 #include "device/pack.cuh"
 #include "tile/sm90/mma.cuh"
 
@@ -8,7 +9,6 @@ namespace hpc::attention::sm90 {
 
 namespace GMMA = cute::SM90::GMMA;
 
-constexpr int kSlabColumns = 64;  // Of 16 bits.
 constexpr int kInstructionDepth = 16;
 
 // A tile in shared memory whose slabs have kRows rows. If kSumsRows, a product sums over its rows,
@@ -44,18 +44,18 @@ struct HeldOperand {
     for (int i = 0; i < kDepth / 4; ++i) words[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
   }
 
-  // The warp's 16 rows from `first_row` on, of a tile whose slabs have kRows rows.
+  // As the warp's 16 rows from `first_row` on, of a tile whose slabs have kRows rows.
   template <int kRows>
-  __device__ __forceinline__ void load(const char* tile, int first_row) {
+  __device__ __forceinline__ void store(char* tile, int first_row) const {
     const int lane = threadIdx.x % kWarpSize;
-    const uint32_t line = cute::cast_smem_ptr_to_uint(tile) + (first_row + lane % 16) * kBoxBytes;
+    const uint32_t line = cute::cast_smem_ptr_to_uint(tile) + (first_row + lane % 16) * kBoxBytes +
+                          16 * (lane / 16 ^ lane % 8);
 #pragma unroll
     for (int k = 0; k < kDepth; k += kInstructionDepth) {
-      const int pack = (k % kSlabColumns / 8 + lane / 16) ^ (lane % 8);
-      uint32_t* four = &words[k / 4];
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
-                   : "r"(line + pack * 16 + k / kSlabColumns * kRows * kBoxBytes)
+      const uint32_t* four = &words[k / 4];
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       (line ^ k % kSlabColumns * 2) + k / kSlabColumns * kRows * kBoxBytes),
+                   "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
                    : "memory");
     }
   }

@@ -1,20 +1,14 @@
 // Attention's forward pass in bf16 or fp16 on Hopper.
 #pragma once
 
-#include "attention/params.h"
-#include "attention/schedule.h"
-#include "core/context.h"
+#include "attention/sm90/query_tiling.h"
 
 namespace hpc::attention::sm90 {
 
-// Filled from `ForwardLaunch` in hpc_ops/attention/routes/forward.py.
 struct ForwardParams {
   AttentionCall call;
   PieceEntry* pieces;
-  int depth, rows, keys;  // Of a tile.
-  bool general;
-  int cluster;  // Heads of one group, which share their loads.
-  Dealing dealing;
+  QueryTiling tiling;
   int variant;
 };
 

@@ -1,91 +1,143 @@
-// The persistent, warp-specialised forward kernel, and the shapes that it is compiled in.
+// The forward pass. A warpgroup has 64 queries. In each step it starts two products, the next keys'
+// scores and the last weights' values, and takes the softmax while the other warpgroups' run. The
+// steps form one stream across tiles, so the tensor cores do not drain between them.
 #pragma once
 
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
-#include <cutlass/arch/reg_reconfig.h>
-
-#include "attention/forward/sm90/consumer.cuh"
 #include "attention/forward/sm90/forward.h"
-#include "attention/forward/sm90/producer.cuh"
-#include "core/launch.cuh"
+#include "attention/rows.cuh"
+#include "attention/sm90/query_kernel.cuh"
+#include "attention/softmax.cuh"
 
 namespace hpc::attention::sm90 {
 
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1)
-    forward_kernel(const __grid_constant__ ForwardArguments arguments) {
-  extern __shared__ __align__(1024) char forward_shared[];
-  // A shuffled value is known to be the same in the whole warp, and is kept rather than redone.
-  const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
-  const uint32_t base = __shfl_sync(kFullWarp, cute::cast_smem_ptr_to_uint(forward_shared), 0);
-  auto& shared = *static_cast<typename Shape::Shared*>(__cvta_shared_to_generic(base));
-  const int producer = warp - Shape::kConsumerWarps;
-  const HeadsMap& source = producer == 0 ? arguments.q : producer == 1 ? arguments.k : arguments.v;
-  if (producer >= 0) cute::prefetch_tma_descriptor(source.map());
-  Pipelines rings{{shared.barriers[0], Shape::kQueryStages, 1, int(cute::block_rank_in_cluster())},
-                  {shared.barriers[1], Shape::kStages, arguments.cluster},
-                  {shared.barriers[2], Shape::kStages, arguments.cluster}};
-  rings.queries.prepare(warp, 1, Shape::kConsumerWarps);
-  rings.keys.prepare(warp - 2, 1, Shape::kConsumerWarps);
-  rings.values.initialize(warp - 4, 1, Shape::kConsumerWarps);
-  await_prior_kernels();
+struct ForwardGroup {
+  using T = typename Shape::T;
+  static constexpr int kDepth = Shape::kDepth, kKeys = Shape::kKeys;
 
-  if (producer >= 0) {
-    cutlass::arch::warpgroup_reg_dealloc<Shape::kProducerRegisters>();
-    const Producer<Shape> loads{arguments, shared};
-    if (producer == 0 && loads.leads()) loads.load_queries(rings.queries);
-    if (producer == 1) loads.load_keys(arguments.k, shared.keys[0], rings.keys);
-    if (producer == 2) loads.load_keys(arguments.v, shared.values[0], rings.values);
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<Shape::kConsumerRegisters>();
-    consume<Shape>(arguments, shared, rings, warp);
+  QueryCursor<Shape>& cursor;
+  // As members they would make an object so large that the compiler keeps it in memory.
+  float (&scores)[kKeys / 2];
+  HeldOperand<kKeys>& weights;
+  float (&sums)[kDepth / 2];
+  const Turns<Shape::kGroups> turns{cursor.warp / 4};
+  RunningSoftmax softmax;
+  bool has_more;
+
+  __device__ __forceinline__ void run() {
+    if (!cursor.open_next_tile()) return;
+    turns.await();
+    start_scores();
+    turns.pass();
+    cute::warpgroup_wait<0>();
+    weigh<true>();
+    weights.template round<T>(scores);
+    for (;;) {
+      bool adds = false;
+#pragma unroll 1
+      for (; has_more; adds = true) {
+        start_both(adds);
+        const bool moved = weigh<false>();
+        await_values();
+        if (moved) softmax.correct(sums);
+        weights.template round<T>(scores);
+      }
+      const RunningSoftmax finished = softmax;
+      if (!cursor.open_next_tile()) {
+        start_values(adds);
+        await_values();
+        store(finished);
+        return;
+      }
+      start_both(adds);
+      weigh<true>();
+      await_values();
+      weights.template round<T>(scores);
+      store(finished);
+    }
   }
-}
 
-// Returns whether the plan asks for this shape.
-template <class Shape, int kVariant = 0>
-bool launch_forward(const Context& context, const ForwardParams& params) {
-  const auto& [call, pieces, depth, rows, keys, general, cluster, dealing, variant] = params;
-  if (rows != Shape::kRows || keys != Shape::kKeys || general != Shape::kGeneral) return false;
-  if (variant != kVariant) return false;
-  const AttentionSize& size = call.size;
-  const bool packed = call.offsets.queries;
-  const ForwardArguments arguments{
-      {call.q, 2, size.batch, size.heads, size.queries, size.depth, packed, rows},
-      {call.k, 2, size.batch, size.kv_heads, size.keys, size.depth, packed, keys / cluster},
-      {call.v, 2, size.batch, size.kv_heads, size.keys, size.value_depth, packed, keys / cluster},
-      call,
-      {context, call, {rows, false}, size.heads / cluster, dealing, pieces},
-      Dropout(call),
-      cluster};
-  launch<forward_kernel<Shape>>(
-      context, {dealing.hands * cluster, Shape::kThreads, sizeof(typename Shape::Shared), cluster},
-      arguments);
-  return true;
-}
+  __device__ __forceinline__ void start_scores() {
+    cursor.rings.keys.await_full();
+    start_product<T, kDepth>(scores, cursor.held(0), cursor.template keys<false>(), false);
+  }
+
+  __device__ __forceinline__ void start_values(bool adds) {
+    cursor.rings.values.await_full();
+    start_product<T, kKeys>(sums, weights, cursor.template values<true>(), adds);
+  }
+
+  // Returns once the scores are there.
+  __device__ __forceinline__ void start_both(bool adds) {
+    pin(sums);
+    pin(weights.words);
+    turns.await();
+    start_scores();
+    start_values(adds);
+    turns.pass();
+    cute::warpgroup_wait<1>();
+  }
+
+  __device__ __forceinline__ void await_values() {
+    cute::warpgroup_wait<0>();
+    pin(sums);
+    pin(weights.words);
+    release(cursor.rings.values);
+  }
+
+  template <bool kFirst>
+  __device__ __forceinline__ bool weigh() {
+    pin(scores);
+    release(cursor.rings.keys);
+    has_more = cursor.step();
+    if (!has_more) release(cursor.rings.held);
+    cursor.make_scores(scores);
+    const bool moved =
+        softmax.template weigh<kFirst, Shape::kPolynomialStep>(scores, cursor.score_unit() * kLog2E);
+    const Dropout& dropout = cursor.arguments.dropout;
+    if (Shape::kGeneral && dropout.is_on()) {
+      drop<false>(scores, dropout, cursor.tile().sequence.batch, cursor.place(), [](float) { return 0.0f; });
+    }
+    pin(scores);
+    return moved;
+  }
+
+  __device__ __forceinline__ void store(const RunningSoftmax& finished) const {
+    const AttentionCall& call = cursor.arguments.call;
+    const QueryTile own = cursor.tile(1);
+    const Sequence& sequence = own.sequence;
+    const int row = own.first + 16 * cursor.warp + lane_row(), rows_left = sequence.queries - row;
+    const float2 factors = close_rows(call, finished, cursor.score_unit(), own.head,
+                                      sequence.statistic(call.size, own.head, row), rows_left);
+    store_rows<T>(sums, factors, call.out, call.out.offset(sequence.batch, own.head, sequence.query_start + row),
+                  rows_left, call.size.value_depth);
+  }
+};
+
+template <class T, int kDepth, int kRows, int kKeys, bool kGeneral, int kPolynomial = 0>
+struct ForwardShape : QueryShape<T, kDepth, kRows, kKeys, kGeneral, 1> {
+  static constexpr int kPolynomialStep = kPolynomial;
+  struct Extra {};
+
+  static __device__ __forceinline__ void consume(QueryCursor<ForwardShape> cursor) {
+    HeldOperand<kKeys> weights;
+    float scores[kKeys / 2], sums[kDepth / 2];
+    ForwardGroup<ForwardShape>{cursor, scores, weights, sums}.run();
+  }
+};
 
 template <class T, int kDepth>
 void forward_at(const Context& context, const ForwardParams& params) {
-  const auto offer = [&]<int kRows, int kKeys, bool kGeneral, bool kHolds, int kVariant = 0,
-                         int kPolynomial = 0>() {
-    using Shape = ForwardShape<T, kDepth, kRows, kKeys, kGeneral, kHolds, kPolynomial>;
-    return launch_forward<Shape, kVariant>(context, params);
+  const auto offer = [&]<class Shape>(Shape) {
+    return params.variant == Shape::kPolynomialStep && launch_queries<Shape>(context, params.call, params.tiling, params.pieces, {});
   };
-#define OFFER(...) offer.template operator()<__VA_ARGS__>()
-  bool found;
-  if constexpr (std::is_same_v<T, fp16>) {
-    found = OFFER(128, kDepth == 256 ? 64 : 128, false, false);
-  } else if constexpr (kDepth == 64) {
-    found = OFFER(128, 128, true, false) || OFFER(192, 128, false, false) ||
-            OFFER(192, 128, false, false, 1, 4) || OFFER(128, 128, false, true) ||
-            OFFER(128, 128, false, true, 1, 4) || OFFER(128, 208, false, true);
-  } else if constexpr (kDepth == 96) {
-    found = OFFER(128, 128, true, false) || OFFER(128, 128, false, true);
-  } else if constexpr (kDepth == 128) {
-    found = OFFER(128, 128, true, false) || OFFER(128, 128, false, true) ||
-            OFFER(128, 128, false, false, 1) || OFFER(128, 176, false, false);
-  } else {
-    found = OFFER(128, 64, true, false) || OFFER(128, 80, false, false);
+  bool found = offer(ForwardShape<T, kDepth, 128, kDepth == 256 ? 80 : 128, false>()) ||
+               offer(ForwardShape<T, kDepth, 128, kDepth == 256 ? 64 : kDepth == 128 ? 96 : 128, true>());
+  if constexpr (kDepth == 64) {
+    found = found || offer(ForwardShape<T, kDepth, 192, 128, false>()) ||
+            offer(ForwardShape<T, kDepth, 192, 128, false, 4>()) ||
+            offer(ForwardShape<T, kDepth, 128, 128, false, 4>());
   }
   require(found, "a configuration that was compiled");
 }

@@ -6,7 +6,7 @@ namespace {
 
 void forward(const Context& context, const ForwardParams& params) {
   dispatch_half(params.call.dtype, [&]<class T>() {
-    dispatch_value<64, 96, 128, 256>(params.depth,
+    dispatch_value<64, 96, 128, 256>(params.tiling.depth,
                                      [&]<int kDepth>() { forward_at<T, kDepth>(context, params); });
   });
 }

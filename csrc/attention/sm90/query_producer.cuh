@@ -1,16 +1,14 @@
 // Three warps load the queries, the keys and the values. Each works out the tiles by itself.
 #pragma once
 
-#include "attention/forward/sm90/block.cuh"
+#include "attention/sm90/query_block.cuh"
 
 namespace hpc::attention::sm90 {
 
 template <class Shape>
-struct Producer {
-  const ForwardArguments& arguments;
+struct QueryProducer {
+  const QueryArguments<Shape>& arguments;
   typename Shape::Shared& shared;
-
-  static __device__ __forceinline__ bool leads() { return threadIdx.x % kWarpSize == 0; }
 
   __device__ __forceinline__ bool deal(int round, QueryTile& tile) const {
     const int rank = cute::block_rank_in_cluster();
@@ -21,29 +19,19 @@ struct Producer {
   }
 
   // For one thread.
-  __device__ __forceinline__ void load_queries(Pipeline& ring) const {
+  __device__ __forceinline__ void load_held(Pipeline& ring) const {
 #pragma unroll 1
     for (int round = 0;; ++round, ring.advance()) {
       QueryTile tile{};
       const bool exists = deal(round, tile);
-      const Sequence& sequence = tile.sequence;
-      const MapPlace place = arguments.q.place(sequence.batch, tile.head, sequence.query_start,
-                                               sequence.queries, tile.first);
-      if (!Shape::kHoldsQueries && Shape::kQueryStages == 1 && exists && round > 0) {
-#pragma unroll
-        for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-          arguments.q.prefetch(slab * kSlabColumns, place);
-        }
-      }
-      ring.await_empty();
       shared.tiles[round % Shape::kTileSlots] = tile;
-      uint64_t* full = ring.acquire(exists ? Shape::kQueryBytes : 0);
+      const Sequence& sequence = tile.sequence;
+      feed<Shape::kHeld, Shape::kSlabs, Shape::kRows>(
+          ring, shared.held[ring.stage()][0], arguments.held, exists, Shape::kQueryStages == 1 && round > 0,
+          [&](const HeadsMap& source) {
+            return source.place(sequence.batch, tile.head, sequence.query_start, sequence.queries, tile.first);
+          });
       if (!exists) return;
-#pragma unroll
-      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-        arguments.q.load(shared.queries[ring.stage()] + slab * Shape::kRows * kBoxBytes, full,
-                         slab * kSlabColumns, place);
-      }
     }
   }
 
@@ -63,7 +51,7 @@ struct Producer {
       auto walk = Shape::walk(call.scoring, tile);
 #pragma unroll 1
       do {
-        if (leads()) {
+        if (leads_warp()) {
           uint64_t* full = ring.acquire(Shape::kKeyBytes);
           char* stage = stages + ring.stage() * Shape::kKeyBytes + slice * kBoxBytes;
 #pragma unroll

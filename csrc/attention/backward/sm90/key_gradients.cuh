@@ -1,0 +1,185 @@
+// A warpgroup's 64 keys. It holds the scores transposed, a key to a row, so that weights and slopes
+// feed the products for the gradients of v and k straight from registers.
+#pragma once
+
+#include "attention/backward/sm90/key_block.cuh"
+#include "attention/rows.cuh"
+
+namespace hpc::attention::sm90 {
+
+template <class Shape, bool kOfValues, bool kOfKeys>
+struct KeyGroup {
+  using T = typename Shape::T;
+  static constexpr int kDepth = Shape::kDepth, kRows = Shape::kRows, kCount = kRows / 2;
+  static constexpr bool kGeneral = Shape::kGeneral;
+  using Scores = float[kCount];
+
+  const KeyArguments& arguments;
+  typename Shape::Shared& shared;
+  KeyRings& rings;
+  const int warp;  // Among those that have different keys.
+  const AttentionCall& call = arguments.call.forward;
+  unsigned tile_index = 0, step_index = 0;
+
+  __device__ __forceinline__ const KeyTile& tile() const { return shared.tiles[tile_index % Shape::kTileSlots]; }
+  __device__ __forceinline__ const KeyStep& step() const { return shared.steps[step_index % Shape::kStepSlots]; }
+
+  __device__ __forceinline__ void run(int group) {
+    const Turns<2> turns(group);
+    for (;; ++tile_index) {
+      rings.held.await_full();
+      if (uniform(tile().sequence.keys) == 0) return;
+      float v_sums[kOfValues ? kDepth / 2 : 1] = {}, k_sums[kOfKeys ? kDepth / 2 : 1] = {};
+#pragma unroll 1
+      for (;; ++step_index, release(rings.streamed)) {
+        rings.streamed.await_full();
+        if (uniform(step().head) < 0) break;
+        take_step(turns, v_sums, k_sums);
+      }
+      ++step_index;
+      if constexpr (Shape::kSumsQueries) {
+        rings.handed.await_empty();
+        hand_over();
+      }
+      release(rings.streamed);
+      release(rings.held);
+      const AttentionSize& size = call.size;
+      if constexpr (kOfValues) store(v_sums, call.scoring.dropout.rescale, arguments.call.v_grad, size.value_depth);
+      if constexpr (kOfKeys) store(k_sums, call.scoring.scale, arguments.call.k_grad, size.depth);
+    }
+  }
+
+  template <class ValueSums, class KeySums>
+  __device__ __forceinline__ void take_step(const Turns<2>& turns, ValueSums& v_sums, KeySums& k_sums) {
+    Scores scores, grads;
+    turns.await();
+    if constexpr (kOfValues) start_product<T, kDepth>(scores, held(0), streamed<false>(0), false);
+    if constexpr (kOfKeys) start_product<T, kDepth>(grads, held(1), streamed<false>(1), false);
+    turns.pass();
+    cute::warpgroup_wait<0>();
+    if constexpr (kOfValues) pin(scores);
+    if constexpr (kOfKeys) pin(grads);
+
+    HeldOperand<kRows> weights, slopes;
+    if constexpr (kOfValues) {
+      make_scores(scores);
+      weigh(scores, weights);
+    }
+    if constexpr (!kOfKeys) hand_weights(scores);
+    if constexpr (!kOfValues) take_weights(scores);
+    if constexpr (kOfKeys) find_slopes(scores, grads, slopes);
+    if constexpr (Shape::kSumsQueries) hand_slopes(slopes);
+
+    if constexpr (kOfValues) pin(weights.words), pin(v_sums);
+    if constexpr (kOfKeys) pin(slopes.words), pin(k_sums);
+    if constexpr (kOfValues) start_product<T, kRows>(v_sums, weights, streamed<true>(1), true);
+    if constexpr (kOfKeys) start_product<T, kRows>(k_sums, slopes, streamed<true>(0), true);
+    cute::warpgroup_wait<0>();
+    if constexpr (kOfValues) pin(weights.words), pin(v_sums);
+    if constexpr (kOfKeys) pin(slopes.words), pin(k_sums);
+  }
+
+  __device__ __forceinline__ Operand<Shape::kKeys, false> held(int tensor) const {
+    return Operand<Shape::kKeys, false>::at(shared.held[0][tensor])
+        .moved(64 * kBoxBytes, warp / 4)
+        .moved(2 * Shape::kKeyBytes, Shape::kKeyStages > 1 ? rings.held.stage() : 0);
+  }
+
+  template <bool kSumsRows>
+  __device__ __forceinline__ Operand<kRows, kSumsRows> streamed(int tensor) const {
+    return Operand<kRows, kSumsRows>::at(shared.streamed[0][tensor]).moved(2 * Shape::kRowBytes, rings.streamed.stage());
+  }
+
+  __device__ __forceinline__ ScorePlace place() const { return {step().head, step().row, tile().first + 16 * warp}; }
+
+  // For the two queries of value `i` and the next one.
+  template <class Statistic>
+  __device__ __forceinline__ float2 pair_of(const Statistic& statistic, int i) const {
+    return *reinterpret_cast<const float2*>(&statistic[rings.streamed.stage()][column_of(i) + lane_column()]);
+  }
+
+  __device__ __forceinline__ void make_scores(Scores& products) const {
+    if constexpr (kGeneral) {
+      scale_and_cap<T>(products, call.scoring);
+      if (uniform(step().is_altered) && call.scoring.mask.kind != MaskKind::kNone) {
+        add_transposed_mask<T>(products, call.scoring.mask, tile().sequence, place());
+      }
+    }
+    if (uniform(step().crosses_band)) hide_outside_band<true>(products, call.scoring.band, tile().sequence, place());
+  }
+
+  // Leaves in `scores` what `Slopes::slope` takes.
+  __device__ __forceinline__ void weigh(Scores& scores, HeldOperand<kRows>& rounded) const {
+    const Slopes<kGeneral> slopes(call.scoring);
+    Scores weights;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const float2 offsets = pair_of(shared.offsets, i), peaks = kGeneral ? pair_of(shared.peaks, i) : float2{};
+      const float2 pair{slopes.weight(scores[i], offsets.x, peaks.x), slopes.weight(scores[i + 1], offsets.y, peaks.y)};
+      rounded.words[i / 2] = pack_pair<T>(pair.x, pair.y);
+      scores[i] = pair.x * slopes.through_cap(scores[i]);
+      scores[i + 1] = pair.y * slopes.through_cap(scores[i + 1]);
+    }
+    if (kGeneral && arguments.dropout.is_on()) {
+      // There is no cap beside dropout, so these are the weights themselves.
+      drop<true>(scores, arguments.dropout, tile().sequence.batch, place(), [](float weight) { return -weight; });
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) weights[i] = signbit(scores[i]) ? 0.0f : scores[i];
+      rounded.template round<T>(weights);
+    }
+  }
+
+  __device__ __forceinline__ void find_slopes(const Scores& weights, const Scores& grads, HeldOperand<kRows>& rounded) const {
+    const Slopes<kGeneral> slopes(call.scoring);
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const float2 deltas = pair_of(shared.deltas, i);
+      rounded.words[i / 2] = pack_pair<T>(slopes.slope(weights[i], grads[i], deltas.x),
+                                          slopes.slope(weights[i + 1], grads[i + 1], deltas.y));
+    }
+  }
+
+  __device__ __forceinline__ void hand_over() {
+    __syncwarp();
+    if (leads_warp()) cutlass::arch::ClusterBarrier::arrive(rings.handed.full_barrier());
+    rings.handed.advance();
+  }
+
+  __device__ __forceinline__ void hand_slopes(const HeldOperand<kRows>& slopes) {
+    rings.handed.await_empty();
+    slopes.template store<Shape::kKeys>(shared.handed(rings.handed.stage()), 16 * warp);
+    cutlass::arch::fence_view_async_shared();
+    hand_over();
+  }
+
+  __device__ __forceinline__ float4* handed_weights() const {
+    return reinterpret_cast<float4*>(shared.handed(rings.handed.stage())) + threadIdx.x % 128;
+  }
+
+  __device__ __forceinline__ void hand_weights(const Scores& w) {
+    rings.handed.await_empty();
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) handed_weights()[32 * i] = {w[i], w[i + 1], w[i + 2], w[i + 3]};
+    hand_over();
+  }
+
+  __device__ __forceinline__ void take_weights(Scores& w) {
+    rings.handed.await_full();
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      const float4 four = handed_weights()[32 * i];
+      w[i] = four.x, w[i + 1] = four.y, w[i + 2] = four.z, w[i + 3] = four.w;
+    }
+    __syncwarp();
+    release(rings.handed);
+  }
+
+  __device__ __forceinline__ void store(const float (&sums)[kDepth / 2], float factor, const Heads& target, int depth) const {
+    const auto [sequence, lane, first] = tile();
+    const int key = first + 16 * warp + lane_row();
+    store_rows<T>(sums, {factor, factor}, target, target.offset(sequence.batch, lane, sequence.key_start + key),
+                  sequence.keys - key, depth);
+  }
+};
+
+}  // namespace hpc::attention::sm90

@@ -1,0 +1,111 @@
+#include <cutlass/fast_math.h>
+
+#include "attention/row_passes.h"
+#include "attention/rows.cuh"
+#include "core/launch.cuh"
+
+namespace hpc::attention {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRowLanes = 4, kBlockRows = kThreads / kRowLanes;
+
+struct RowPlace {
+  int batch, head, row;
+  int64_t index;  // As in `lse`.
+  bool exists;
+};
+
+// Gives each four lanes a row.
+class RowGrid {
+ public:
+  explicit RowGrid(const BackwardCall& call) {
+    const AttentionSize& size = call.forward.size;
+    queries_ = size.queries, heads_ = size.heads;
+    rows_ = int64_t{call.forward.offsets.queries ? 1 : size.batch} * size.heads * size.queries;
+  }
+
+  LaunchShape shape() const { return {ceil_div(rows_, kBlockRows), kThreads}; }
+
+  __device__ __forceinline__ RowPlace place() const {
+    const int64_t index = int64_t{blockIdx.x} * kBlockRows + threadIdx.x / kRowLanes;
+    uint64_t row;
+    int head;
+    const int batch = heads_.divmod(head, queries_.divmod(row, index));
+    return {batch, head, int(row), index, index < rows_};
+  }
+
+ private:
+  cutlass::FastDivmodU64 queries_;
+  cutlass::FastDivmod heads_;
+  int64_t rows_;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    open_rows_kernel(const __grid_constant__ BackwardCall call, RowGrid grid, QuerySums sums) {
+  constexpr int kBatch = 4, kStep = kRowLanes * kPackSize<T>;
+  const auto [batch, head, row, index, exists] = grid.place();
+  const int own = threadIdx.x % kRowLanes, depth = exists ? call.forward.size.value_depth : 0;
+  const T *out = call.forward.out.row<T>(batch, head, row), *grad = call.grad.row<T>(batch, head, row);
+  await_prior_kernels();
+  float delta = 0.0f;
+  for (int first = own * kPackSize<T>; first < depth; first += kBatch * kStep) {
+    Pack<T> outs[kBatch] = {}, grads[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int column = first + i * kStep;
+      if (column < depth) outs[i] = Pack<T>::load(out + column), grads[i] = Pack<T>::load(grad + column);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      float part = 0.0f;
+#pragma unroll
+      for (int j = 0; j < kPackSize<T>; ++j) part = fmaf(outs[i][j], grads[i][j], part);
+      delta += part;
+    }
+  }
+  delta = join_in_row(delta, [](float a, float b) { return a + b; });
+  if (!exists) return;
+  if (own == 0) call.deltas[index] = delta - (call.lse_grad ? call.lse_grad[index] : 0.0f);
+  for (int column = 4 * own; sums.data && column < sums.width; column += 4 * kRowLanes) {
+    Pack<float>{}.store(sums.data + index * sums.width + column);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    close_query_sums_kernel(const __grid_constant__ BackwardCall call, RowGrid grid, QuerySums sums, int variant) {
+  constexpr int kMostSpans = 4;
+  const auto [batch, head, row, index, exists] = grid.place();
+  const float* own = sums.data + index * sums.width + threadIdx.x % kRowLanes * (variant ? 4 : 8);
+  const int depth = exists ? call.forward.size.depth : 0;
+  await_prior_kernels();
+  float values[16 * kMostSpans] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * kMostSpans; ++i) {
+    if (i / 2 * 32 >= depth) continue;
+    const auto pack = Pack<float>::load(own + i / 2 * 32 + i % 2 * (variant ? 16 : 4));
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values[8 * i + j / 2 * 4 + j % 2] = pack[j];
+  }
+  store_row<0>(values, call.forward.scoring.scale, call.q_grad.row<T>(batch, head, row), depth);
+}
+
+}  // namespace
+
+void open_rows(const Context& context, const BackwardCall& call, QuerySums sums) {
+  const RowGrid grid(call);
+  dispatch_float(call.forward.dtype,
+                 [&]<class T>() { launch<open_rows_kernel<T>>(context, grid.shape(), call, grid, sums); });
+}
+
+void close_query_sums(const Context& context, const BackwardCall& call, QuerySums sums, int variant) {
+  const RowGrid grid(call);
+  require(sums.width <= 128, "sums of up to 128 columns");
+  dispatch_half(call.forward.dtype, [&]<class T>() {
+    launch<close_query_sums_kernel<T>>(context, grid.shape(), call, grid, sums, variant);
+  });
+}
+
+}  // namespace hpc::attention
