@@ -12,7 +12,10 @@ struct KeyGroup {
   using T = typename Shape::T;
   static constexpr int kDepth = Shape::kDepth, kRows = Shape::kRows, kCount = kRows / 2;
   static constexpr bool kGeneral = Shape::kGeneral;
+  // Whether a step's last product runs on into the next step, which keeps its stage for longer.
+  static constexpr bool kRunsOn = Shape::kStages > 2;
   using Scores = float[kCount];
+  using Rounded = HeldOperand<kRows>;
 
   const KeyArguments& arguments;
   typename Shape::Shared& shared;
@@ -30,13 +33,23 @@ struct KeyGroup {
       rings.held.await_full();
       if (uniform(tile().sequence.keys) == 0) return;
       float v_sums[kOfValues ? kDepth / 2 : 1] = {}, k_sums[kOfKeys ? kDepth / 2 : 1] = {};
+      bool is_first = true;
 #pragma unroll 1
-      for (;; ++step_index, release(rings.streamed)) {
+      for (;; ++step_index, is_first = !kRunsOn) {
         rings.streamed.await_full();
         if (uniform(step().head) < 0) break;
-        take_step(turns, v_sums, k_sums);
+        take_step(turns, is_first, v_sums, k_sums);
+        rings.streamed.advance();
+        if constexpr (!kRunsOn) {
+          cute::warpgroup_wait<0>();
+          rings.streamed.release_previous();
+        }
       }
       ++step_index;
+      cute::warpgroup_wait<0>();
+      if constexpr (kOfValues) pin(v_sums);
+      if constexpr (kOfKeys) pin(k_sums);
+      rings.streamed.release_previous(!is_first);
       if constexpr (Shape::kSumsQueries) {
         rings.handed.await_empty();
         hand_over();
@@ -49,34 +62,40 @@ struct KeyGroup {
     }
   }
 
+  // The weights are rounded before their gradients are made, since registers cannot hold both in
+  // fp32.
   template <class ValueSums, class KeySums>
-  __device__ __forceinline__ void take_step(const Turns<2>& turns, ValueSums& v_sums, KeySums& k_sums) {
-    Scores scores, grads;
+  __device__ __forceinline__ void take_step(const Turns<2>& turns, bool is_first, ValueSums& v_sums,
+                                            KeySums& k_sums) {
+    Scores products;
+    Rounded weights, factors;
     turns.await();
-    if constexpr (kOfValues) start_product<T, kDepth>(scores, held(0), streamed<false>(0), false);
-    if constexpr (kOfKeys) start_product<T, kDepth>(grads, held(1), streamed<false>(1), false);
+    start_product<T, kDepth>(products, held(!kOfValues), streamed<false>(!kOfValues), false);
     turns.pass();
     cute::warpgroup_wait<0>();
-    if constexpr (kOfValues) pin(scores);
-    if constexpr (kOfKeys) pin(grads);
-
-    HeldOperand<kRows> weights, slopes;
+    pin(products);
+    rings.streamed.release_previous(!is_first);
     if constexpr (kOfValues) {
-      make_scores(scores);
-      weigh(scores, weights);
+      make_scores(products);
+      weigh(products, weights, factors);
+      if constexpr (!kOfKeys) hand_factors(factors);
+      pin(weights.words);
+      if constexpr (kOfKeys) start_product<T, kDepth>(products, held(1), streamed<false>(1), false);
+      start_product<T, kRows>(v_sums, weights, streamed<true>(1), true);
     }
-    if constexpr (!kOfKeys) hand_weights(scores);
-    if constexpr (!kOfValues) take_weights(scores);
-    if constexpr (kOfKeys) find_slopes(scores, grads, slopes);
-    if constexpr (Shape::kSumsQueries) hand_slopes(slopes);
-
-    if constexpr (kOfValues) pin(weights.words), pin(v_sums);
-    if constexpr (kOfKeys) pin(slopes.words), pin(k_sums);
-    if constexpr (kOfValues) start_product<T, kRows>(v_sums, weights, streamed<true>(1), true);
-    if constexpr (kOfKeys) start_product<T, kRows>(k_sums, slopes, streamed<true>(0), true);
-    cute::warpgroup_wait<0>();
-    if constexpr (kOfValues) pin(weights.words), pin(v_sums);
-    if constexpr (kOfKeys) pin(slopes.words), pin(k_sums);
+    if constexpr (kOfKeys) {
+      if constexpr (kOfValues) {
+        cute::warpgroup_wait<0>();
+        pin(products);
+      } else {
+        take_factors(factors);
+      }
+      Rounded slopes;
+      find_slopes(factors, products, slopes);
+      if constexpr (Shape::kSumsQueries) hand_slopes(slopes);
+      pin(slopes.words);
+      start_product<T, kRows>(k_sums, slopes, streamed<true>(0), true);
+    }
   }
 
   __device__ __forceinline__ Operand<Shape::kKeys, false> held(int tensor) const {
@@ -108,34 +127,42 @@ struct KeyGroup {
     if (uniform(step().crosses_band)) hide_outside_band<true>(products, call.scoring.band, tile().sequence, place());
   }
 
-  // Leaves in `scores` what `Slopes::slope` takes.
-  __device__ __forceinline__ void weigh(Scores& scores, HeldOperand<kRows>& rounded) const {
+  // `factors` are the weights as `Slopes::slope` takes them.
+  __device__ __forceinline__ void weigh(Scores& scores, Rounded& weights, Rounded& factors) const {
     const Slopes<kGeneral> slopes(call.scoring);
-    Scores weights;
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       const float2 offsets = pair_of(shared.offsets, i), peaks = kGeneral ? pair_of(shared.peaks, i) : float2{};
       const float2 pair{slopes.weight(scores[i], offsets.x, peaks.x), slopes.weight(scores[i + 1], offsets.y, peaks.y)};
-      rounded.words[i / 2] = pack_pair<T>(pair.x, pair.y);
+      weights.words[i / 2] = pack_pair<T>(pair.x, pair.y);
       scores[i] = pair.x * slopes.through_cap(scores[i]);
       scores[i + 1] = pair.y * slopes.through_cap(scores[i + 1]);
     }
-    if (kGeneral && arguments.dropout.is_on()) {
-      // There is no cap beside dropout, so these are the weights themselves.
+    if constexpr (!kGeneral) {
+      factors = weights;
+    } else if (!arguments.dropout.is_on()) {
+      factors.template round<T>(scores);
+    } else {
       drop<true>(scores, arguments.dropout, tile().sequence.batch, place(), [](float weight) { return -weight; });
+      factors.template round<T>(scores);
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) weights[i] = signbit(scores[i]) ? 0.0f : scores[i];
-      rounded.template round<T>(weights);
+      for (int i = 0; i < kCount / 2; ++i) weights.words[i] &= ~signs_spread(factors.words[i]);
     }
   }
 
-  __device__ __forceinline__ void find_slopes(const Scores& weights, const Scores& grads, HeldOperand<kRows>& rounded) const {
+  // Fills each half with its highest bit.
+  static __device__ __forceinline__ uint32_t signs_spread(uint32_t pair) {
+    asm("prmt.b32 %0, %0, 0, 0xbb99;" : "+r"(pair));
+    return pair;
+  }
+
+  __device__ __forceinline__ void find_slopes(const Rounded& factors, const Scores& grads, Rounded& rounded) const {
     const Slopes<kGeneral> slopes(call.scoring);
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
-      const float2 deltas = pair_of(shared.deltas, i);
-      rounded.words[i / 2] = pack_pair<T>(slopes.slope(weights[i], grads[i], deltas.x),
-                                          slopes.slope(weights[i + 1], grads[i + 1], deltas.y));
+      const float2 deltas = pair_of(shared.deltas, i), pair = unpack_pair<T>(factors.words[i / 2]);
+      rounded.words[i / 2] = pack_pair<T>(slopes.slope(pair.x, grads[i], deltas.x),
+                                          slopes.slope(pair.y, grads[i + 1], deltas.y));
     }
   }
 
@@ -152,23 +179,25 @@ struct KeyGroup {
     hand_over();
   }
 
-  __device__ __forceinline__ float4* handed_weights() const {
-    return reinterpret_cast<float4*>(shared.handed(rings.handed.stage())) + threadIdx.x % 128;
+  __device__ __forceinline__ uint4& handed_words(int first) const {
+    return reinterpret_cast<uint4*>(shared.handed(rings.handed.stage()))[32 * first + threadIdx.x % 128];
   }
 
-  __device__ __forceinline__ void hand_weights(const Scores& w) {
+  __device__ __forceinline__ void hand_factors(const Rounded& factors) {
+    const uint32_t* words = factors.words;
     rings.handed.await_empty();
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) handed_weights()[32 * i] = {w[i], w[i + 1], w[i + 2], w[i + 3]};
+    for (int i = 0; i < kCount / 2; i += 4) handed_words(i) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
     hand_over();
   }
 
-  __device__ __forceinline__ void take_weights(Scores& w) {
+  __device__ __forceinline__ void take_factors(Rounded& factors) {
+    uint32_t* words = factors.words;
     rings.handed.await_full();
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const float4 four = handed_weights()[32 * i];
-      w[i] = four.x, w[i + 1] = four.y, w[i + 2] = four.z, w[i + 3] = four.w;
+    for (int i = 0; i < kCount / 2; i += 4) {
+      const uint4 four = handed_words(i);
+      words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
     }
     __syncwarp();
     release(rings.handed);
