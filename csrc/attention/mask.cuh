@@ -54,7 +54,8 @@ class TileWalk {
 
   // `state(range)` is the mask's state for the part of the range that a tile covers.
   template <class State>
-  __device__ __forceinline__ TileWalk(Range range, State state) : at_(range.begin), end_(range.end) {
+  __device__ __forceinline__ TileWalk(Range range, State state)
+      : at_(range.begin), end_(range.end) {
     if constexpr (kGeneral) {
       // Masks and dropout are read in aligned groups.
       at_ -= at_ % kStep;

@@ -35,7 +35,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     }
   }
   const int state = __reduce_or_sync(kFullWarp, visible * kVisible | altered * kAltered);
-  if (lane == 0) mask.states.template row<uint8_t>(plane / heads, plane % heads, band)[column] = state;
+  if (lane == 0)
+    mask.states.template row<uint8_t>(plane / heads, plane % heads, band)[column] = state;
 }
 
 }  // namespace

@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kBatch = 4, kStep = kRowLanes * kPackSize<T>;
   const auto [batch, head, row, index, exists] = grid.place();
   const int own = threadIdx.x % kRowLanes, depth = exists ? call.forward.size.value_depth : 0;
-  const T *out = call.forward.out.row<T>(batch, head, row), *grad = call.grad.row<T>(batch, head, row);
+  const T *out = call.forward.out.row<T>(batch, head, row),
+          *grad = call.grad.row<T>(batch, head, row);
   await_prior_kernels();
   float delta = 0.0f;
   for (int first = own * kPackSize<T>; first < depth; first += kBatch * kStep) {
@@ -55,7 +56,8 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int column = first + i * kStep;
-      if (column < depth) outs[i] = Pack<T>::load(out + column), grads[i] = Pack<T>::load(grad + column);
+      if (column < depth)
+        outs[i] = Pack<T>::load(out + column), grads[i] = Pack<T>::load(grad + column);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -75,7 +77,8 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    close_query_sums_kernel(const __grid_constant__ BackwardCall call, RowGrid grid, QuerySums sums, int variant) {
+    close_query_sums_kernel(const __grid_constant__ BackwardCall call, RowGrid grid, QuerySums sums,
+                            int variant) {
   constexpr int kMostSpans = 4;
   const auto [batch, head, row, index, exists] = grid.place();
   const float* own = sums.data + index * sums.width + threadIdx.x % kRowLanes * (variant ? 4 : 8);
@@ -96,11 +99,13 @@ __global__ void __launch_bounds__(kThreads)
 
 void open_rows(const Context& context, const BackwardCall& call, QuerySums sums) {
   const RowGrid grid(call);
-  dispatch_float(call.forward.dtype,
-                 [&]<class T>() { launch<open_rows_kernel<T>>(context, grid.shape(), call, grid, sums); });
+  dispatch_float(call.forward.dtype, [&]<class T>() {
+    launch<open_rows_kernel<T>>(context, grid.shape(), call, grid, sums);
+  });
 }
 
-void close_query_sums(const Context& context, const BackwardCall& call, QuerySums sums, int variant) {
+void close_query_sums(const Context& context, const BackwardCall& call, QuerySums sums,
+                      int variant) {
   const RowGrid grid(call);
   require(sums.width <= 128, "sums of up to 128 columns");
   dispatch_half(call.forward.dtype, [&]<class T>() {

@@ -22,8 +22,8 @@ __device__ __forceinline__ void transpose_in_row(uint32_t (&words)[4]) {
 
 // The lane's first or second row, times `factor`. A depth of zero skips it.
 template <int kHalf, class T, int kCount>
-__device__ __forceinline__ void store_row(const float (&sums)[kCount], float factor,
-                                          T* row, int depth) {
+__device__ __forceinline__ void store_row(const float (&sums)[kCount], float factor, T* row,
+                                          int depth) {
   const int own = threadIdx.x % 4 * 8;
 #pragma unroll
   for (int first = 0; first < kCount; first += 16) {
@@ -44,8 +44,9 @@ __device__ __forceinline__ void store_row(const float (&sums)[kCount], float fac
 
 // Both rows, the first of which starts at `offset` and has `rows_left` from it on.
 template <class T, int kCount>
-__device__ __forceinline__ void store_rows(const float (&sums)[kCount], float2 factors, const Heads& target,
-                                           int64_t offset, int rows_left, int depth) {
+__device__ __forceinline__ void store_rows(const float (&sums)[kCount], float2 factors,
+                                           const Heads& target, int64_t offset, int rows_left,
+                                           int depth) {
   T* row = static_cast<T*>(target.data) + offset;
   store_row<0>(sums, factors.x, row, rows_left > 0 ? depth : 0);
   store_row<1>(sums, factors.y, row + 8 * target.row_stride, rows_left > 8 ? depth : 0);

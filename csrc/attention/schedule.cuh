@@ -1,8 +1,8 @@
 // Deals tiles of uneven cost to a persistent grid, with no counter.
 //
 // A lane is a head of a batch, or the few heads that a cluster takes together. Lanes are walked in
-// sections whose operands fit L2, and a section's tiles in order of cost. Sections alternate between
-// rising and falling, and each round is dealt against the one before, so the slopes cancel.
+// sections whose operands fit L2, and a section's tiles in order of cost. Sections alternate
+// between rising and falling, and each round is dealt against the one before, so the slopes cancel.
 #pragma once
 
 #include "attention/schedule.h"

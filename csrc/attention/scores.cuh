@@ -90,7 +90,9 @@ __device__ __forceinline__ void add_mask(float (&scores)[kCount], const Mask& ma
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
           float& score = scores[i + j];
-          score = sizeof(M) > 1 ? score + pair[j] : pair.words[sizeof(M) > 1 ? 0 : j] ? score : -INFINITY;
+          score = sizeof(M) > 1                       ? score + pair[j]
+                  : pair.words[sizeof(M) > 1 ? 0 : j] ? score
+                                                      : -INFINITY;
         }
       }
     }
@@ -105,16 +107,19 @@ __device__ __forceinline__ void add_transposed_mask(float (&scores)[kCount], con
     const M* line = mask.values.row<M>(sequence.batch, place.head, row) + key;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const bool exists = column_of(i) < sequence.queries - row && 8 * half_of(i) < sequence.keys - key;
-      const float value = exists ? float(line[column_of(i) * mask.values.row_stride + 8 * half_of(i)]) : 0.0f;
+      const bool exists =
+          column_of(i) < sequence.queries - row && 8 * half_of(i) < sequence.keys - key;
+      const float value =
+          exists ? float(line[column_of(i) * mask.values.row_stride + 8 * half_of(i)]) : 0.0f;
       scores[i] = sizeof(M) > 1 ? scores[i] + value : value != 0.0f ? scores[i] : -INFINITY;
     }
   });
 }
 
 template <int kCount>
-__device__ __forceinline__ void add_to_mask_gradient(const float (&slopes)[kCount], const Planes& sums,
-                                                     const Sequence& sequence, ScorePlace place) {
+__device__ __forceinline__ void add_to_mask_gradient(const float (&slopes)[kCount],
+                                                     const Planes& sums, const Sequence& sequence,
+                                                     ScorePlace place) {
   const int row = place.row + lane_row(), key = place.key + lane_column();
   float* line = sums.row<float>(sequence.batch, place.head, row) + key;
 #pragma unroll
@@ -136,8 +141,9 @@ __device__ __forceinline__ void drop(float (&weights)[kCount], const Dropout& dr
   const Philox philox = dropout.open();
 #pragma unroll
   for (int first = 0; first < kCount; first += 8) {
-    const auto square = dropout.square(philox, batch, place.head, place.row + kTransposed * 2 * first,
-                                       place.key + !kTransposed * 2 * first);
+    const auto square =
+        dropout.square(philox, batch, place.head, place.row + kTransposed * 2 * first,
+                       place.key + !kTransposed * 2 * first);
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
       uint32_t word = square.words[kTransposed ? i / 4 + i / 2 % 2 * 2 : i / 2];

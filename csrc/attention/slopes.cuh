@@ -13,8 +13,9 @@ struct RowStatistics {
   float delta;
   float peak;
 
-  static __device__ __forceinline__ RowStatistics load(const AttentionCall& call, const float* deltas,
-                                                       int64_t index, bool exists, bool general) {
+  static __device__ __forceinline__ RowStatistics load(const AttentionCall& call,
+                                                       const float* deltas, int64_t index,
+                                                       bool exists, bool general) {
     const float lse = exists ? call.lse[index] : -INFINITY;
     return {lse == -INFINITY ? lse : -lse * kLog2E, exists ? deltas[index] : 0.0f,
             general && exists && call.peaks ? call.peaks[index] : 0.0f};

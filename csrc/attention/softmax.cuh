@@ -37,8 +37,9 @@ class RunningSoftmax {
 #pragma unroll
     for (int i = 4; i < kCount; ++i) highest[i % 4] = fmaxf(highest[i % 4], scores[i]);
     const float own[2] = {fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3])};
-    const bool moves = kFirst || is_large_ || __any_sync(kFullWarp, (own[0] - peak_[0]) * gain > kSlack ||
-                                                           (own[1] - peak_[1]) * gain > kSlack);
+    const bool moves = kFirst || is_large_ ||
+                       __any_sync(kFullWarp, (own[0] - peak_[0]) * gain > kSlack ||
+                                                 (own[1] - peak_[1]) * gain > kSlack);
     if (moves) {
       move_peaks<kFirst>(own, gain);
       if (is_large_) {
@@ -80,7 +81,8 @@ class RunningSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float before = kFirst ? -INFINITY : peak_[half];
-      peak_[half] = fmaxf(before, join_in_row(own[half], [](float a, float b) { return fmaxf(a, b); }));
+      peak_[half] =
+          fmaxf(before, join_in_row(own[half], [](float a, float b) { return fmaxf(a, b); }));
       if constexpr (!kFirst) correction_[half] = fast_exp2((before - finite_peak(half)) * gain);
       total_[half] = kFirst ? 0.0f : total_[half] * correction_[half];
       offset_[half] = -finite_peak(half) * gain;
@@ -93,14 +95,17 @@ class RunningSoftmax {
   bool is_large_;
 };
 
-// Stores the statistics of a lane's two rows, the first of which has `rows_left` from it on. Returns
-// what their sums of weighted values are to be multiplied by. `unit` takes a peak to natural logarithms.
-__device__ __forceinline__ float2 close_rows(const AttentionCall& call, const RunningSoftmax& softmax,
-                                            float unit, int head, int64_t statistic, int rows_left) {
+// Stores the statistics of a lane's two rows, the first of which has `rows_left` from it on.
+// Returns what their sums of weighted values are to be multiplied by. `unit` takes a peak to
+// natural logarithms.
+__device__ __forceinline__ float2 close_rows(const AttentionCall& call,
+                                             const RunningSoftmax& softmax, float unit, int head,
+                                             int64_t statistic, int rows_left) {
   // Even lanes work out the first row, and odd ones the second.
   const RowTotal first = softmax.finish(0), second = softmax.finish(1);
   const int below = threadIdx.x % 2 * 8;
-  const float peak = (below ? second.peak : first.peak) * unit, total = below ? second.total : first.total;
+  const float peak = (below ? second.peak : first.peak) * unit,
+              total = below ? second.total : first.total;
   float lse = __logf(total) + (call.peaks ? 0.0f : peak);
   float factor = total == 0.0f ? 0.0f : call.scoring.dropout.rescale * fast_reciprocal(total);
   if (call.scoring.sinks) {

@@ -22,7 +22,11 @@ class Dealing(NamedTuple):
 
 def piece_count(problem: Problem, length: int, tokens: int) -> int:
     """The pieces of one lane. For packed sequences this is the most that there can be."""
-    return ceil_div(tokens, length) if problem.longest is None else tokens // length + problem.size.batch + 2
+    return (
+        ceil_div(tokens, length)
+        if problem.longest is None
+        else tokens // length + problem.size.batch + 2
+    )
 
 
 def deal(resident: int, lanes: int, pieces: int, sharers: int, streamed_bytes: int) -> Dealing:
@@ -37,4 +41,6 @@ def piece_table(call: Call, whole_pieces: int) -> Tensor | None:
     """For packed sequences, room for the list of their pieces."""
     if call.offsets[0] is None:
         return None
-    return call.lse.new_empty((whole_pieces + call.size.batch + 3) * _ENTRY_WORDS, dtype=torch.int32)
+    return call.lse.new_empty(
+        (whole_pieces + call.size.batch + 3) * _ENTRY_WORDS, dtype=torch.int32
+    )

@@ -58,7 +58,9 @@ def run_backward(gradients: Gradients, saved: Saved, inputs: Inputs) -> None:
         gradients.sinks.copy_(shares.masked_fill_(saved.lse.isneginf(), 0).sum((0, 2)).neg_())
 
 
-def _run_backward(gradients: Gradients, saved: Saved, inputs: Inputs, deltas: Tensor | None) -> None:
+def _run_backward(
+    gradients: Gradients, saved: Saved, inputs: Inputs, deltas: Tensor | None
+) -> None:
     device, deterministic = inputs.q.get_device(), torch.are_deterministic_algorithms_enabled()
     problem = _problem(inputs, deterministic, saved.wants_mask_grad)
     plan, size = backward_planner(device, inputs.algorithm, problem), problem.size
@@ -73,7 +75,9 @@ def _run_backward(gradients: Gradients, saved: Saved, inputs: Inputs, deltas: Te
         sums = saved.lse.new_zeros(*planes, round_up(size.keys, 4))[..., : size.keys]
     forward = _call(device, inputs, problem, out, saved.lse.contiguous(), peaks)
     mask_grad = masks.NO_PLANES if sums is None else masks.planes(sums)
-    plan.config.run(device, BackwardCall(forward, grad, saved.lse_grad, *written, mask_grad, deltas))
+    plan.config.run(
+        device, BackwardCall(forward, grad, saved.lse_grad, *written, mask_grad, deltas)
+    )
     for gradient, heads in zip(gradients[:3], written, strict=True):
         operands.settle(gradient, heads)
     if sums is not None and gradients.mask is not None:

@@ -56,7 +56,9 @@ def _backward_outputs(*args: Any) -> Gradients:
 
 def _backward_reference(*args: Any) -> tuple[Tensor | None, ...]:
     saved, inputs = Saved(*args[:_SAVED]), Inputs(*args[_SAVED:])
-    names = ["q", "k", "v"] + ["mask"] * saved.wants_mask_grad + ["sinks"] * (inputs.sinks is not None)
+    names = (
+        ["q", "k", "v"] + ["mask"] * saved.wants_mask_grad + ["sinks"] * (inputs.sinks is not None)
+    )
 
     def forward(*tensors: Any) -> tuple[Tensor, Tensor]:
         return attend(inputs._replace(**dict(zip(names, tensors, strict=True))))[:2]

@@ -38,7 +38,8 @@ _TRACING_TYPES = (FakeTensor, FunctionalTensor)
 # Tested first, since isinstance is slow to say no for a class with a metaclass.
 _OTHER_TYPES = frozenset((float, int, tuple, bool, str, torch.dtype, torch.Size, list))
 # Stock torch adds a residual outside the autocast op, so an fp32 residual stream stays in fp32.
-_NEVER_CAST = ("out", "residual")
+# Sinks join the scores, which are in fp32.
+_NEVER_CAST = ("out", "residual", "sinks")
 _NOT_DENSE = "a tensor is nested, sparse or batched by vmap"
 
 

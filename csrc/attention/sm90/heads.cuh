@@ -1,6 +1,7 @@
 // Lets the copy engine move tiles of heads, cut off at the end of their own sequence.
 //
-// In shared memory a tile is a stack of slabs, each 128 bytes of every row, with the 128-byte swizzle.
+// In shared memory a tile is a stack of slabs, each 128 bytes of every row, with the 128-byte
+// swizzle.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -35,20 +36,36 @@ class HeadsMap {
     const auto address = reinterpret_cast<uintptr_t>(heads.data) - packed_rows_ * row_bytes;
     map_ = tensor_map(reinterpret_cast<void*>(address), element_bytes,
                       {depth, rows, has_heads_ ? count : 1,
-                       packed ? rows + 1 : has_batches_ ? batch : 1},
+                       packed         ? rows + 1
+                       : has_batches_ ? batch
+                                      : 1},
                       {row_bytes, bytes(heads.head_stride), bytes(heads.batch_stride)}, box_rows);
   }
 
   static HeadsMap of_queries(const AttentionCall& call, const Heads& heads, int depth, int box_rows,
                              int element_bytes = 2) {
     const AttentionSize& size = call.size;
-    return {heads, element_bytes, size.batch, size.heads, size.queries, depth, call.offsets.queries != nullptr, box_rows};
+    return {heads,
+            element_bytes,
+            size.batch,
+            size.heads,
+            size.queries,
+            depth,
+            call.offsets.queries != nullptr,
+            box_rows};
   }
 
   static HeadsMap of_keys(const AttentionCall& call, const Heads& heads, int depth, int box_rows,
                           int element_bytes = 2) {
     const AttentionSize& size = call.size;
-    return {heads, element_bytes, size.batch, size.kv_heads, size.keys, depth, call.offsets.keys != nullptr, box_rows};
+    return {heads,
+            element_bytes,
+            size.batch,
+            size.kv_heads,
+            size.keys,
+            depth,
+            call.offsets.keys != nullptr,
+            box_rows};
   }
 
   __device__ __forceinline__ const CUtensorMap* map() const { return &map_; }

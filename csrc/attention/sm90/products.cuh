@@ -28,7 +28,8 @@ struct Operand {
   }
 
   __device__ __forceinline__ uint64_t descriptor(int k) const {
-    const int bytes = kSumsRows ? k * kBoxBytes : k / kSlabColumns * kSlabBytes + k % kSlabColumns * 2;
+    const int bytes =
+        kSumsRows ? k * kBoxBytes : k / kSlabColumns * kSlabBytes + k % kSlabColumns * 2;
     return address.offset(bytes).descriptor();
   }
 };
@@ -79,8 +80,9 @@ using Extent = cute::tuple<cute::Int<64>, cute::Int<2 * kCount>, cute::Int<kInst
 template <class T, int kDepth, class B, size_t... kIndex>
 __device__ __forceinline__ void issue(float* sums, const HeldOperand<kDepth>& a, const B& b, int k,
                                       GMMA::ScaleOut scale, std::index_sequence<kIndex...>) {
-  using Instruction = decltype(GMMA::rs_op_selector<Element<T>, Element<T>, float,
-                                                    Extent<sizeof...(kIndex)>, GMMA::Major::K, B::kMajor>());
+  using Instruction =
+      decltype(GMMA::rs_op_selector<Element<T>, Element<T>, float, Extent<sizeof...(kIndex)>,
+                                    GMMA::Major::K, B::kMajor>());
   const uint32_t* four = &a.words[k / 4];
   Instruction::fma(four[0], four[1], four[2], four[3], b.descriptor(k), sums[kIndex]..., scale);
 }
@@ -88,8 +90,9 @@ __device__ __forceinline__ void issue(float* sums, const HeldOperand<kDepth>& a,
 template <class T, int kRows, bool kSumsRows, class B, size_t... kIndex>
 __device__ __forceinline__ void issue(float* sums, const Operand<kRows, kSumsRows>& a, const B& b,
                                       int k, GMMA::ScaleOut scale, std::index_sequence<kIndex...>) {
-  using Instruction = decltype(GMMA::ss_op_selector<Element<T>, Element<T>, float,
-                                                    Extent<sizeof...(kIndex)>, Operand<kRows, kSumsRows>::kMajor, B::kMajor>());
+  using Instruction =
+      decltype(GMMA::ss_op_selector<Element<T>, Element<T>, float, Extent<sizeof...(kIndex)>,
+                                    Operand<kRows, kSumsRows>::kMajor, B::kMajor>());
   Instruction::fma(a.descriptor(k), b.descriptor(k), sums[kIndex]..., scale);
 }
 

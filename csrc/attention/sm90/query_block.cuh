@@ -15,9 +15,10 @@ struct alignas(16) QueryTile {
   int head, first;
 };
 
-// `kGeneral` adds masks, dropout, a cap and any scale. `kHeld` counts the tensors whose rows go with
-// the queries. A kernel's shape derives from this, and adds `Extra` arguments and `consume`.
-template <class Element, int kHeadDepth, int kTileRows, int kTileKeys, bool kIsGeneral, int kTensors>
+// `kGeneral` adds masks, dropout, a cap and any scale. `kHeld` counts the tensors whose rows go
+// with the queries. A kernel's shape derives from this, and adds `Extra` arguments and `consume`.
+template <class Element, int kHeadDepth, int kTileRows, int kTileKeys, bool kIsGeneral,
+          int kTensors>
 struct QueryShape {
   using T = Element;
   static constexpr int kDepth = kHeadDepth, kRows = kTileRows, kKeys = kTileKeys, kHeld = kTensors;
@@ -31,8 +32,10 @@ struct QueryShape {
   static constexpr int kQueryBytes = kSlabs * kRows * kBoxBytes, kHeldBytes = kHeld * kQueryBytes;
   static constexpr int kKeyBytes = kSlabs * kKeys * kBoxBytes;
   static constexpr int kQueryStages = 2 * kHeldBytes + 4 * kKeyBytes <= kTileRoom ? 2 : 1;
-  static constexpr int kStages = std::min((kTileRoom - kQueryStages * kHeldBytes) / kKeyBytes / 2, 4);
-  // A consumer reads a tile after freeing the next one's stage, and a producer writes ahead of its wait.
+  static constexpr int kStages =
+      std::min((kTileRoom - kQueryStages * kHeldBytes) / kKeyBytes / 2, 4);
+  // A consumer reads a tile after freeing the next one's stage, and a producer writes ahead of its
+  // wait.
   static constexpr int kTileSlots = 8;
 
   struct alignas(1024) Shared {
@@ -110,7 +113,8 @@ class QueryCursor {
     return {tile().head, tile().first + 16 * warp, key_};
   }
 
-  // Takes the next keys, to which `place` and `make_scores` then refer. Returns whether more follow.
+  // Takes the next keys, to which `place` and `make_scores` then refer. Returns whether more
+  // follow.
   __device__ __forceinline__ bool step() {
     key_ = walk_.position(), is_altered_ = walk_.is_altered();
     return walk_.advance(Shape::states(arguments.call.scoring, tile()));
@@ -143,12 +147,14 @@ class QueryCursor {
 
   template <bool kSumsRows>
   __device__ __forceinline__ Operand<Shape::kKeys, kSumsRows> keys() const {
-    return Operand<Shape::kKeys, kSumsRows>::at(shared.keys).moved(Shape::kKeyBytes, rings.keys.stage());
+    return Operand<Shape::kKeys, kSumsRows>::at(shared.keys)
+        .moved(Shape::kKeyBytes, rings.keys.stage());
   }
 
   template <bool kSumsRows>
   __device__ __forceinline__ Operand<Shape::kKeys, kSumsRows> values() const {
-    return Operand<Shape::kKeys, kSumsRows>::at(shared.values).moved(Shape::kKeyBytes, rings.values.stage());
+    return Operand<Shape::kKeys, kSumsRows>::at(shared.values)
+        .moved(Shape::kKeyBytes, rings.values.stage());
   }
 
  private:

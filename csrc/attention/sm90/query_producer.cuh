@@ -27,9 +27,10 @@ struct QueryProducer {
       shared.tiles[round % Shape::kTileSlots] = tile;
       const Sequence& sequence = tile.sequence;
       feed<Shape::kHeld, Shape::kSlabs, Shape::kRows>(
-          ring, shared.held[ring.stage()][0], arguments.held, exists, Shape::kQueryStages == 1 && round > 0,
-          [&](const HeadsMap& source) {
-            return source.place(sequence.batch, tile.head, sequence.query_start, sequence.queries, tile.first);
+          ring, shared.held[ring.stage()][0], arguments.held, exists,
+          Shape::kQueryStages == 1 && round > 0, [&](const HeadsMap& source) {
+            return source.place(sequence.batch, tile.head, sequence.query_start, sequence.queries,
+                                tile.first);
           });
       if (!exists) return;
     }

@@ -35,8 +35,8 @@ __device__ __forceinline__ void release(Pipeline& ring) {
 // For one thread: fills the ring's stage with a tile of each source, or only marks it full if there
 // is none. `place(source)` locates a tile. One that must wait long is brought into L2 meanwhile.
 template <int kSources, int kSlabs, int kRows, class Place>
-__device__ __forceinline__ void feed(Pipeline& ring, char* stage, const HeadsMap* sources, bool exists,
-                                     bool prefetches, Place place) {
+__device__ __forceinline__ void feed(Pipeline& ring, char* stage, const HeadsMap* sources,
+                                     bool exists, bool prefetches, Place place) {
   constexpr int kSlabBytes = kRows * kBoxBytes;
 #pragma unroll 1
   for (int i = 0; exists && prefetches && i < kSources * kSlabs; ++i) {
@@ -46,7 +46,8 @@ __device__ __forceinline__ void feed(Pipeline& ring, char* stage, const HeadsMap
   if (!exists) return;
 #pragma unroll
   for (int i = 0; i < kSources * kSlabs; ++i) {
-    sources[i / kSlabs].load(stage + i * kSlabBytes, full, i % kSlabs * kSlabColumns, place(sources[i / kSlabs]));
+    sources[i / kSlabs].load(stage + i * kSlabBytes, full, i % kSlabs * kSlabColumns,
+                             place(sources[i / kSlabs]));
   }
 }
 

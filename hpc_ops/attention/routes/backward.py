@@ -48,7 +48,9 @@ class BackwardLaunch(NamedTuple):
         own = call if call.deltas is not None else call._replace(deltas=torch.empty_like(lse))
         parts = keys.head_parts * keys.row_parts
         if parts > 1:
-            own = own._replace(k_grad=_in_parts(call.k_grad, parts), v_grad=_in_parts(call.v_grad, parts))
+            own = own._replace(
+                k_grad=_in_parts(call.k_grad, parts), v_grad=_in_parts(call.v_grad, parts)
+            )
         table = piece_table(call.forward, pieces)
         launch("attention_backward_sm90", device, own, table, (sums, keys.depth), keys, queries)
         if parts > 1:
@@ -85,11 +87,22 @@ def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     queries = next(query_tilings(card, problem, _QUERY_ROWS, step_keys))
     may_be_atomic = depth <= 128 and not (general or problem.deterministic)
     group = size.heads // size.kv_heads
-    for head_parts, row_parts in dict.fromkeys([_parts(card, problem, lanes * pieces), (1, 1), (group, 1)]):
+    for head_parts, row_parts in dict.fromkeys(
+        [_parts(card, problem, lanes * pieces), (1, 1), (group, 1)]
+    ):
         count = lanes * head_parts * row_parts
         hands = min(card.multiprocessors, count * pieces)
         section = max(2 * hands // pieces, 1)
-        for dealing in dict.fromkeys([Dealing(hands, section), Dealing(min(hands, ceil_div(section * pieces, 2)), section), Dealing(hands, count), Dealing(hands, 2 * section)]):
+        for dealing in dict.fromkeys(
+            [
+                Dealing(hands, section),
+                Dealing(min(hands, ceil_div(section * pieces, 2)), section),
+                Dealing(hands, count),
+                Dealing(hands, 2 * section),
+            ]
+        ):
             for atomic, variant in [(True, 0), (True, 1)] * may_be_atomic + [(False, 0)]:
                 keys = KeyTiling(depth, general, head_parts, row_parts, dealing, variant)
-                yield Plan("wgmma", "the general kernels on Hopper", BackwardLaunch(keys, queries, atomic))
+                yield Plan(
+                    "wgmma", "the general kernels on Hopper", BackwardLaunch(keys, queries, atomic)
+                )

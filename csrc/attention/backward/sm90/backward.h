@@ -1,8 +1,8 @@
 // Attention's backward pass in bf16 or fp16 on Hopper.
 //
 // One kernel holds keys and streams queries, for the gradients of k and v. It can add up that of q
-// as well, by atomic sums: five products in all. Or else a second kernel, which holds queries, does:
-// seven products, and results that repeat.
+// as well, by atomic sums: five products in all. Or else a second kernel, which holds queries,
+// does: seven products, and results that repeat.
 #pragma once
 
 #include "attention/row_passes.h"

@@ -1,3 +1,4 @@
 #include "attention/backward/sm90/kernel.cuh"
 
-template void hpc::attention::sm90::backward_at<hpc::fp16, 256>(const Context&, const BackwardParams&);
+template void hpc::attention::sm90::backward_at<hpc::fp16, 256>(const Context&,
+                                                                const BackwardParams&);

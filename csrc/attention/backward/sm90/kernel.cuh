@@ -51,13 +51,14 @@ void launch_keys(const Context& context, const BackwardParams& params) {
   const AttentionCall& forward = call.forward;
   const AttentionSize& size = forward.size;
   const int64_t head_sums = int64_t{size.queries} * sums.width;
-  const Heads planes{sums.data, forward.offsets.queries ? 0 : size.heads * head_sums, head_sums, sums.width};
+  const Heads planes{sums.data, forward.offsets.queries ? 0 : size.heads * head_sums, head_sums,
+                     sums.width};
   const int lanes = size.kv_heads * tiling.head_parts * tiling.row_parts;
   const KeyArguments arguments{
       {HeadsMap::of_queries(forward, forward.q, size.depth, Shape::kRows),
-      HeadsMap::of_queries(forward, call.grad, size.value_depth, Shape::kRows)},
+       HeadsMap::of_queries(forward, call.grad, size.value_depth, Shape::kRows)},
       {HeadsMap::of_keys(forward, forward.k, size.depth, Shape::kKeys),
-      HeadsMap::of_keys(forward, forward.v, size.value_depth, Shape::kKeys)},
+       HeadsMap::of_keys(forward, forward.v, size.value_depth, Shape::kKeys)},
       sums.data ? HeadsMap::of_queries(forward, planes, sums.width, 16, sizeof(float)) : HeadsMap(),
       call,
       {context, forward, {Shape::kKeys, true}, lanes, tiling.dealing, pieces},
@@ -65,7 +66,8 @@ void launch_keys(const Context& context, const BackwardParams& params) {
       tiling.head_parts,
       tiling.row_parts,
       sums};
-  launch<key_kernel<Shape>>(context, {tiling.dealing.hands, Shape::kThreads, sizeof(typename Shape::Shared)}, arguments);
+  launch<key_kernel<Shape>>(
+      context, {tiling.dealing.hands, Shape::kThreads, sizeof(typename Shape::Shared)}, arguments);
 }
 
 template <class T, int kDepth>
@@ -74,7 +76,8 @@ void backward_at(const Context& context, const BackwardParams& params) {
   if (params.sums.data) {
     require(kDepth <= 128 && !params.keys.general, "a configuration that was compiled");
     if constexpr (kDepth <= 128) {
-      if (params.keys.variant) return launch_keys<KeyShape<T, kDepth, false, true, 1>>(context, params);
+      if (params.keys.variant)
+        return launch_keys<KeyShape<T, kDepth, false, true, 1>>(context, params);
       launch_keys<KeyShape<T, kDepth, false, true>>(context, params);
     }
     return;

@@ -44,18 +44,20 @@ struct KeyShape {
   static constexpr int kConsumerRegisters = kSumsQueries ? 208 : 232;
 
   static constexpr int kSlabs = ceil_div(kDepth, kSlabColumns);
-  static constexpr int kKeyBytes = kSlabs * kKeys * kBoxBytes, kRowBytes = kSlabs * kRows * kBoxBytes;
+  static constexpr int kKeyBytes = kSlabs * kKeys * kBoxBytes,
+                       kRowBytes = kSlabs * kRows * kBoxBytes;
   static constexpr int kHandedBytes = kSumsQueries || kSharesKeys ? 2 * kKeys * kRows : 0;
   static constexpr int kHandedStages = kRows > 64 ? 1 : 2;
   // Two pieces of 16 x 64 sums for each warp of the third warpgroup.
   static constexpr int kStagedBytes = kSumsQueries && !kVariant ? 4 * 2 * 4096 : 0;
-  static constexpr int kRoom = (kRows > 64 ? 222 : 224) * 1024 - kHandedStages * kHandedBytes - kStagedBytes;
+  static constexpr int kRoom =
+      (kRows > 64 ? 222 : 224) * 1024 - kHandedStages * kHandedBytes - kStagedBytes;
   static constexpr int kKeyStages = 4 * kKeyBytes + 6 * kRowBytes <= kRoom ? 2 : 1;
   static constexpr int kStages = std::min((kRoom - 2 * kKeyStages * kKeyBytes) / kRowBytes / 2, 3);
   static constexpr int kTileSlots = 4, kStepSlots = kSumsQueries ? 8 : 4;
 
   struct alignas(1024) Shared {
-    char held[kKeyStages][2][kKeyBytes];  // Keys, then values.
+    char held[kKeyStages][2][kKeyBytes];   // Keys, then values.
     char streamed[kStages][2][kRowBytes];  // Queries, then the output's gradient.
     char spare[std::max(kHandedStages * kHandedBytes + kStagedBytes, 16)];
     float offsets[kStages][kRows], deltas[kStages][kRows], peaks[kStages][kGeneral ? kRows : 4];

@@ -24,8 +24,12 @@ struct KeyGroup {
   const AttentionCall& call = arguments.call.forward;
   unsigned tile_index = 0, step_index = 0;
 
-  __device__ __forceinline__ const KeyTile& tile() const { return shared.tiles[tile_index % Shape::kTileSlots]; }
-  __device__ __forceinline__ const KeyStep& step() const { return shared.steps[step_index % Shape::kStepSlots]; }
+  __device__ __forceinline__ const KeyTile& tile() const {
+    return shared.tiles[tile_index % Shape::kTileSlots];
+  }
+  __device__ __forceinline__ const KeyStep& step() const {
+    return shared.steps[step_index % Shape::kStepSlots];
+  }
 
   __device__ __forceinline__ void run(int group) {
     const Turns<2> turns(group);
@@ -57,7 +61,8 @@ struct KeyGroup {
       release(rings.streamed);
       release(rings.held);
       const AttentionSize& size = call.size;
-      if constexpr (kOfValues) store(v_sums, call.scoring.dropout.rescale, arguments.call.v_grad, size.value_depth);
+      if constexpr (kOfValues)
+        store(v_sums, call.scoring.dropout.rescale, arguments.call.v_grad, size.value_depth);
       if constexpr (kOfKeys) store(k_sums, call.scoring.scale, arguments.call.k_grad, size.depth);
     }
   }
@@ -106,15 +111,19 @@ struct KeyGroup {
 
   template <bool kSumsRows>
   __device__ __forceinline__ Operand<kRows, kSumsRows> streamed(int tensor) const {
-    return Operand<kRows, kSumsRows>::at(shared.streamed[0][tensor]).moved(2 * Shape::kRowBytes, rings.streamed.stage());
+    return Operand<kRows, kSumsRows>::at(shared.streamed[0][tensor])
+        .moved(2 * Shape::kRowBytes, rings.streamed.stage());
   }
 
-  __device__ __forceinline__ ScorePlace place() const { return {step().head, step().row, tile().first + 16 * warp}; }
+  __device__ __forceinline__ ScorePlace place() const {
+    return {step().head, step().row, tile().first + 16 * warp};
+  }
 
   // For the two queries of value `i` and the next one.
   template <class Statistic>
   __device__ __forceinline__ float2 pair_of(const Statistic& statistic, int i) const {
-    return *reinterpret_cast<const float2*>(&statistic[rings.streamed.stage()][column_of(i) + lane_column()]);
+    return *reinterpret_cast<const float2*>(
+        &statistic[rings.streamed.stage()][column_of(i) + lane_column()]);
   }
 
   __device__ __forceinline__ void make_scores(Scores& products) const {
@@ -124,7 +133,8 @@ struct KeyGroup {
         add_transposed_mask<T>(products, call.scoring.mask, tile().sequence, place());
       }
     }
-    if (uniform(step().crosses_band)) hide_outside_band<true>(products, call.scoring.band, tile().sequence, place());
+    if (uniform(step().crosses_band))
+      hide_outside_band<true>(products, call.scoring.band, tile().sequence, place());
   }
 
   // `factors` are the weights as `Slopes::slope` takes them.
@@ -132,8 +142,10 @@ struct KeyGroup {
     const Slopes<kGeneral> slopes(call.scoring);
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
-      const float2 offsets = pair_of(shared.offsets, i), peaks = kGeneral ? pair_of(shared.peaks, i) : float2{};
-      const float2 pair{slopes.weight(scores[i], offsets.x, peaks.x), slopes.weight(scores[i + 1], offsets.y, peaks.y)};
+      const float2 offsets = pair_of(shared.offsets, i),
+                   peaks = kGeneral ? pair_of(shared.peaks, i) : float2{};
+      const float2 pair{slopes.weight(scores[i], offsets.x, peaks.x),
+                        slopes.weight(scores[i + 1], offsets.y, peaks.y)};
       weights.words[i / 2] = pack_pair<T>(pair.x, pair.y);
       scores[i] = pair.x * slopes.through_cap(scores[i]);
       scores[i + 1] = pair.y * slopes.through_cap(scores[i + 1]);
@@ -143,7 +155,8 @@ struct KeyGroup {
     } else if (!arguments.dropout.is_on()) {
       factors.template round<T>(scores);
     } else {
-      drop<true>(scores, arguments.dropout, tile().sequence.batch, place(), [](float weight) { return -weight; });
+      drop<true>(scores, arguments.dropout, tile().sequence.batch, place(),
+                 [](float weight) { return -weight; });
       factors.template round<T>(scores);
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i) weights.words[i] &= ~signs_spread(factors.words[i]);
@@ -156,7 +169,8 @@ struct KeyGroup {
     return pair;
   }
 
-  __device__ __forceinline__ void find_slopes(const Rounded& factors, const Scores& grads, Rounded& rounded) const {
+  __device__ __forceinline__ void find_slopes(const Rounded& factors, const Scores& grads,
+                                              Rounded& rounded) const {
     const Slopes<kGeneral> slopes(call.scoring);
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
@@ -180,14 +194,16 @@ struct KeyGroup {
   }
 
   __device__ __forceinline__ uint4& handed_words(int first) const {
-    return reinterpret_cast<uint4*>(shared.handed(rings.handed.stage()))[32 * first + threadIdx.x % 128];
+    return reinterpret_cast<uint4*>(
+        shared.handed(rings.handed.stage()))[32 * first + threadIdx.x % 128];
   }
 
   __device__ __forceinline__ void hand_factors(const Rounded& factors) {
     const uint32_t* words = factors.words;
     rings.handed.await_empty();
 #pragma unroll
-    for (int i = 0; i < kCount / 2; i += 4) handed_words(i) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+    for (int i = 0; i < kCount / 2; i += 4)
+      handed_words(i) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
     hand_over();
   }
 
@@ -203,10 +219,12 @@ struct KeyGroup {
     release(rings.handed);
   }
 
-  __device__ __forceinline__ void store(const float (&sums)[kDepth / 2], float factor, const Heads& target, int depth) const {
+  __device__ __forceinline__ void store(const float (&sums)[kDepth / 2], float factor,
+                                        const Heads& target, int depth) const {
     const auto [sequence, lane, first] = tile();
     const int key = first + 16 * warp + lane_row();
-    store_rows<T>(sums, {factor, factor}, target, target.offset(sequence.batch, lane, sequence.key_start + key),
+    store_rows<T>(sums, {factor, factor}, target,
+                  target.offset(sequence.batch, lane, sequence.key_start + key),
                   sequence.keys - key, depth);
   }
 };

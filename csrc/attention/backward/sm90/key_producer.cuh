@@ -25,9 +25,10 @@ struct KeyProducer {
       const int head = unsigned(tile.lane) / unsigned(arguments.head_parts * arguments.row_parts);
       shared.tiles[round % Shape::kTileSlots] = tile;
       feed<2, Shape::kSlabs, Shape::kKeys>(
-          ring, shared.held[ring.stage()][0], arguments.held, exists, Shape::kKeyStages == 1 && round > 0,
-          [&](const HeadsMap& source) {
-            return source.place(sequence.batch, head, sequence.key_start, sequence.keys, tile.first);
+          ring, shared.held[ring.stage()][0], arguments.held, exists,
+          Shape::kKeyStages == 1 && round > 0, [&](const HeadsMap& source) {
+            return source.place(sequence.batch, head, sequence.key_start, sequence.keys,
+                                tile.first);
           });
       if (!exists) return;
     }
@@ -41,14 +42,17 @@ struct KeyProducer {
       const Sequence& sequence = tile.sequence;
       const int last_key = min(tile.first + Shape::kKeys, sequence.keys) - 1;
       const unsigned parts = arguments.row_parts;
-      const Range rows = part_of(sequence.queries_seeing(call.scoring.band, tile.first, last_key), tile.lane % parts);
-      const int heads = unsigned(call.size.heads) / unsigned(call.size.kv_heads * arguments.head_parts);
+      const Range rows = part_of(sequence.queries_seeing(call.scoring.band, tile.first, last_key),
+                                 tile.lane % parts);
+      const int heads =
+          unsigned(call.size.heads) / unsigned(call.size.kv_heads * arguments.head_parts);
       const int first_head = tile.lane / parts * heads;
       if constexpr (Shape::kGeneral) {
 #pragma unroll 1
         for (int head = first_head; head < first_head + heads && rows.begin < rows.end; ++head) {
           const auto state = [&](Range seeing) {
-            return state_of(call.scoring.mask, sequence.batch, head, seeing, {tile.first, last_key + 1});
+            return state_of(call.scoring.mask, sequence.batch, head, seeing,
+                            {tile.first, last_key + 1});
           };
           TileWalk<kRows, true> walk(rows, state);
           do load_step(ring, tile, head, walk.position(), walk.is_altered());
@@ -62,7 +66,8 @@ struct KeyProducer {
         for (int i = 0; i < count; ++i) {
           const int row = rows.begin + (round % 2 ? i : count - 1 - i) * kRows;
 #pragma unroll 1
-          for (int head = first_head; head < first_head + heads; ++head) load_step(ring, tile, head, row, false);
+          for (int head = first_head; head < first_head + heads; ++head)
+            load_step(ring, tile, head, row, false);
         }
       }
       ring.await_empty();
@@ -95,9 +100,11 @@ struct KeyProducer {
     const Sequence& sequence = tile.sequence;
     const int lane = threadIdx.x % kWarpSize, stage = ring.stage();
     ring.await_empty();
-    // The copies go first, since the statistics keep the warp waiting. The stage is full after both.
+    // The copies go first, since the statistics keep the warp waiting. The stage is full after
+    // both.
     if (leads_warp()) {
-      feed<2, Shape::kSlabs, kRows>(ring, shared.streamed[stage][0], arguments.streamed, true, false,
+      feed<2, Shape::kSlabs, kRows>(
+          ring, shared.streamed[stage][0], arguments.streamed, true, false,
           [&](const HeadsMap& source) {
             return source.place(sequence.batch, head, sequence.query_start, sequence.queries, row);
           });
@@ -116,7 +123,8 @@ struct KeyProducer {
       shared.deltas[stage][i + lane] = own[i / kWarpSize].delta;
       if (Shape::kGeneral) shared.peaks[stage][i + lane] = own[i / kWarpSize].peak;
     }
-    const Range clear = sequence.keys_seen(call.scoring.band, min(row + kRows, sequence.queries) - 1, row);
+    const Range clear =
+        sequence.keys_seen(call.scoring.band, min(row + kRows, sequence.queries) - 1, row);
     const bool crosses_band = tile.first < clear.begin || tile.first + Shape::kKeys > clear.end;
     publish(ring, {head, row, crosses_band, is_altered});
     ring.advance();

@@ -7,8 +7,8 @@ namespace {
 void backward(const Context& context, const BackwardParams& params) {
   open_rows(context, params.call, params.sums);
   dispatch_half(params.call.forward.dtype, [&]<class T>() {
-    dispatch_value<64, 96, 128, 256>(params.keys.depth,
-                                     [&]<int kDepth>() { backward_at<T, kDepth>(context, params); });
+    dispatch_value<64, 96, 128, 256>(
+        params.keys.depth, [&]<int kDepth>() { backward_at<T, kDepth>(context, params); });
   });
   if (params.sums.data) close_query_sums(context, params.call, params.sums, params.keys.variant);
 }

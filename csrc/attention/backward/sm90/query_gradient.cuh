@@ -26,7 +26,8 @@ struct QueryGradientShape : QueryShape<T, kDepth, 128, kKeys, kGeneral, 2> {
     while (cursor.open_next_tile()) {
       const auto statistics = [&](int row) {
         const Sequence& sequence = cursor.tile().sequence;
-        return RowStatistics::load(call, extra.deltas, sequence.statistic(call.size, cursor.tile().head, row),
+        return RowStatistics::load(call, extra.deltas,
+                                   sequence.statistic(call.size, cursor.tile().head, row),
                                    row < sequence.queries, kGeneral);
       };
       const RowStatistics rows[2] = {statistics(own_row()), statistics(own_row() + 8)};
@@ -68,12 +69,15 @@ struct QueryGradientShape : QueryShape<T, kDepth, 128, kKeys, kGeneral, 2> {
     }
     const Dropout& dropout = cursor.arguments.dropout;
     if (kGeneral && dropout.is_on()) {
-      drop<false>(scores, dropout, cursor.tile().sequence.batch, cursor.place(), [](float weight) { return -weight; });
+      drop<false>(scores, dropout, cursor.tile().sequence.batch, cursor.place(),
+                  [](float weight) { return -weight; });
     }
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) grads[i] = slopes.slope(scores[i], grads[i], rows[half_of(i)].delta);
+    for (int i = 0; i < kKeys / 2; ++i)
+      grads[i] = slopes.slope(scores[i], grads[i], rows[half_of(i)].delta);
     const Planes& mask_grad = cursor.arguments.extra.mask_grad;
-    if (kGeneral && mask_grad.data) add_to_mask_gradient(grads, mask_grad, cursor.tile().sequence, cursor.place());
+    if (kGeneral && mask_grad.data)
+      add_to_mask_gradient(grads, mask_grad, cursor.tile().sequence, cursor.place());
 
     HeldOperand<kKeys> rounded;
     rounded.template round<T>(grads);

@@ -48,13 +48,19 @@ struct QuerySummer {
     pin(sums);
     const int row = step.row + 64 * kRun + 16 * warp;
     if constexpr (Shape::kVariant) {
-      float* target = arguments.query_sums.data + sequence.statistic(arguments.call.forward.size, step.head, row + lane_row()) * Shape::kDepth + kSlab * kSlabColumns + threadIdx.x % 4 * 4;
+      float* target = arguments.query_sums.data +
+                      sequence.statistic(arguments.call.forward.size, step.head, row + lane_row()) *
+                          Shape::kDepth +
+                      kSlab * kSlabColumns + threadIdx.x % 4 * 4;
 #pragma unroll
       for (int i = 0; i < kColumns / 2; i += 4) {
         const int half = i / 4 % 2;
         const float* v = &sums[i / 8 * 8 + 2 * half];
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(target + 8 * half * Shape::kDepth + i / 8 * 16),
-                     "f"(v[0]), "f"(v[1]), "f"(v[4]), "f"(v[5]), "r"(int{row + lane_row() + 8 * half < sequence.queries}));
+        asm volatile(
+            "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, "
+            "%4}; }" ::"l"(target + 8 * half * Shape::kDepth + i / 8 * 16),
+            "f"(v[0]), "f"(v[1]), "f"(v[4]), "f"(v[5]),
+            "r"(int{row + lane_row() + 8 * half < sequence.queries}));
       }
       return;
     }
@@ -72,10 +78,12 @@ struct QuerySummer {
     cutlass::arch::fence_view_async_shared();
     __syncwarp();
     if (leads_warp()) {
-      const MapPlace place = arguments.sums.place(sequence.batch, step.head, sequence.query_start, sequence.queries, row);
+      const MapPlace place = arguments.sums.place(sequence.batch, step.head, sequence.query_start,
+                                                  sequence.queries, row);
 #pragma unroll
       for (int box = 0; box < kColumns / kBoxColumns; ++box) {
-        arguments.sums.add(boxes + box * kWarpBoxBytes, kSlab * kSlabColumns + box * kBoxColumns, place);
+        arguments.sums.add(boxes + box * kWarpBoxBytes, kSlab * kSlabColumns + box * kBoxColumns,
+                           place);
       }
       cute::tma_store_arrive();
     }

@@ -93,11 +93,12 @@ struct ForwardGroup {
     has_more = cursor.step();
     if (!has_more) release(cursor.rings.held);
     cursor.make_scores(scores);
-    const bool moved =
-        softmax.template weigh<kFirst, Shape::kPolynomialStep>(scores, cursor.score_unit() * kLog2E);
+    const bool moved = softmax.template weigh<kFirst, Shape::kPolynomialStep>(
+        scores, cursor.score_unit() * kLog2E);
     const Dropout& dropout = cursor.arguments.dropout;
     if (Shape::kGeneral && dropout.is_on()) {
-      drop<false>(scores, dropout, cursor.tile().sequence.batch, cursor.place(), [](float) { return 0.0f; });
+      drop<false>(scores, dropout, cursor.tile().sequence.batch, cursor.place(),
+                  [](float) { return 0.0f; });
     }
     pin(scores);
     return moved;
@@ -110,8 +111,9 @@ struct ForwardGroup {
     const int row = own.first + 16 * cursor.warp + lane_row(), rows_left = sequence.queries - row;
     const float2 factors = close_rows(call, finished, cursor.score_unit(), own.head,
                                       sequence.statistic(call.size, own.head, row), rows_left);
-    store_rows<T>(sums, factors, call.out, call.out.offset(sequence.batch, own.head, sequence.query_start + row),
-                  rows_left, call.size.value_depth);
+    store_rows<T>(sums, factors, call.out,
+                  call.out.offset(sequence.batch, own.head, sequence.query_start + row), rows_left,
+                  call.size.value_depth);
   }
 };
 
@@ -130,10 +132,15 @@ struct ForwardShape : QueryShape<T, kDepth, kRows, kKeys, kGeneral, 1> {
 template <class T, int kDepth>
 void forward_at(const Context& context, const ForwardParams& params) {
   const auto offer = [&]<class Shape>(Shape) {
-    return params.variant == Shape::kPolynomialStep && launch_queries<Shape>(context, params.call, params.tiling, params.pieces, {});
+    return params.variant == Shape::kPolynomialStep &&
+           launch_queries<Shape>(context, params.call, params.tiling, params.pieces, {});
   };
   bool found = offer(ForwardShape<T, kDepth, 128, kDepth == 256 ? 80 : 128, false>()) ||
-               offer(ForwardShape<T, kDepth, 128, kDepth == 256 ? 64 : kDepth == 128 ? 96 : 128, true>());
+               offer(ForwardShape<T, kDepth, 128,
+                                  kDepth == 256   ? 64
+                                  : kDepth == 128 ? 96
+                                                  : 128,
+                                  true>());
   if constexpr (kDepth == 64) {
     found = found || offer(ForwardShape<T, kDepth, 192, 128, false>()) ||
             offer(ForwardShape<T, kDepth, 192, 128, false, 4>()) ||
