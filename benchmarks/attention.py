@@ -148,16 +148,15 @@ def packed(name: str, lengths: list[int], backward: bool = False) -> Case:
     offsets = cache(lambda device: torch.tensor(starts, dtype=torch.int32, device=device))
 
     def ours(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        packing = *[offsets(q.device)] * 2, *[max(lengths)] * 2
-        return hpc_ops.flash_attention_varlen(q, k, v, *packing, causal=True)
+        ends, longest = offsets(q.device), max(lengths)
+        return hpc_ops.flash_attention_varlen(q, k, v, ends, ends, longest, longest, causal=True)
 
     def stock(*heads: Tensor) -> Tensor:
         split = zip(
             *(tensor.transpose(0, 1)[None].split(lengths, 2) for tensor in heads), strict=True
         )
-        parts = [
-            F.scaled_dot_product_attention(*one, is_causal=True, enable_gqa=True) for one in split
-        ]
+        attend = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+        parts = [attend(*one) for one in split]
         return torch.cat(parts, 2)[0].transpose(0, 1)
 
     return Case(

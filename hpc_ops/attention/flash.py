@@ -58,8 +58,9 @@ def _inputs(
     algorithm: str | None = None,
 ) -> Inputs:
     q, k, v = heads
-    scoring = scale, checked_softcap(op, softcap), *band_sides(op, causal, window), True
-    inputs = Inputs(q, k, v, None, sinks, *packing, *scoring, algorithm=algorithm)
+    cap, (left, right) = checked_softcap(op, softcap), band_sides(op, causal, window)
+    scoring = scale, cap, left, right, True, 0.0, None, 0, 0
+    inputs = Inputs(q, k, v, None, sinks, *packing, *scoring, algorithm)
     check_inputs(op, inputs)
     check_depths(op, q, v)
     return inputs

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch.utils.flop_counter import register_flop_formula
 
 from hpc_ops.attention.execution import run_backward, run_forward
@@ -56,16 +57,18 @@ def _backward_outputs(*args: Any) -> Gradients:
 
 def _backward_reference(*args: Any) -> tuple[Tensor | None, ...]:
     saved, inputs = Saved(*args[:_SAVED]), Inputs(*args[_SAVED:])
-    names = (
-        ["q", "k", "v"] + ["mask"] * saved.wants_mask_grad + ["sinks"] * (inputs.sinks is not None)
-    )
-
-    def forward(*tensors: Any) -> tuple[Tensor, Tensor]:
-        return attend(inputs._replace(**dict(zip(names, tensors, strict=True))))[:2]
-
-    (_, lse), pull_back, *_ = torch.func.vjp(forward, *(getattr(inputs, name) for name in names))
-    lse_grad = torch.zeros_like(lse) if saved.lse_grad is None else saved.lse_grad
-    gradients = dict(zip(names, pull_back((saved.grad, lse_grad)), strict=True))
+    twice = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+    # The dispatcher turns autograd off inside an op.
+    with _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+        sources: dict[str, Any] = {
+            name: tensor.clone() if twice and tensor.requires_grad else tensor.detach().requires_grad_()
+            for name, tensor in zip(Gradients._fields, inputs[:5], strict=True)
+            if isinstance(tensor, Tensor) and (name != "mask" or saved.wants_mask_grad)
+        }
+        out, lse, _ = attend(inputs._replace(**sources))
+        upstream = saved.grad, torch.zeros_like(lse) if saved.lse_grad is None else saved.lse_grad
+        found = torch.autograd.grad((out, lse), [*sources.values()], upstream, create_graph=twice)
+    gradients = dict(zip(sources, found, strict=True))
     return tuple(gradients.get(name) for name in Gradients._fields)
 
 

@@ -47,7 +47,7 @@ def _scores(inputs: Inputs, scores: Tensor, queries: Tensor | int, keys: Tensor 
         visible = visible & (distance >= -inputs.left)
     if inputs.right != UNBOUNDED:
         visible = visible & (distance <= inputs.right)
-    if inputs.has_bias:
+    if inputs.mask is not None and inputs.has_bias:
         scores = scores + inputs.mask
     elif inputs.mask is not None:
         visible = visible & inputs.mask

@@ -88,12 +88,13 @@ CASES = [
     ),
     sdpa("sdpa_padding", heads(2, 2, 2, 70, 150, 80, attn_mask=_padding), FP16),
     sdpa("sdpa_row_bias", heads(2, 2, 2, 70, 40, 256, attn_mask=bias(2, 2, 1, 40))),
-    sdpa("sdpa_matrices", lambda make: Call(make(17, 24), make(40, 24), make(40, 8))),
+    # Expanded, these values would all be equal, and two gradients nothing but rounding noise.
+    sdpa("sdpa_matrices", lambda make: Call(make(17, 24), make(40, 24), make(40, 8)), skip=["layouts"]),
     sdpa(
         "sdpa_broadcast",
         lambda make: Call(make(2, 3, 2, 17, 24), make(3, 1, 40, 24), make(3, 1, 40, 24)),
     ),
-    flash("flash_corner", heads(1, 7, 1, 70, 150, 96, causal=True), FLOATS),
+    flash("flash_corner", heads(2, 7, 1, 70, 150, 96, causal=True), FLOATS),
     flash("flash_blind_rows", heads(1, 2, 2, 150, 70, 256, causal=True, return_lse=True), HALVES),
     flash("flash_window", heads(1, 4, 2, 270, 270, 64, window=(40, 3), return_lse=True)),
     flash(
