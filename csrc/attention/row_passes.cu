@@ -77,18 +77,18 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    close_query_sums_kernel(const __grid_constant__ BackwardCall call, RowGrid grid, QuerySums sums,
-                            int variant) {
+    close_query_sums_kernel(const __grid_constant__ BackwardCall call, RowGrid grid,
+                            QuerySums sums) {
   constexpr int kMostSpans = 4;
   const auto [batch, head, row, index, exists] = grid.place();
-  const float* own = sums.data + index * sums.width + threadIdx.x % kRowLanes * (variant ? 4 : 8);
+  const float* own = sums.data + index * sums.width + threadIdx.x % kRowLanes * 8;
   const int depth = exists ? call.forward.size.depth : 0;
   await_prior_kernels();
   float values[16 * kMostSpans] = {};
 #pragma unroll
   for (int i = 0; i < 2 * kMostSpans; ++i) {
     if (i / 2 * 32 >= depth) continue;
-    const auto pack = Pack<float>::load(own + i / 2 * 32 + i % 2 * (variant ? 16 : 4));
+    const auto pack = Pack<float>::load(own + i / 2 * 32 + i % 2 * 4);
 #pragma unroll
     for (int j = 0; j < 4; ++j) values[8 * i + j / 2 * 4 + j % 2] = pack[j];
   }
@@ -104,12 +104,11 @@ void open_rows(const Context& context, const BackwardCall& call, QuerySums sums)
   });
 }
 
-void close_query_sums(const Context& context, const BackwardCall& call, QuerySums sums,
-                      int variant) {
+void close_query_sums(const Context& context, const BackwardCall& call, QuerySums sums) {
   const RowGrid grid(call);
   require(sums.width <= 128, "sums of up to 128 columns");
   dispatch_half(call.forward.dtype, [&]<class T>() {
-    launch<close_query_sums_kernel<T>>(context, grid.shape(), call, grid, sums, variant);
+    launch<close_query_sums_kernel<T>>(context, grid.shape(), call, grid, sums);
   });
 }
 

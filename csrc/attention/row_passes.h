@@ -17,7 +17,6 @@ struct QuerySums {
 void open_rows(const Context& context, const BackwardCall& call, QuerySums sums);
 
 // Scales and rounds the sums into `call.q_grad`, which has 16 bits.
-void close_query_sums(const Context& context, const BackwardCall& call, QuerySums sums,
-                      int variant);
+void close_query_sums(const Context& context, const BackwardCall& call, QuerySums sums);
 
 }  // namespace hpc::attention

@@ -6,16 +6,6 @@
 
 namespace hpc::attention {
 
-// 2^x for x up to 127 on the multipliers, which idle while the exponential unit is the limit.
-// Good to 1e-4. What would be subnormal becomes zero, and NaN stays NaN.
-__device__ __forceinline__ float polynomial_exp2(float x) {
-  constexpr float kRounder = 12582912.0f + 127.0f;  // Leaves a biased exponent in the low bits.
-  asm("max.NaN.f32 %0, %0, 0fc2fe0000;" : "+f"(x));
-  const float whole = x + kRounder, fraction = x - (whole - kRounder);
-  return polynomial(fraction, 1.0f, 0.69328293f, 0.24221097f, 0.05500893f) *
-         __uint_as_float(__float_as_uint(whole) << 23);
-}
-
 // What a row has come to: its weights sum to `total`, and are relative to `peak`.
 struct RowTotal {
   float peak, total;
@@ -29,9 +19,8 @@ class RunningSoftmax {
   static constexpr float kLargePeak = 4096.0f;
 
  public:
-  // Turns scores into weights. Returns whether `correct` must follow. Every kPolynomialStep-th
-  // weight, if that is not zero, takes `polynomial_exp2`.
-  template <bool kFirst, int kPolynomialStep = 0, int kCount>
+  // Turns scores into weights. Returns whether `correct` must follow.
+  template <bool kFirst, int kCount>
   __device__ __forceinline__ bool weigh(float (&scores)[kCount], float gain) {
     float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
@@ -51,9 +40,7 @@ class RunningSoftmax {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float power = fmaf(scores[i], gain, offset_[half_of(i)]);
-      const bool by_polynomial = kPolynomialStep && i % max(kPolynomialStep, 1) == 1;
-      scores[i] = by_polynomial ? polynomial_exp2(power) : fast_exp2(power);
+      scores[i] = fast_exp2(fmaf(scores[i], gain, offset_[half_of(i)]));
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) total_[half_of(i)] += scores[i];

@@ -18,8 +18,8 @@ CUtensorMap encoded(const void* data, int element_bytes, const std::array<int, k
   cuuint64_t wide_sizes[kRank], strides[kRank - 1];
   std::ranges::copy(sizes, wide_sizes);
   std::ranges::copy(stride_bytes, strides);
-  const cuuint32_t box[] = {cuuint32_t(kBoxBytes / element_bytes), cuuint32_t(box_lines), 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {cuuint32_t(kBoxBytes / element_bytes), cuuint32_t(box_lines), 1, 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   const auto type = rounds_to_tf32       ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                     : element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
@@ -45,9 +45,9 @@ CUtensorMap tensor_map(const Matrices& matrices, int element_bytes, int batch, i
       rounds_to_tf32);
 }
 
-CUtensorMap tensor_map(const void* data, int element_bytes, const std::array<int, 4>& sizes,
-                       const std::array<int64_t, 3>& stride_bytes, int box_lines) {
-  return encoded<4>(data, element_bytes, sizes, stride_bytes, box_lines, false);
+CUtensorMap tensor_map(const void* data, int element_bytes, const std::array<int, 5>& sizes,
+                       const std::array<int64_t, 4>& stride_bytes, int box_lines) {
+  return encoded<5>(data, element_bytes, sizes, stride_bytes, box_lines, false);
 }
 
 }  // namespace hpc

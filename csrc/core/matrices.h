@@ -30,8 +30,8 @@ constexpr int kBoxBytes = 128;
 CUtensorMap tensor_map(const Matrices& matrices, int element_bytes, int batch, int rows,
                        int columns, int box_lines, bool rounds_to_tf32 = false);
 
-// The same in four dimensions, the dense one first.
-CUtensorMap tensor_map(const void* data, int element_bytes, const std::array<int, 4>& sizes,
-                       const std::array<int64_t, 3>& stride_bytes, int box_lines);
+// The same in five dimensions, the dense one first.
+CUtensorMap tensor_map(const void* data, int element_bytes, const std::array<int, 5>& sizes,
+                       const std::array<int64_t, 4>& stride_bytes, int box_lines);
 
 }  // namespace hpc

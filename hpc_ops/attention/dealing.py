@@ -8,8 +8,6 @@ from torch import Tensor
 from hpc_ops.attention.problem import Call, Problem
 from hpc_ops.runtime.layout import ceil_div
 
-# What a section's tiles stream. Both halves of L2 keep a copy, and two sections overlap.
-_SECTION_BYTES = 12 * 2**20
 _ENTRY_WORDS = 8
 
 
@@ -29,12 +27,13 @@ def piece_count(problem: Problem, length: int, tokens: int) -> int:
     )
 
 
-def deal(resident: int, lanes: int, pieces: int, sharers: int, streamed_bytes: int) -> Dealing:
-    """Each `sharers` lanes in a row stream the same `streamed_bytes`."""
-    section = sharers * max(_SECTION_BYTES // streamed_bytes, 1)
-    # Sections of one size, since a narrow last one could not even out the hands.
-    sections = max(lanes // section, 1)
-    return Dealing(min(resident, lanes * pieces), sharers * ceil_div(lanes // sharers, sections))
+def deal(resident: int, lanes: int, pieces: int) -> Dealing:
+    """Two rounds are the least over which a section's costs even out, and so the least for L2."""
+    section = max(2 * resident // pieces, 1)
+    if (sections := lanes // section) < 3:
+        # Among so few, a narrow last one would leave the hands uneven.
+        section = ceil_div(lanes, max(sections, 1))
+    return Dealing(min(resident, lanes * pieces), section)
 
 
 def piece_table(call: Call, whole_pieces: int) -> Tensor | None:

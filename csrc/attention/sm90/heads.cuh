@@ -8,6 +8,7 @@
 
 #include "attention/params.h"
 #include "core/context.h"
+#include "core/error.h"
 #include "core/matrices.h"
 
 namespace hpc::attention::sm90 {
@@ -21,25 +22,31 @@ struct MapPlace {
 
 // Must be (part of) a __grid_constant__ kernel parameter.
 //
-// A packed sequence's end is not the tensor's. So the map's rows end at an address that the fourth
-// coordinate, which also steps by rows, moves to the sequence's end.
+// A packed sequence's end is not the tensor's. So the map has kEndRow rows, a sequence is placed at
+// their end, and two more coordinates move the address back: one steps by rows to the sequence's
+// end, and one takes kEndRow rows off, modulo 2^64. The base itself cannot move, since the copy
+// engine faults if that is not mapped.
 class HeadsMap {
+  static constexpr int kEndRow = 1 << 30;
+  static constexpr int64_t kWrappingStride = int64_t{1} << 34;
+
  public:
   HeadsMap() = default;
   HeadsMap(const Heads& heads, int element_bytes, int batch, int count, int rows, int depth,
            bool packed, int box_rows)
-      : packed_rows_(packed ? rows : 0),
+      : end_row_(packed ? kEndRow : 0),
         has_heads_(heads.head_stride != 0),
         has_batches_(heads.batch_stride != 0) {
     const int64_t row_bytes = heads.row_stride * element_bytes;
     const auto bytes = [&](int64_t stride) { return stride ? stride * element_bytes : row_bytes; };
-    const auto address = reinterpret_cast<uintptr_t>(heads.data) - packed_rows_ * row_bytes;
-    map_ = tensor_map(reinterpret_cast<void*>(address), element_bytes,
-                      {depth, rows, has_heads_ ? count : 1,
-                       packed         ? rows + 1
-                       : has_batches_ ? batch
-                                      : 1},
-                      {row_bytes, bytes(heads.head_stride), bytes(heads.batch_stride)}, box_rows);
+    require(!packed || row_bytes < kWrappingStride, "packed tokens less than 16 GiB apart");
+    const int batches = packed ? rows + 1 : has_batches_ ? batch : 1;
+    map_ =
+        tensor_map(heads.data, element_bytes,
+                   {depth, packed ? kEndRow : rows, has_heads_ ? count : 1, batches, end_row_ + 1},
+                   {row_bytes, bytes(heads.head_stride), bytes(heads.batch_stride),
+                    packed ? kWrappingStride - row_bytes : row_bytes},
+                   box_rows);
   }
 
   static HeadsMap of_queries(const AttentionCall& call, const Heads& heads, int depth, int box_rows,
@@ -74,7 +81,7 @@ class HeadsMap {
   __device__ __forceinline__ MapPlace place(int batch, int head, int start, int length,
                                             int row) const {
     head = has_heads_ ? head : 0;
-    if (packed_rows_) return {packed_rows_ - length + row, head, start + length};
+    if (end_row_) return {end_row_ - length + row, head, start + length};
     return {row, head, has_batches_ ? batch : 0};
   }
 
@@ -84,26 +91,29 @@ class HeadsMap {
     constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const auto [row, head, batch] = place;
     if (receivers) {
-      cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map_, barrier, receivers, kHint, target, column, row,
-                                             head, batch);
+      cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map_, barrier, receivers, kHint, target, column, row,
+                                             head, batch, end_row_);
     } else {
-      cute::SM90_TMA_LOAD_4D::copy(&map_, barrier, kHint, target, column, row, head, batch);
+      cute::SM90_TMA_LOAD_5D::copy(&map_, barrier, kHint, target, column, row, head, batch,
+                                   end_row_);
     }
   }
 
   // Adds a box of fp32 atomically, up to the edges.
   __device__ __forceinline__ void add(const void* source, int column, MapPlace place) const {
-    cute::SM90_TMA_REDUCE_ADD_4D::copy(&map_, source, column, place.row, place.head, place.batch);
+    cute::SM90_TMA_REDUCE_ADD_5D::copy(&map_, source, column, place.row, place.head, place.batch,
+                                       end_row_);
   }
 
   // Into L2.
   __device__ __forceinline__ void prefetch(int column, MapPlace place) const {
-    cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map_, column, place.row, place.head, place.batch);
+    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_, column, place.row, place.head, place.batch,
+                                           end_row_);
   }
 
  private:
   CUtensorMap map_;
-  int packed_rows_;
+  int end_row_;
   bool has_heads_, has_batches_;
 };
 

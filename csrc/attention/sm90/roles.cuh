@@ -17,7 +17,9 @@ constexpr int kTileRoom = 226 * 1024;
 // A shuffled value is known to be the same in the whole warp, and is kept rather than redone.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kFullWarp, value, 0); }
 
-__device__ __forceinline__ bool leads_warp() { return threadIdx.x % kWarpSize == 0; }
+// Always the same lane. A test of the lane's number would make the code after it count as
+// divergent.
+__device__ __forceinline__ bool leads_warp() { return cute::elect_one_sync(); }
 
 template <class Shared>
 __device__ __forceinline__ Shared& block_memory() {

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpc_ops.attention.dealing import Dealing, piece_count, piece_table
-from hpc_ops.attention.problem import BackwardCall, Heads, Problem
+from hpc_ops.attention.dealing import Dealing, deal, piece_count, piece_table
+from hpc_ops.attention.problem import FAR, BackwardCall, Heads, Problem
 from hpc_ops.attention.routes.query_tiling import QueryTiling, compiled_depth, query_tilings
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
@@ -17,6 +17,8 @@ from hpc_ops.runtime.plans import Plan
 _QUERY_ROWS = 128
 # Fewer would not pay for a block's start and for summing the parts.
 _LEAST_PART_ROWS = 256
+# The keys that a query must see for two products to cost more than zeroing and rounding its sums.
+_ATOMIC_KEYS = 1200
 
 
 class KeyTiling(NamedTuple):
@@ -27,7 +29,6 @@ class KeyTiling(NamedTuple):
     head_parts: int
     row_parts: int
     dealing: Dealing
-    variant: int
 
 
 class BackwardLaunch(NamedTuple):
@@ -36,9 +37,8 @@ class BackwardLaunch(NamedTuple):
     atomic: bool
 
     def __str__(self) -> str:
-        parts = f"parts{self.keys.head_parts}x{self.keys.row_parts}"
-        kind = f"atomic{self.keys.variant}" if self.atomic else self.queries
-        return f"{kind}/{parts}/h{self.keys.dealing.hands}s{self.keys.dealing.section}"
+        kind = "atomic" if self.atomic else self.queries
+        return f"{kind}/parts{self.keys.head_parts}x{self.keys.row_parts}"
 
     def run(self, device: int, call: BackwardCall) -> None:
         keys, queries, atomic = self
@@ -83,26 +83,19 @@ def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     size, general, depth = problem.size, problem.general, compiled_depth(problem.size)
     pieces = piece_count(problem, _tile_keys(depth), size.keys)
     lanes = size.kv_heads * (size.batch if problem.longest is None else 1)
-    step_keys = 48 if depth > 128 else 64 if general else 128
+    step_keys = (32 if general else 48) if depth > 128 else 64 if general else 128
     queries = next(query_tilings(card, problem, _QUERY_ROWS, step_keys))
-    may_be_atomic = depth <= 128 and not (general or problem.deterministic)
-    group = size.heads // size.kv_heads
-    for head_parts, row_parts in dict.fromkeys(
-        [_parts(card, problem, lanes * pieces), (1, 1), (group, 1)]
-    ):
-        count = lanes * head_parts * row_parts
-        hands = min(card.multiprocessors, count * pieces)
-        section = max(2 * hands // pieces, 1)
-        for dealing in dict.fromkeys(
-            [
-                Dealing(hands, section),
-                Dealing(min(hands, ceil_div(section * pieces, 2)), section),
-                Dealing(hands, count),
-                Dealing(hands, 2 * section),
-            ]
-        ):
-            for atomic, variant in [(True, 0), (True, 1)] * may_be_atomic + [(False, 0)]:
-                keys = KeyTiling(depth, general, head_parts, row_parts, dealing, variant)
-                yield Plan(
-                    "wgmma", "the general kernels on Hopper", BackwardLaunch(keys, queries, atomic)
-                )
+    ways = [False]
+    if depth <= 128 and not (general or problem.deterministic):
+        ways.insert(0 if _keys_seen(problem) >= _ATOMIC_KEYS else 1, True)
+    for parts in dict.fromkeys([_parts(card, problem, lanes * pieces), (1, 1)]):
+        dealing = deal(card.multiprocessors, lanes * parts[0] * parts[1], pieces)
+        for atomic in ways:
+            config = BackwardLaunch(KeyTiling(depth, general, *parts, dealing), queries, atomic)
+            yield Plan("wgmma", "the general kernels on Hopper", config)
+
+
+def _keys_seen(problem: Problem) -> float:
+    left, right, _ = problem.band
+    keys = problem.size.keys if problem.longest is None else problem.size.keys / problem.size.batch
+    return keys if right == FAR else min(keys / 2, left + right)

@@ -38,7 +38,6 @@ def query_tilings(card: Card, problem: Problem, rows: int, keys: int) -> Iterato
     # A cluster starts later, and saves a percent or two from then on.
     if lanes * pieces > 4 * card.multiprocessors:
         clusters.reverse()
-    streamed = 2 * size.keys * (size.depth + size.value_depth)
     for cluster in clusters:
-        dealing = deal(card.clusters(cluster), lanes // cluster, pieces, group // cluster, streamed)
+        dealing = deal(card.clusters(cluster), lanes // cluster, pieces)
         yield QueryTiling(compiled_depth(size), rows, keys, problem.general, cluster, dealing)

@@ -64,8 +64,7 @@ void launch_keys(const Context& context, const BackwardParams& params) {
       {context, forward, {Shape::kKeys, true}, lanes, tiling.dealing, pieces},
       Dropout(forward),
       tiling.head_parts,
-      tiling.row_parts,
-      sums};
+      tiling.row_parts};
   launch<key_kernel<Shape>>(
       context, {tiling.dealing.hands, Shape::kThreads, sizeof(typename Shape::Shared)}, arguments);
 }
@@ -76,15 +75,14 @@ void backward_at(const Context& context, const BackwardParams& params) {
   if (params.sums.data) {
     require(kDepth <= 128 && !params.keys.general, "a configuration that was compiled");
     if constexpr (kDepth <= 128) {
-      if (params.keys.variant)
-        return launch_keys<KeyShape<T, kDepth, false, true, 1>>(context, params);
       launch_keys<KeyShape<T, kDepth, false, true>>(context, params);
     }
     return;
   }
   dispatch_value<false, true>(params.keys.general, [&]<bool kGeneral>() {
     launch_keys<KeyShape<T, kDepth, kGeneral, false>>(context, params);
-    using Shape = QueryGradientShape<T, kDepth, kDepth == 256 ? 48 : kGeneral ? 64 : 128, kGeneral>;
+    constexpr int kKeys = kDepth == 256 ? (kGeneral ? 32 : 48) : kGeneral ? 64 : 128;
+    using Shape = QueryGradientShape<T, kDepth, kKeys, kGeneral>;
     const bool found = launch_queries<Shape>(context, call.forward, params.queries, params.pieces,
                                              {call.q_grad, call.mask_grad, call.deltas}, call.grad);
     require(found, "a configuration that was compiled");

@@ -17,14 +17,13 @@ struct KeyArguments {
   Schedule schedule;
   Dropout dropout;
   int head_parts, row_parts;
-  QuerySums query_sums;
 };
 
 // `lane` is its head in the gradients. Past the block's last tile, one has no keys.
 using KeyTile = Tile;
 
 // A run of queries of one head. After a tile's last one comes a step with a negative head.
-struct alignas(16) KeyStep {
+struct KeyStep {
   int head, row;
   bool crosses_band, is_altered;
 };
@@ -32,10 +31,10 @@ struct alignas(16) KeyStep {
 // Two warpgroups have 64 keys each. At a depth of 256 a thread cannot hold both gradients, so they
 // share 64 keys, and one hands its weights to the other. With `kSumsQueries` both hand their slopes
 // to a third, for the gradient of q.
-template <class Element, int kHeadDepth, bool kIsGeneral, bool kSums, int kVariantOf = 0>
+template <class Element, int kHeadDepth, bool kIsGeneral, bool kSums>
 struct KeyShape {
   using T = Element;
-  static constexpr int kDepth = kHeadDepth, kVariant = kVariantOf;
+  static constexpr int kDepth = kHeadDepth;
   static constexpr bool kGeneral = kIsGeneral, kSumsQueries = kSums, kSharesKeys = kDepth > 128;
   static constexpr int kKeys = kSharesKeys ? 64 : 128, kRows = kDepth == 64 && !kGeneral ? 128 : 64;
   static constexpr int kConsumerWarps = kSumsQueries ? 12 : 8;
@@ -49,7 +48,7 @@ struct KeyShape {
   static constexpr int kHandedBytes = kSumsQueries || kSharesKeys ? 2 * kKeys * kRows : 0;
   static constexpr int kHandedStages = kRows > 64 ? 1 : 2;
   // Two pieces of 16 x 64 sums for each warp of the third warpgroup.
-  static constexpr int kStagedBytes = kSumsQueries && !kVariant ? 4 * 2 * 4096 : 0;
+  static constexpr int kStagedBytes = kSumsQueries ? 4 * 2 * 4096 : 0;
   static constexpr int kRoom =
       (kRows > 64 ? 222 : 224) * 1024 - kHandedStages * kHandedBytes - kStagedBytes;
   static constexpr int kKeyStages = 4 * kKeyBytes + 6 * kRowBytes <= kRoom ? 2 : 1;
@@ -57,15 +56,21 @@ struct KeyShape {
   static constexpr int kTileSlots = 4, kStepSlots = kSumsQueries ? 8 : 4;
 
   struct alignas(1024) Shared {
-    char held[kKeyStages][2][kKeyBytes];   // Keys, then values.
-    char streamed[kStages][2][kRowBytes];  // Queries, then the output's gradient.
-    char spare[std::max(kHandedStages * kHandedBytes + kStagedBytes, 16)];
+    char held[kKeyStages][2][kKeyBytes];  // Keys, then values.
+    // The stages of queries and of the output's gradient, then what is handed on and staged.
+    char moving[kStages * 2 * kRowBytes + kHandedStages * kHandedBytes + kStagedBytes];
     float offsets[kStages][kRows], deltas[kStages][kRows], peaks[kStages][kGeneral ? kRows : 4];
     PipelineBarriers barriers[3];
     KeyStep steps[kStepSlots];
     KeyTile tiles[kTileSlots];
+    KeyTile walked;  // The streaming warp's own, for which it has no registers.
 
-    __device__ __forceinline__ char* handed(int stage) { return spare + stage * kHandedBytes; }
+    __device__ __forceinline__ char* streamed(int stage, int tensor = 0) {
+      return moving + (2 * stage + tensor) * kRowBytes;
+    }
+    __device__ __forceinline__ char* handed(int stage) {
+      return streamed(kStages) + stage * kHandedBytes;
+    }
     __device__ __forceinline__ char* staged() { return handed(kHandedStages); }
   };
 };

@@ -111,7 +111,7 @@ struct KeyGroup {
 
   template <bool kSumsRows>
   __device__ __forceinline__ Operand<kRows, kSumsRows> streamed(int tensor) const {
-    return Operand<kRows, kSumsRows>::at(shared.streamed[0][tensor])
+    return Operand<kRows, kSumsRows>::at(shared.streamed(0, tensor))
         .moved(2 * Shape::kRowBytes, rings.streamed.stage());
   }
 

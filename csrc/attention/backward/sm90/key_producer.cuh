@@ -36,9 +36,13 @@ struct KeyProducer {
 
   // For a whole warp.
   __device__ __forceinline__ void load_streamed(Pipeline& ring) {
-    KeyTile tile;
+    const KeyTile& tile = shared.walked;
 #pragma unroll 1
-    for (int round = 0; arguments.schedule.deal(blockIdx.x, round, tile); ++round) {
+    for (int round = 0;; ++round) {
+      KeyTile dealt;
+      if (!uniform(arguments.schedule.deal(blockIdx.x, round, dealt))) return;
+      if (leads_warp()) shared.walked = dealt;
+      __syncwarp();
       const Sequence& sequence = tile.sequence;
       const int last_key = min(tile.first + Shape::kKeys, sequence.keys) - 1;
       const unsigned parts = arguments.row_parts;
@@ -104,7 +108,7 @@ struct KeyProducer {
     // both.
     if (leads_warp()) {
       feed<2, Shape::kSlabs, kRows>(
-          ring, shared.streamed[stage][0], arguments.streamed, true, false,
+          ring, shared.streamed(stage), arguments.streamed, true, false,
           [&](const HeadsMap& source) {
             return source.place(sequence.batch, head, sequence.query_start, sequence.queries, row);
           });

@@ -10,7 +10,7 @@ void backward(const Context& context, const BackwardParams& params) {
     dispatch_value<64, 96, 128, 256>(
         params.keys.depth, [&]<int kDepth>() { backward_at<T, kDepth>(context, params); });
   });
-  if (params.sums.data) close_query_sums(context, params.call, params.sums, params.keys.variant);
+  if (params.sums.data) close_query_sums(context, params.call, params.sums);
 }
 
 const binding::Export<backward> export_backward("attention_backward_sm90");

@@ -47,24 +47,6 @@ struct QuerySummer {
     cute::warpgroup_wait<0>();
     pin(sums);
     const int row = step.row + 64 * kRun + 16 * warp;
-    if constexpr (Shape::kVariant) {
-      float* target = arguments.query_sums.data +
-                      sequence.statistic(arguments.call.forward.size, step.head, row + lane_row()) *
-                          Shape::kDepth +
-                      kSlab * kSlabColumns + threadIdx.x % 4 * 4;
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; i += 4) {
-        const int half = i / 4 % 2;
-        const float* v = &sums[i / 8 * 8 + 2 * half];
-        asm volatile(
-            "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, "
-            "%4}; }" ::"l"(target + 8 * half * Shape::kDepth + i / 8 * 16),
-            "f"(v[0]), "f"(v[1]), "f"(v[4]), "f"(v[5]),
-            "r"(int{row + lane_row() + 8 * half < sequence.queries}));
-      }
-      return;
-    }
-
     char* boxes = shared.staged() + (2 * warp + kRun + kSlab) * 2 * kWarpBoxBytes;
     asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
     __syncwarp();

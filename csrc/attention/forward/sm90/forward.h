@@ -9,7 +9,6 @@ struct ForwardParams {
   AttentionCall call;
   PieceEntry* pieces;
   QueryTiling tiling;
-  int variant;
 };
 
 // Compiled once for each type and depth, in a file of that name.

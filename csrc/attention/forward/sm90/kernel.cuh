@@ -27,6 +27,7 @@ struct ForwardGroup {
 
   __device__ __forceinline__ void run() {
     if (!cursor.open_next_tile()) return;
+    cursor.rings.keys.await_full();
     turns.await();
     start_scores();
     turns.pass();
@@ -50,6 +51,7 @@ struct ForwardGroup {
         store(finished);
         return;
       }
+      cursor.rings.keys.await_full();
       start_both(adds);
       weigh<true>();
       await_values();
@@ -59,7 +61,6 @@ struct ForwardGroup {
   }
 
   __device__ __forceinline__ void start_scores() {
-    cursor.rings.keys.await_full();
     start_product<T, kDepth>(scores, cursor.held(0), cursor.template keys<false>(), false);
   }
 
@@ -93,14 +94,15 @@ struct ForwardGroup {
     has_more = cursor.step();
     if (!has_more) release(cursor.rings.held);
     cursor.make_scores(scores);
-    const bool moved = softmax.template weigh<kFirst, Shape::kPolynomialStep>(
-        scores, cursor.score_unit() * kLog2E);
+    const bool moved = softmax.template weigh<kFirst>(scores, cursor.score_unit() * kLog2E);
     const Dropout& dropout = cursor.arguments.dropout;
     if (Shape::kGeneral && dropout.is_on()) {
       drop<false>(scores, dropout, cursor.tile().sequence.batch, cursor.place(),
                   [](float) { return 0.0f; });
     }
     pin(scores);
+    // Here its loop also keeps ptxas from moving the wait for the values above the exponentials.
+    if (has_more) cursor.rings.keys.await_full();
     return moved;
   }
 
@@ -117,9 +119,8 @@ struct ForwardGroup {
   }
 };
 
-template <class T, int kDepth, int kRows, int kKeys, bool kGeneral, int kPolynomial = 0>
+template <class T, int kDepth, int kRows, int kKeys, bool kGeneral>
 struct ForwardShape : QueryShape<T, kDepth, kRows, kKeys, kGeneral, 1> {
-  static constexpr int kPolynomialStep = kPolynomial;
   struct Extra {};
 
   static __device__ __forceinline__ void consume(QueryCursor<ForwardShape> cursor) {
@@ -132,20 +133,12 @@ struct ForwardShape : QueryShape<T, kDepth, kRows, kKeys, kGeneral, 1> {
 template <class T, int kDepth>
 void forward_at(const Context& context, const ForwardParams& params) {
   const auto offer = [&]<class Shape>(Shape) {
-    return params.variant == Shape::kPolynomialStep &&
-           launch_queries<Shape>(context, params.call, params.tiling, params.pieces, {});
+    return launch_queries<Shape>(context, params.call, params.tiling, params.pieces, {});
   };
+  constexpr int kGeneralKeys = kDepth == 256 ? 48 : kDepth == 128 ? 96 : 128;
   bool found = offer(ForwardShape<T, kDepth, 128, kDepth == 256 ? 80 : 128, false>()) ||
-               offer(ForwardShape<T, kDepth, 128,
-                                  kDepth == 256   ? 64
-                                  : kDepth == 128 ? 96
-                                                  : 128,
-                                  true>());
-  if constexpr (kDepth == 64) {
-    found = found || offer(ForwardShape<T, kDepth, 192, 128, false>()) ||
-            offer(ForwardShape<T, kDepth, 192, 128, false, 4>()) ||
-            offer(ForwardShape<T, kDepth, 128, 128, false, 4>());
-  }
+               offer(ForwardShape<T, kDepth, 128, kGeneralKeys, true>());
+  if constexpr (kDepth == 64) found = found || offer(ForwardShape<T, kDepth, 192, 128, false>());
   require(found, "a configuration that was compiled");
 }
 
