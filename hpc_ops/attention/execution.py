@@ -110,6 +110,7 @@ def _problem(inputs: Inputs, deterministic: bool = False, wants_mask_grad: bool 
         mask is not None or bool(inputs.dropout_p or inputs.softcap) or not inputs.score_scale > 0,
         deterministic,
         wants_mask_grad,
+        bool(inputs.dropout_p),
     )
 
 

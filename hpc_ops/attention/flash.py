@@ -39,8 +39,8 @@ def checked_softcap(op: str, softcap: float | None) -> float | None:
     return float(softcap) if softcap else None
 
 
-def check_depths(op: str, q: Tensor, v: Tensor) -> None:
-    for name, tensor in (("q", q), ("v", v)):
+def check_depths(op: str, q: Tensor, v: Tensor, v_name: str = "v") -> None:
+    for name, tensor in (("q", q), (v_name, v)):
         if tensor.shape[-1] > MAX_DEPTH:
             raise bad_argument(op, name, f"have a head size to {MAX_DEPTH}", tensor.shape[-1])
 

@@ -54,12 +54,15 @@ class Inputs(NamedTuple):
         return self.scale if self.scale is not None else max(self.q.shape[-1], 1) ** -0.5
 
 
-def check_heads(op: str, names: tuple[str, str, str], q: Tensor, k: Tensor, v: Tensor) -> None:
+def check_heads(
+    op: str, names: tuple[str, str, str], q: Tensor, k: Tensor, v: Tensor, paged: bool = False
+) -> None:
     for name, tensor in zip(names, (q, k, v), strict=True):
         if tensor.dim() != 4:
             raise bad_argument(op, name, "have 4 dimensions", f"shape {list(tensor.shape)}")
         check_dtype(op, name, tensor, q.dtype)
     (batch, heads, _, depth), (k_batch, kv_heads, keys, k_depth) = q.shape, k.shape
+    batch = k_batch if paged else batch
     for what, wanted, got in (("batch", batch, k_batch), ("head", depth, k_depth)):
         if got != wanted:
             raise bad_argument(op, names[1], f"have the {what} size of `{names[0]}`, {wanted}", got)

@@ -19,7 +19,7 @@ _SAVED = len(Saved._fields)
 _TENSORS = [i for i, field in enumerate(SCHEMA.split(", ")) if field.startswith("Tensor")]
 
 
-def _empty_heads(like: Tensor, depth: int) -> Tensor:
+def empty_heads(like: Tensor, depth: int) -> Tensor:
     """Heads that were split off a projection are merged again without a copy."""
     batch, heads, length, _ = like.shape
     if like.stride(1) < like.stride(2):
@@ -33,7 +33,7 @@ def _outputs(*args: Any) -> Outputs:
     check_inputs("attention", inputs)
     lse = inputs.q.new_empty(*inputs.q.shape[:3], dtype=torch.float32)
     peaks = torch.empty_like(lse) if inputs.has_bias else None
-    return _empty_heads(inputs.q, inputs.v.shape[3]), lse, peaks
+    return empty_heads(inputs.q, inputs.v.shape[3]), lse, peaks
 
 
 def _backward_outputs(*args: Any) -> Gradients:
@@ -47,9 +47,9 @@ def _backward_outputs(*args: Any) -> Gradients:
             check_dtype("attention_backward", name, tensor, q.dtype if wide else torch.float32)
             check_shape("attention_backward", name, tensor, (*rows, v.shape[3]) if wide else rows)
     return Gradients(
-        _empty_heads(q, q.shape[3]),
-        _empty_heads(k, k.shape[3]),
-        _empty_heads(v, v.shape[3]),
+        empty_heads(q, q.shape[3]),
+        empty_heads(k, k.shape[3]),
+        empty_heads(v, v.shape[3]),
         mask.new_empty(mask.shape) if mask is not None and saved.wants_mask_grad else None,
         None if sinks is None else sinks.new_empty(sinks.shape),
     )

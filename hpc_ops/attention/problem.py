@@ -44,6 +44,8 @@ class Problem(NamedTuple):
     # Only for backward.
     deterministic: bool = False
     wants_mask_grad: bool = False
+    # For both passes. It makes the problem `general`.
+    has_dropout: bool = False
 
 
 class Call(NamedTuple):

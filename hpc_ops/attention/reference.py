@@ -19,10 +19,10 @@ def attend(inputs: Inputs) -> Outputs:
     """The output, the log-sum-exp and, under a bias, the peak that the latter is relative to."""
     if inputs.cu_seqlens_q is not None:
         return _attend_packed(inputs)
-    return _attend(inputs, inputs.q.shape[2], inputs.k.shape[2])
+    return attend_padded(inputs, inputs.q.shape[2], inputs.k.shape[2])
 
 
-def _attend(inputs: Inputs, queries: Tensor | int, keys: Tensor | int) -> Outputs:
+def attend_padded(inputs: Inputs, queries: Tensor | int, keys: Tensor | int) -> Outputs:
     """The lengths are numbers, or tensors of shape [B, 1, 1, 1]."""
     wide = torch.promote_types(inputs.q.dtype, torch.float32)
     q, k, v = (tensor.to(wide) for tensor in inputs[:3])
@@ -94,7 +94,7 @@ def _attend_packed(inputs: Inputs) -> Outputs:
         torch.nn.functional.pad(tensor[0], (0, 0, 0, 1))[:, index].transpose(0, 1)
         for tensor, index in zip(inputs[:3], (q_index, k_index, k_index), strict=True)
     )
-    out, lse, _ = _attend(inputs._replace(q=q, k=k, v=v), queries, keys)
+    out, lse, _ = attend_padded(inputs._replace(q=q, k=k, v=v), queries, keys)
 
     def packed(padded: Tensor, unused: float) -> Tensor:
         rows = padded.transpose(0, 1).flatten(1, 2)
