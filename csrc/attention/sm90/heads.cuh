@@ -99,10 +99,16 @@ class HeadsMap {
     }
   }
 
-  // Adds a box of fp32 atomically, up to the edges.
+  // For a whole warp: adds a box of fp32 atomically, up to the edges. Given a branch for one lane,
+  // the compiler would take the caller's loop for divergent, and move its descriptors to registers.
   __device__ __forceinline__ void add(const void* source, int column, MapPlace place) const {
-    cute::SM90_TMA_REDUCE_ADD_5D::copy(&map_, source, column, place.row, place.head, place.batch,
-                                       end_row_);
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff;\n"
+        "@p cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group"
+        " [%0, {%2, %3, %4, %5, %6}], [%1]; }" ::"l"(&map_),
+        "r"(cute::cast_smem_ptr_to_uint(source)), "r"(column), "r"(place.row), "r"(place.head),
+        "r"(place.batch), "r"(end_row_)
+        : "memory");
   }
 
   // Into L2.

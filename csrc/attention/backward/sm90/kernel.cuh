@@ -27,6 +27,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     KeyProducer<Shape> loads{arguments, shared};
     if (producer == 0 && leads_warp()) loads.load_held(rings.held);
     if (producer == 1) loads.load_streamed(rings.streamed);
+    if (producer == 2) loads.load_statistics(rings.streamed);
   } else if (Shape::kSumsQueries && warp >= 8) {
     if constexpr (Shape::kSumsQueries) {
       cutlass::arch::warpgroup_reg_dealloc<Shape::kSummerRegisters>();

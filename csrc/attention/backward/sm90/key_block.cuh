@@ -22,8 +22,9 @@ struct KeyArguments {
 // `lane` is its head in the gradients. Past the block's last tile, one has no keys.
 using KeyTile = Tile;
 
-// A run of queries of one head. After a tile's last one comes a step with a negative head.
+// A run of queries of one head, or a mark in place of the head.
 struct KeyStep {
+  static constexpr int kEndOfTile = -1, kEndOfBlock = -2;
   int head, row;
   bool crosses_band, is_altered;
 };

@@ -1,5 +1,5 @@
-// Two warps fill a key block: one with its keys and values, one with the queries. Only the latter
-// walks the queries, and it tells the consumers of each step.
+// Three warps fill a key block: with its keys and values, with the queries, and with their rows'
+// statistics. The second walks the queries, and tells the third and the consumers of each step.
 #pragma once
 
 #include "attention/backward/sm90/key_block.cuh"
@@ -40,7 +40,7 @@ struct KeyProducer {
 #pragma unroll 1
     for (int round = 0;; ++round) {
       KeyTile dealt;
-      if (!uniform(arguments.schedule.deal(blockIdx.x, round, dealt))) return;
+      if (!uniform(arguments.schedule.deal(blockIdx.x, round, dealt))) break;
       if (leads_warp()) shared.walked = dealt;
       __syncwarp();
       const Sequence& sequence = tile.sequence;
@@ -71,14 +71,44 @@ struct KeyProducer {
           const int row = rows.begin + (round % 2 ? i : count - 1 - i) * kRows;
 #pragma unroll 1
           for (int head = first_head; head < first_head + heads; ++head)
-            load_step(ring, tile, head, row, false);
+            load_step(ring, tile, head, row);
         }
       }
-      ring.await_empty();
+      load_step(ring, tile, KeyStep::kEndOfTile);
+    }
+    load_step(ring, tile, KeyStep::kEndOfBlock);
+  }
+
+  // For a whole warp.
+  __device__ __forceinline__ void load_statistics(Pipeline& ring) {
+    const Sequence& sequence = shared.walked.sequence;
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll 1
+    for (;; ++steps, ring.advance()) {
+      meet();
+      KeyStep& step = shared.steps[steps % Shape::kStepSlots];
+      const int head = uniform(step.head), row = step.row;
+      if (head == KeyStep::kEndOfBlock) return;
+      if (head != KeyStep::kEndOfTile) {
+        const int64_t first = sequence.statistic(call.size, head, row + lane);
+        const int rows_left = sequence.queries - row - lane;
+        RowStatistics own[kRows / kWarpSize];
+#pragma unroll
+        for (int i = 0; i < kRows; i += kWarpSize) {
+          own[i / kWarpSize] = RowStatistics::load(call, arguments.call.deltas, first + i, i < rows_left, Shape::kGeneral);
+        }
+#pragma unroll
+        for (int i = 0; i < kRows; i += kWarpSize) {
+          shared.offsets[ring.stage()][i + lane] = own[i / kWarpSize].offset;
+          shared.deltas[ring.stage()][i + lane] = own[i / kWarpSize].delta;
+          if (Shape::kGeneral) shared.peaks[ring.stage()][i + lane] = own[i / kWarpSize].peak;
+        }
+        const int last_row = min(row + kRows, sequence.queries) - 1, key = shared.walked.first;
+        const Range clear = sequence.keys_seen(call.scoring.band, last_row, row);
+        if (lane == 0) step.crosses_band = key < clear.begin || key + Shape::kKeys > clear.end;
+      }
       __syncwarp();
-      if (leads_warp()) ring.acquire(0);
-      publish(ring, {-1});
-      ring.advance();
+      if (leads_warp()) cutlass::arch::ClusterBarrier::arrive(ring.full_barrier());
     }
   }
 
@@ -90,47 +120,23 @@ struct KeyProducer {
     return {first + part * length, min(first + (part + 1) * length, rows.end)};
   }
 
-  __device__ __forceinline__ void publish(Pipeline& ring, KeyStep step) {
-    __syncwarp();
-    if (leads_warp()) {
-      shared.steps[steps % Shape::kStepSlots] = step;
-      cutlass::arch::ClusterBarrier::arrive(ring.full_barrier());
-    }
-    ++steps;
-  }
+  // Of the second and the third warp, once a step's stage is free and its description written.
+  static __device__ __forceinline__ void meet() { asm volatile("bar.sync 3, 64;" ::: "memory"); }
 
-  __device__ __forceinline__ void load_step(Pipeline& ring, const KeyTile& tile, int head, int row,
-                                            bool is_altered) {
+  __device__ __forceinline__ void load_step(Pipeline& ring, const KeyTile& tile, int head,
+                                            int row = 0, bool is_altered = false) {
     const Sequence& sequence = tile.sequence;
-    const int lane = threadIdx.x % kWarpSize, stage = ring.stage();
-    ring.await_empty();
-    // The copies go first, since the statistics keep the warp waiting. The stage is full after
-    // both.
     if (leads_warp()) {
       feed<2, Shape::kSlabs, kRows>(
-          ring, shared.streamed(stage), arguments.streamed, true, false,
+          ring, shared.streamed(ring.stage()), arguments.streamed, head >= 0, false,
           [&](const HeadsMap& source) {
             return source.place(sequence.batch, head, sequence.query_start, sequence.queries, row);
           });
+      shared.steps[steps % Shape::kStepSlots] = {head, row, false, is_altered};
     }
     __syncwarp();
-    const int64_t first = sequence.statistic(call.size, head, row + lane);
-    RowStatistics own[kRows / kWarpSize];
-#pragma unroll
-    for (int i = 0; i < kRows; i += kWarpSize) {
-      own[i / kWarpSize] = RowStatistics::load(call, arguments.call.deltas, first + i,
-                                               row + lane + i < sequence.queries, Shape::kGeneral);
-    }
-#pragma unroll
-    for (int i = 0; i < kRows; i += kWarpSize) {
-      shared.offsets[stage][i + lane] = own[i / kWarpSize].offset;
-      shared.deltas[stage][i + lane] = own[i / kWarpSize].delta;
-      if (Shape::kGeneral) shared.peaks[stage][i + lane] = own[i / kWarpSize].peak;
-    }
-    const Range clear =
-        sequence.keys_seen(call.scoring.band, min(row + kRows, sequence.queries) - 1, row);
-    const bool crosses_band = tile.first < clear.begin || tile.first + Shape::kKeys > clear.end;
-    publish(ring, {head, row, crosses_band, is_altered});
+    meet();
+    ++steps;
     ring.advance();
   }
 };

@@ -59,17 +59,14 @@ struct QuerySummer {
     }
     cutlass::arch::fence_view_async_shared();
     __syncwarp();
-    if (leads_warp()) {
-      const MapPlace place = arguments.sums.place(sequence.batch, step.head, sequence.query_start,
-                                                  sequence.queries, row);
+    const MapPlace place =
+        arguments.sums.place(sequence.batch, step.head, sequence.query_start, sequence.queries, row);
 #pragma unroll
-      for (int box = 0; box < kColumns / kBoxColumns; ++box) {
-        arguments.sums.add(boxes + box * kWarpBoxBytes, kSlab * kSlabColumns + box * kBoxColumns,
-                           place);
-      }
-      cute::tma_store_arrive();
+    for (int box = 0; box < kColumns / kBoxColumns; ++box) {
+      arguments.sums.add(boxes + box * kWarpBoxBytes, kSlab * kSlabColumns + box * kBoxColumns,
+                         {uniform(place.row), uniform(place.head), uniform(place.batch)});
     }
-    __syncwarp();
+    cute::tma_store_arrive();
   }
 };
 

@@ -44,11 +44,11 @@ struct ForwardGroup {
         if (moved) softmax.correct(sums);
         weights.template round<T>(scores);
       }
-      const RunningSoftmax finished = softmax;
+      const float2 factors = close();
       if (!cursor.open_next_tile()) {
         start_values(adds);
         await_values();
-        store(finished);
+        store(factors);
         return;
       }
       cursor.rings.keys.await_full();
@@ -56,7 +56,7 @@ struct ForwardGroup {
       weigh<true>();
       await_values();
       weights.template round<T>(scores);
-      store(finished);
+      store(factors);
     }
   }
 
@@ -106,16 +106,21 @@ struct ForwardGroup {
     return moved;
   }
 
-  __device__ __forceinline__ void store(const RunningSoftmax& finished) const {
+  __device__ __forceinline__ float2 close() const {
     const AttentionCall& call = cursor.arguments.call;
-    const QueryTile own = cursor.tile(1);
-    const Sequence& sequence = own.sequence;
-    const int row = own.first + 16 * cursor.warp + lane_row(), rows_left = sequence.queries - row;
-    const float2 factors = close_rows(call, finished, cursor.score_unit(), own.head,
-                                      sequence.statistic(call.size, own.head, row), rows_left);
-    store_rows<T>(sums, factors, call.out,
-                  call.out.offset(sequence.batch, own.head, sequence.query_start + row), rows_left,
-                  call.size.value_depth);
+    const auto [sequence, head, first] = cursor.tile();
+    const int row = first + 16 * cursor.warp + lane_row();
+    return close_rows(call, softmax, cursor.score_unit(), head,
+                      sequence.statistic(call.size, head, row), sequence.queries - row);
+  }
+
+  // The tile before the open one.
+  __device__ __forceinline__ void store(float2 factors) const {
+    const AttentionCall& call = cursor.arguments.call;
+    const auto [sequence, head, first] = cursor.tile(1);
+    const int row = first + 16 * cursor.warp + lane_row();
+    store_rows<T>(sums, factors, call.out, call.out.offset(sequence.batch, head, sequence.query_start + row),
+                  sequence.queries - row, call.size.value_depth);
   }
 };
 
