@@ -158,7 +158,7 @@ class QueryCursor {
   }
 
  private:
-  unsigned index_ = -1;
+  unsigned index_ = ~0u;
   typename Shape::Walk walk_;
   Range clear_;  // The first and last positions of the walk at which the band hides nothing.
   int key_;

@@ -95,7 +95,8 @@ struct KeyProducer {
         RowStatistics own[kRows / kWarpSize];
 #pragma unroll
         for (int i = 0; i < kRows; i += kWarpSize) {
-          own[i / kWarpSize] = RowStatistics::load(call, arguments.call.deltas, first + i, i < rows_left, Shape::kGeneral);
+          own[i / kWarpSize] = RowStatistics::load(call, arguments.call.deltas, first + i,
+                                                   i < rows_left, Shape::kGeneral);
         }
 #pragma unroll
         for (int i = 0; i < kRows; i += kWarpSize) {

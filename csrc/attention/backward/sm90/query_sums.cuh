@@ -18,6 +18,7 @@ struct QuerySummer {
 
   __device__ __forceinline__ void run() {
     for (unsigned tile_index = 0, step_index = 0;; ++tile_index, release(rings.held)) {
+      __syncwarp();  // Or ptxas takes the loops for divergent, and has no registers for them.
       rings.held.await_full();
       const Sequence& sequence = shared.tiles[tile_index % Shape::kTileSlots].sequence;
       if (uniform(sequence.keys) == 0) break;
@@ -59,8 +60,8 @@ struct QuerySummer {
     }
     cutlass::arch::fence_view_async_shared();
     __syncwarp();
-    const MapPlace place =
-        arguments.sums.place(sequence.batch, step.head, sequence.query_start, sequence.queries, row);
+    const MapPlace place = arguments.sums.place(sequence.batch, step.head, sequence.query_start,
+                                                sequence.queries, row);
 #pragma unroll
     for (int box = 0; box < kColumns / kBoxColumns; ++box) {
       arguments.sums.add(boxes + box * kWarpBoxBytes, kSlab * kSlabColumns + box * kBoxColumns,

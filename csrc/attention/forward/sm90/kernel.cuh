@@ -119,7 +119,8 @@ struct ForwardGroup {
     const AttentionCall& call = cursor.arguments.call;
     const auto [sequence, head, first] = cursor.tile(1);
     const int row = first + 16 * cursor.warp + lane_row();
-    store_rows<T>(sums, factors, call.out, call.out.offset(sequence.batch, head, sequence.query_start + row),
+    store_rows<T>(sums, factors, call.out,
+                  call.out.offset(sequence.batch, head, sequence.query_start + row),
                   sequence.queries - row, call.size.value_depth);
   }
 };
