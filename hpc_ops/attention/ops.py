@@ -61,7 +61,9 @@ def _backward_reference(*args: Any) -> tuple[Tensor | None, ...]:
     # The dispatcher turns autograd off inside an op.
     with _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False), torch.enable_grad():
         sources: dict[str, Any] = {
-            name: tensor.clone() if twice and tensor.requires_grad else tensor.detach().requires_grad_()
+            name: tensor.clone()
+            if twice and tensor.requires_grad
+            else tensor.detach().requires_grad_()
             for name, tensor in zip(Gradients._fields, inputs[:5], strict=True)
             if isinstance(tensor, Tensor) and (name != "mask" or saved.wants_mask_grad)
         }

@@ -89,7 +89,11 @@ CASES = [
     sdpa("sdpa_padding", heads(2, 2, 2, 70, 150, 80, attn_mask=_padding), FP16),
     sdpa("sdpa_row_bias", heads(2, 2, 2, 70, 40, 256, attn_mask=bias(2, 2, 1, 40))),
     # Expanded, these values would all be equal, and two gradients nothing but rounding noise.
-    sdpa("sdpa_matrices", lambda make: Call(make(17, 24), make(40, 24), make(40, 8)), skip=["layouts"]),
+    sdpa(
+        "sdpa_matrices",
+        lambda make: Call(make(17, 24), make(40, 24), make(40, 8)),
+        skip=["layouts"],
+    ),
     sdpa(
         "sdpa_broadcast",
         lambda make: Call(make(2, 3, 2, 17, 24), make(3, 1, 40, 24), make(3, 1, 40, 24)),

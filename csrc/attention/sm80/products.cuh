@@ -37,9 +37,10 @@ __device__ __forceinline__ Fragment load_partners(SharedRows<kDepth> rows, int r
 
 // Adds the product of two squares to eight sums.
 template <class T>
-__device__ __forceinline__ void multiply_squares(float* sums, const Fragment& a, const Fragment& b) {
-  multiply_add<T>(*reinterpret_cast<float(*)[4]>(sums), a, b.words[0], b.words[1]);
-  multiply_add<T>(*reinterpret_cast<float(*)[4]>(sums + 4), a, b.words[2], b.words[3]);
+__device__ __forceinline__ void multiply_squares(float* sums, const Fragment& a,
+                                                 const Fragment& b) {
+  multiply_add<T>(*reinterpret_cast<float (*)[4]>(sums), a, b.words[0], b.words[1]);
+  multiply_add<T>(*reinterpret_cast<float (*)[4]>(sums + 4), a, b.words[2], b.words[3]);
 }
 
 // Adds own * partners^T, as for scores. There are 2 * kCount partners.

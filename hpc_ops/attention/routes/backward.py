@@ -13,7 +13,7 @@ from hpc_ops.runtime.plans import Plan
 
 _QUERY_ROWS = 128
 # The keys that a query must see for two products to cost more than zeroing and rounding its sums.
-_ATOMIC_KEYS = 1200
+_ATOMIC_KEYS = {64: 400, 96: 900, 128: 950}
 
 
 class KeyTiling(NamedTuple):
@@ -61,7 +61,7 @@ def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     queries = next(query_tilings(card, problem, _QUERY_ROWS, step_keys))
     ways = [False]
     if depth <= 128 and not (general or problem.deterministic):
-        ways.insert(0 if _keys_seen(problem) >= _ATOMIC_KEYS else 1, True)
+        ways.insert(0 if _keys_seen(problem) >= _ATOMIC_KEYS[depth] else 1, True)
     for parts in dict.fromkeys([key_parts(card.multiprocessors, problem, lanes * pieces), (1, 1)]):
         dealing = deal(card.multiprocessors, lanes * parts[0] * parts[1], pieces)
         for atomic in ways:

@@ -12,7 +12,7 @@ from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.plans import Plan
 
 # By depth: the rows and keys of each compiled tile.
-_GENERAL_TILES = {64: (128, 128), 96: (128, 128), 128: (128, 96), 256: (128, 48)}
+_GENERAL_TILES = {64: (128, 128), 96: (128, 96), 128: (128, 96), 256: (128, 48)}
 _PLAIN_TILES = {64: (128, 128), 96: (128, 128), 128: (128, 128), 256: (128, 80)}
 # At a depth of 64 the exponentials take as long as the products, and a third warpgroup hides more.
 _TALL_TILE = (192, 128)
@@ -36,7 +36,9 @@ def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     depth = compiled_depth(problem.size)
     tiles = [(_GENERAL_TILES if problem.general else _PLAIN_TILES)[depth]]
     if depth == 64 and not problem.general:
-        wins = _scores(card, problem, _TALL_TILE) < _TALL_TILE_GAIN * _scores(card, problem, tiles[0])
+        wins = _scores(card, problem, _TALL_TILE) < _TALL_TILE_GAIN * _scores(
+            card, problem, tiles[0]
+        )
         tiles.insert(0 if wins else 1, _TALL_TILE)
     for rows, keys in tiles:
         for tiling in query_tilings(card, problem, rows, keys):

@@ -54,7 +54,7 @@ struct KeyShape {
       (kRows > 64 ? 222 : 224) * 1024 - kHandedStages * kHandedBytes - kStagedBytes;
   static constexpr int kKeyStages = 4 * kKeyBytes + 6 * kRowBytes <= kRoom ? 2 : 1;
   static constexpr int kStages = std::min((kRoom - 2 * kKeyStages * kKeyBytes) / kRowBytes / 2, 3);
-  static constexpr int kTileSlots = 4, kStepSlots = kSumsQueries ? 8 : 4;
+  static constexpr int kStepSlots = kSumsQueries ? 8 : 4;
 
   struct alignas(1024) Shared {
     char held[kKeyStages][2][kKeyBytes];  // Keys, then values.
@@ -63,9 +63,12 @@ struct KeyShape {
     float offsets[kStages][kRows], deltas[kStages][kRows], peaks[kStages][kGeneral ? kRows : 4];
     PipelineBarriers barriers[3];
     KeyStep steps[kStepSlots];
-    KeyTile tiles[kTileSlots];
-    KeyTile walked;  // The streaming warp's own, for which it has no registers.
+    KeyTile tiles[2][kKeyStages];  // By phase, since one is written before its stage is free.
+    KeyTile walked;                // The streaming warp's own, for which it has no registers.
 
+    __device__ __forceinline__ KeyTile& tile(const Pipeline& ring) {
+      return tiles[ring.phase()][ring.stage()];
+    }
     __device__ __forceinline__ char* streamed(int stage, int tensor = 0) {
       return moving + (2 * stage + tensor) * kRowBytes;
     }

@@ -22,18 +22,16 @@ struct KeyGroup {
   KeyRings& rings;
   const int warp;  // Among those that have different keys.
   const AttentionCall& call = arguments.call.forward;
-  unsigned tile_index = 0, step_index = 0;
+  unsigned step_index = 0;
 
-  __device__ __forceinline__ const KeyTile& tile() const {
-    return shared.tiles[tile_index % Shape::kTileSlots];
-  }
+  __device__ __forceinline__ const KeyTile& tile() const { return shared.tile(rings.held); }
   __device__ __forceinline__ const KeyStep& step() const {
     return shared.steps[step_index % Shape::kStepSlots];
   }
 
   __device__ __forceinline__ void run(int group) {
     const Turns<2> turns(group);
-    for (;; ++tile_index) {
+    for (;;) {
       rings.held.await_full();
       if (uniform(tile().sequence.keys) == 0) return;
       float v_sums[kOfValues ? kDepth / 2 : 1] = {}, k_sums[kOfKeys ? kDepth / 2 : 1] = {};
@@ -59,11 +57,15 @@ struct KeyGroup {
         hand_over();
       }
       release(rings.streamed);
+      const KeyTile finished = tile();
+      __syncwarp();
       release(rings.held);
       const AttentionSize& size = call.size;
       if constexpr (kOfValues)
-        store(v_sums, call.scoring.dropout.rescale, arguments.call.v_grad, size.value_depth);
-      if constexpr (kOfKeys) store(k_sums, call.scoring.scale, arguments.call.k_grad, size.depth);
+        store(finished, v_sums, call.scoring.dropout.rescale, arguments.call.v_grad,
+              size.value_depth);
+      if constexpr (kOfKeys)
+        store(finished, k_sums, call.scoring.scale, arguments.call.k_grad, size.depth);
     }
   }
 
@@ -219,9 +221,9 @@ struct KeyGroup {
     release(rings.handed);
   }
 
-  __device__ __forceinline__ void store(const float (&sums)[kDepth / 2], float factor,
-                                        const Heads& target, int depth) const {
-    const auto [sequence, lane, first] = tile();
+  __device__ __forceinline__ void store(const KeyTile& finished, const float (&sums)[kDepth / 2],
+                                        float factor, const Heads& target, int depth) const {
+    const auto [sequence, lane, first] = finished;
     const int key = first + 16 * warp + lane_row();
     store_rows<T>(sums, {factor, factor}, target,
                   target.offset(sequence.batch, lane, sequence.key_start + key),

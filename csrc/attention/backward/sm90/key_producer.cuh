@@ -23,7 +23,7 @@ struct KeyProducer {
       const bool exists = arguments.schedule.deal(blockIdx.x, round, tile);
       const Sequence& sequence = tile.sequence;
       const int head = unsigned(tile.lane) / unsigned(arguments.head_parts * arguments.row_parts);
-      shared.tiles[round % Shape::kTileSlots] = tile;
+      shared.tile(ring) = tile;
       feed<2, Shape::kSlabs, Shape::kKeys>(
           ring, shared.held[ring.stage()][0], arguments.held, exists,
           Shape::kKeyStages == 1 && round > 0, [&](const HeadsMap& source) {

@@ -17,10 +17,10 @@ struct QuerySummer {
   const int warp;
 
   __device__ __forceinline__ void run() {
-    for (unsigned tile_index = 0, step_index = 0;; ++tile_index, release(rings.held)) {
+    for (unsigned step_index = 0;; release(rings.held)) {
       __syncwarp();  // Or ptxas takes the loops for divergent, and has no registers for them.
       rings.held.await_full();
-      const Sequence& sequence = shared.tiles[tile_index % Shape::kTileSlots].sequence;
+      const Sequence& sequence = shared.tile(rings.held).sequence;
       if (uniform(sequence.keys) == 0) break;
 #pragma unroll 1
       for (bool has_more = true; has_more; ++step_index, release(rings.handed)) {

@@ -27,7 +27,6 @@ struct ForwardGroup {
 
   __device__ __forceinline__ void run() {
     if (!cursor.open_next_tile()) return;
-    cursor.rings.keys.await_full();
     turns.await();
     start_scores();
     turns.pass();
@@ -44,23 +43,26 @@ struct ForwardGroup {
         if (moved) softmax.correct(sums);
         weights.template round<T>(scores);
       }
-      const float2 factors = close();
+      // Closing the rows now delays the turn, but frees the registers that the deepest sums need.
+      const RunningSoftmax finished = softmax;
+      const float2 early = kDepth > 128 ? close(finished, 0) : float2{};
+      const auto store_tile = [&] { store(kDepth > 128 ? early : close(finished, 1)); };
       if (!cursor.open_next_tile()) {
         start_values(adds);
         await_values();
-        store(factors);
+        store_tile();
         return;
       }
-      cursor.rings.keys.await_full();
       start_both(adds);
       weigh<true>();
       await_values();
       weights.template round<T>(scores);
-      store(factors);
+      store_tile();
     }
   }
 
   __device__ __forceinline__ void start_scores() {
+    cursor.rings.keys.await_full();
     start_product<T, kDepth>(scores, cursor.held(0), cursor.template keys<false>(), false);
   }
 
@@ -101,16 +103,17 @@ struct ForwardGroup {
                   [](float) { return 0.0f; });
     }
     pin(scores);
-    // Here its loop also keeps ptxas from moving the wait for the values above the exponentials.
-    if (has_more) cursor.rings.keys.await_full();
+    // This loop keeps ptxas from mixing the exponentials with what follows, for which the deepest
+    // sums leave no registers. Other depths lose 5% by it.
+    if (kDepth > 128 && has_more) cursor.rings.keys.await_full();
     return moved;
   }
 
-  __device__ __forceinline__ float2 close() const {
+  __device__ __forceinline__ float2 close(const RunningSoftmax& rows, int back) const {
     const AttentionCall& call = cursor.arguments.call;
-    const auto [sequence, head, first] = cursor.tile();
+    const auto [sequence, head, first] = cursor.tile(back);
     const int row = first + 16 * cursor.warp + lane_row();
-    return close_rows(call, softmax, cursor.score_unit(), head,
+    return close_rows(call, rows, cursor.score_unit(), head,
                       sequence.statistic(call.size, head, row), sequence.queries - row);
   }
 
@@ -141,7 +144,7 @@ void forward_at(const Context& context, const ForwardParams& params) {
   const auto offer = [&]<class Shape>(Shape) {
     return launch_queries<Shape>(context, params.call, params.tiling, params.pieces, {});
   };
-  constexpr int kGeneralKeys = kDepth == 256 ? 48 : kDepth == 128 ? 96 : 128;
+  constexpr int kGeneralKeys = kDepth == 256 ? 48 : kDepth > 64 ? 96 : 128;
   bool found = offer(ForwardShape<T, kDepth, 128, kDepth == 256 ? 80 : 128, false>()) ||
                offer(ForwardShape<T, kDepth, 128, kGeneralKeys, true>());
   if constexpr (kDepth == 64) found = found || offer(ForwardShape<T, kDepth, 192, 128, false>());
