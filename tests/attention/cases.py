@@ -20,7 +20,9 @@ def _case(ours, stock, name, inputs, dtypes=BF16, **options):
 
 sdpa = partial(_case, hpc_ops.scaled_dot_product_attention, formula.sdpa)
 flash = partial(_case, hpc_ops.flash_attention, formula.flash)
-varlen = partial(_case, hpc_ops.flash_attention_varlen, formula.varlen)
+# Expanded along tokens, all keys are equal, and the gradient of q is nothing but rounding noise.
+# test_edge_cases.py has the other layouts.
+varlen = partial(_case, hpc_ops.flash_attention_varlen, formula.varlen, skip=["layouts"])
 
 
 def heads(batch, count, kv_count, queries, keys, depth, value_depth=None, **options):

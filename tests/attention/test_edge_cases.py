@@ -10,6 +10,7 @@ from hpc_ops import flash_attention, flash_attention_varlen, scaled_dot_product_
 from hpc_ops.profiling.accuracy import assert_accurate, upcast
 from tests.attention import formula
 from tests.contract import FLOATS, Make
+from tests.contract.memory import offset, sliced, stepped, transposed
 
 
 @pytest.fixture(params=FLOATS, ids=str)
@@ -69,6 +70,19 @@ def test_tokens_outside_the_sequences_are_ignored_and_get_zeros(make):
     assert torch.equal(out, expected)
     for result in (out, *torch.autograd.grad(out.sum(), heads)):
         assert result.isfinite().all() and not result[:2].any() and not result[140:].any()
+
+
+@pytest.mark.parametrize("layout", [transposed, sliced, stepped, offset])
+def test_packed_results_do_not_depend_on_a_layout(make, layout):
+    tensors = [make(150, count, 64).detach() for count in (4, 2, 2, 4)]
+    tensors.append(make.tensor([0, 70, 150], torch.int32))
+
+    def results(q, k, v, upstream, offsets):
+        heads = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+        out = flash_attention_varlen(*heads, offsets, offsets, 80, 80, causal=True)
+        return out, *torch.autograd.grad(out, heads, upstream)
+
+    assert all(map(torch.equal, results(*map(layout, tensors)), results(*tensors)))
 
 
 def test_nan_stays_in_its_own_sequence(make):
