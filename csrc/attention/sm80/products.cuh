@@ -22,15 +22,17 @@ struct RoundedBand {
 };
 
 // The 16 x 16 square at (row, column): a first factor or, transposed, a second one summed by row.
-template <bool kTransposed, int kDepth>
-__device__ __forceinline__ Fragment load_square(SharedRows<kDepth> rows, int row, int column) {
+template <bool kTransposed, int kDepth, bool kPadded>
+__device__ __forceinline__ Fragment load_square(SharedRows<kDepth, kPadded> rows, int row,
+                                                int column) {
   const uint32_t own = rows.offset(threadIdx.x % 16, threadIdx.x / 16 % 2);
   return load_matrices<kTransposed>(rows.moved(own, row, column));
 }
 
 // The same square as a second factor that is summed by column.
-template <int kDepth>
-__device__ __forceinline__ Fragment load_partners(SharedRows<kDepth> rows, int row, int column) {
+template <int kDepth, bool kPadded>
+__device__ __forceinline__ Fragment load_partners(SharedRows<kDepth, kPadded> rows, int row,
+                                                  int column) {
   const uint32_t own = rows.offset(threadIdx.x % 8 + threadIdx.x / 16 % 2 * 8, threadIdx.x / 8 % 2);
   return load_matrices<false>(rows.moved(own, row, column));
 }
@@ -43,13 +45,22 @@ __device__ __forceinline__ void multiply_squares(float* sums, const Fragment& a,
   multiply_add<T>(*reinterpret_cast<float (*)[4]>(sums + 4), a, b.words[2], b.words[3]);
 }
 
-// Adds own * partners^T, as for scores. There are 2 * kCount partners.
-template <class T, int kBands, int kCount, int kDepth>
+struct Nothing {
+  __device__ void operator()() const {}
+};
+
+// Adds own * partners^T, as for scores. There are 2 * kCount partners. `meanwhile` runs after
+// kLead columns, so that the tensor cores have work during it.
+template <class T, int kLead = 0, int kBands, int kCount, int kDepth, bool kPadded,
+          class Meanwhile = Nothing>
 __device__ __forceinline__ void add_dot_products(float (&sums)[kBands][kCount],
-                                                 SharedRows<kDepth> own,
-                                                 SharedRows<kDepth> partners) {
+                                                 SharedRows<kDepth, kPadded> own,
+                                                 SharedRows<kDepth, kPadded> partners,
+                                                 Meanwhile meanwhile = {}) {
+  static_assert(kLead < kDepth && kLead % 16 == 0);
 #pragma unroll
   for (int column = 0; column < kDepth; column += 16) {
+    if (column == kLead) meanwhile();
     Fragment a[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) a[band] = load_square<false>(own, 16 * band, column);
@@ -63,10 +74,10 @@ __device__ __forceinline__ void add_dot_products(float (&sums)[kBands][kCount],
 }
 
 // Adds weights * rows, as for the output. There are 2 * kCount rows.
-template <class T, int kBands, int kCount, int kDepth>
+template <class T, int kBands, int kCount, int kDepth, bool kPadded>
 __device__ __forceinline__ void add_weighted_rows(float (&sums)[kBands][kDepth / 2],
                                                   const RoundedBand<kCount> (&weights)[kBands],
-                                                  SharedRows<kDepth> rows) {
+                                                  SharedRows<kDepth, kPadded> rows) {
 #pragma unroll
   for (int square = 0; square < kCount / 8; ++square) {
 #pragma unroll

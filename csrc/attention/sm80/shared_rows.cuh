@@ -7,10 +7,11 @@ namespace hpc::attention::sm80 {
 
 using namespace hpc::sm80;
 
-template <int kDepth>
+// Padding takes more room than the swizzle, and fewer registers for addresses.
+template <int kDepth, bool kPadded = false>
 struct SharedRows {
   static_assert(kDepth % 32 == 0);
-  static constexpr int kRowBytes = 2 * kDepth;
+  static constexpr int kRowBytes = 2 * kDepth + kPadded * kPackBytes;
   // The packs of a row that trade places.
   static constexpr int kSpan = kDepth % 64 ? 4 : 8, kSpanBytes = kSpan * kPackBytes;
 
@@ -21,11 +22,13 @@ struct SharedRows {
 
   // Of a pack in the row's first span.
   static __device__ __forceinline__ uint32_t offset(uint32_t row, uint32_t pack) {
+    if constexpr (kPadded) return row * kRowBytes + pack * kPackBytes;
     return row * kRowBytes + (pack ^ row / (8 / kSpan) % kSpan) * kPackBytes;
   }
 
   // The address of what lies a multiple of 16 rows and columns on from an `offset` of pack 0 or 1.
   __device__ __forceinline__ uint32_t moved(uint32_t offset, int rows, int columns) const {
+    if constexpr (kPadded) return base + offset + rows * kRowBytes + 2 * columns;
     return base + (offset ^ 2 * columns % kSpanBytes) + rows * kRowBytes +
            2 * columns / kSpanBytes * kSpanBytes;
   }

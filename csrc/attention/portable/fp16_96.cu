@@ -1,0 +1,3 @@
+#include "attention/portable/kernels.cuh"
+
+template struct hpc::attention::portable::Kernels<hpc::fp16, 96>;

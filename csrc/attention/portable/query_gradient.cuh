@@ -1,0 +1,81 @@
+// The gradients of q and of the mask, in a block that holds queries and the output's gradient.
+#pragma once
+
+#include "attention/portable/query_walk.cuh"
+#include "attention/slopes.cuh"
+
+namespace hpc::attention::portable {
+
+template <class Shape>
+struct QueryGradient : QueryShape<Shape, 2> {
+  using T = typename Shape::T;
+  static constexpr int kBands = Shape::kBands, kCount = Shape::kCount;
+  static constexpr bool kGeneral = Shape::kGeneral;
+
+  static __device__ __forceinline__ void run(const Arguments<BackwardCall>& arguments,
+                                             const Tile& tile) {
+    const BackwardCall& backward = arguments.call;
+    const AttentionCall& call = backward.forward;
+    const Sequence& sequence = tile.sequence;
+    QueryWalk<QueryGradient> walk(call, tile);
+    walk.hold(1, backward.grad, call.size.value_depth);
+    walk.fetch_values(Step::kThis);
+    walk.hold(0, call.q, call.size.depth);
+    RowStatistics rows[kBands][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) {
+      const int row = walk.row() + 8 * i + lane_row();
+      rows[i / 2][i % 2] =
+          RowStatistics::load(call, backward.deltas, sequence.statistic(call.size, tile.lane, row),
+                              row < sequence.queries, kGeneral);
+    }
+
+    typename Shape::Sums sums = {};
+#pragma unroll 1
+    do {
+      await_copies();
+      typename Shape::Scores grads = {}, scores = {};
+      add_dot_products<T, Shape::kLead>(grads, walk.held(1).from(walk.warp_row), walk.values,
+                                        [&] { walk.fetch_keys(Step::kThis); });
+      await_copies();
+      walk.find_scores(scores, [&] { walk.fetch_values(Step::kNext); });
+      typename Shape::Rounded slopes;
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        find_slopes(arguments, sequence, walk.place(band), rows[band], scores[band], grads[band]);
+        slopes[band].template round<T>(grads[band]);
+      }
+      add_weighted_rows<T>(sums, slopes, walk.keys);
+    } while (walk.advance());
+
+    const float scale = call.scoring.scale;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band)
+      walk.own(backward.q_grad, call.size.depth).store(sums[band], {scale, scale}, walk.row(band));
+  }
+
+  // In place of the weights' gradients.
+  static __device__ __forceinline__ void find_slopes(const Arguments<BackwardCall>& arguments,
+                                                     const Sequence& sequence, ScorePlace place,
+                                                     const RowStatistics (&rows)[2],
+                                                     float (&scores)[kCount],
+                                                     float (&grads)[kCount]) {
+    const Slopes<kGeneral> slopes(arguments.call.forward.scoring);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const RowStatistics& row = rows[half_of(i)];
+      scores[i] = slopes.weight(scores[i], row.offset, row.peak) * slopes.through_cap(scores[i]);
+    }
+    if (kGeneral && arguments.dropout.is_on()) {
+      drop<false>(scores, arguments.dropout, sequence.batch, place,
+                  [](float weight) { return -weight; });
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      grads[i] = slopes.slope(scores[i], grads[i], rows[half_of(i)].delta);
+    const Planes& mask_grad = arguments.call.mask_grad;
+    if (kGeneral && mask_grad.data) add_to_mask_gradient(grads, mask_grad, sequence, place);
+  }
+};
+
+}  // namespace hpc::attention::portable
