@@ -1,6 +1,6 @@
 // A head's tiles of queries give the deltas and the gradient of q. Then its tiles of keys make the
 // scores again, transposed, for the other two. So every sum is whole in one warpgroup's registers,
-// and shared memory has room for the next head.
+// and shared memory mostly has room for the next head. Otherwise that waits in L2.
 #include "attention/short/row_deltas.cuh"
 #include "attention/short/sm90/head_block.cuh"
 #include "attention/slopes.cuh"
@@ -35,7 +35,7 @@ struct Statistics {
 
 template <int kWidth>
 struct Shared {
-  static constexpr int kStages = kWidth > 128 ? 2 : 3;
+  static constexpr int kStages = kWidth > 208 ? 1 : kWidth > 128 ? 2 : 3;
   Stage<kWidth, 4> stages[kStages];
   char overrun[(Statistics<kWidth>::kRows - kWidth) * kBoxBytes + 16];
   Statistics<kWidth> statistics[kStages];
@@ -45,12 +45,15 @@ struct Shared {
 template <class T, int kWidth>
 struct HeadGradients {
   static constexpr int kCount = kWidth / 2;
+  // Then the registers hold only one step at a time.
+  static constexpr bool kIsCramped = kWidth > 208;
   const BackwardCall& call;
   const Stage<kWidth, 4>& stage;
   Statistics<kWidth>& statistics;
   const Sequence sequence;
   const int head;
   const Turns<kGroups>& turns;
+  Pipeline &loaded, &summed;
   const Scoring& scoring = call.forward.scoring;
 
   static __device__ __forceinline__ int warp_row(int first) {
@@ -119,15 +122,15 @@ struct HeadGradients {
     turns.await();
     start_dots(products, kQ, first, kK);
     const float2 offsets{statistics.offsets[row], statistics.offsets[row + 8]};
-    const float2 given{statistics.deltas[row], statistics.deltas[row + 8]};
     await_sums(products);
     hide_unseen(products, scoring.band, sequence, warp_row(first));
     weigh(products, weights, by_row(offsets));
+    if constexpr (kIsCramped) hold_order(loaded);
     start_dots(products, kGrad, first, kV);
     turns.pass();
     await_sums(products);
     float2 deltas = sum_rows<kCount>([&](int i) { return value(weights, i) * products[i]; });
-    deltas = {deltas.x + given.x, deltas.y + given.y};
+    deltas = {deltas.x + statistics.deltas[row], deltas.y + statistics.deltas[row + 8]};
     turn_into_slopes(weights, products, by_row(deltas));
     start_sums(sums, weights, kK);
     __syncwarp();
@@ -137,7 +140,7 @@ struct HeadGradients {
     store(sums, scoring.scale, call.q_grad, row, size.queries, size.depth);
   }
 
-  __device__ __forceinline__ void of_keys(int first, Pipeline& summed) const {
+  __device__ __forceinline__ void of_keys(int first) const {
     const AttentionSize& size = call.forward.size;
     const int key = warp_row(first) + lane_row();
     const auto by_column = [](const float* values) {
@@ -156,11 +159,16 @@ struct HeadGradients {
     turns.pass();
     summed.await_full();
     start_sums(v_sums, weights, kGrad);
-    start_dots(products, kV, first, kGrad);
-    cute::warpgroup_wait<1>();
+    if constexpr (!kIsCramped) start_dots(products, kV, first, kGrad);
+    cute::warpgroup_wait<!kIsCramped>();
     pin(v_sums);
     store(v_sums, 1.0f, call.v_grad, key, size.keys, size.value_depth);
+    if constexpr (kIsCramped) {
+      hold_order(loaded);
+      start_dots(products, kV, first, kGrad);
+    }
     await_sums(products);
+    if constexpr (kIsCramped) hold_order(loaded);
     turn_into_slopes(weights, products, by_column(statistics.deltas));
     start_sums(k_sums, weights, kQ);
     await_sums(k_sums);
@@ -187,7 +195,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   loaded.initialize(warp, 2, kConsumerWarps);
   const auto produce = [&] {
     for_own_heads(size, [&](int batch, int head) {
-      if (leads_warp()) shared.stages[loaded.stage()].load(arguments.maps, loaded, batch, head);
+      if (leads_warp()) {
+        auto& stage = shared.stages[loaded.stage()];
+        if (Shared<kWidth>::kStages == 1) stage.prefetch(arguments.maps, batch, head);
+        stage.load(arguments.maps, loaded, batch, head);
+      }
       __syncwarp();
       shared.statistics[loaded.stage()].load(call, batch, head);
       mark_full(loaded);
@@ -203,11 +215,13 @@ __global__ void __launch_bounds__(kThreads, 1)
                                                shared.statistics[loaded.stage()],
                                                Sequence::whole(size, batch),
                                                head,
-                                               turns};
+                                               turns,
+                                               loaded,
+                                               summed};
       loaded.await_full();
       for_own_tiles(size.queries, warp, turn, [&](int first) { gradients.of_queries(first); });
       mark_full(summed);
-      for_own_tiles(size.keys, warp, turn, [&](int first) { gradients.of_keys(first, summed); });
+      for_own_tiles(size.keys, warp, turn, [&](int first) { gradients.of_keys(first); });
       summed.advance();
       __syncwarp();
       release(loaded);
@@ -228,7 +242,7 @@ void backward(const Context& context, const Params<BackwardCall>& params) {
                              HeadsMap::of_queries(call, params.call.grad, value_depth, width)},
                             params.call};
   dispatch_half(call.dtype, [&]<class T>() {
-    dispatch_value<80, 128, 160, 208>(width, [&]<int kWidth>() {
+    dispatch_value<80, 128, 160, 208, 256>(width, [&]<int kWidth>() {
       launch<whole_head_backward_kernel<T, kWidth>>(
           context, {params.tiling.blocks, kThreads, sizeof(Shared<kWidth>)}, arguments);
     });

@@ -23,9 +23,9 @@ __device__ __forceinline__ void attend(const AttentionCall& call, const Stage<kW
   const Sequence sequence = Sequence::whole(call.size, batch);
   const int warp_row = first + threadIdx.x / kWarpSize % 4 * 16, row = warp_row + lane_row();
   float scores[kWidth / 2], sums[kDepth / 2];
+  turns.await();
   start_product<T, kDepth>(scores, stage.tile(kQ, first), stage.template whole<false>(kK), false);
   await_sums(scores);
-  turns.await();
   hide_unseen(scores, call.scoring.band, sequence, warp_row);
   RunningSoftmax softmax;
   softmax.weigh<true>(scores, call.scoring.scale * kLog2E);

@@ -1,5 +1,5 @@
 // A persistent block. One warp loads whole heads, and two warpgroups take their tiles of 64 rows
-// in turn, one at its exponentials while the other is at its products. A last tile reads on into
+// in turn, which keeps one's arithmetic beside the other's products. A last tile reads on into
 // whatever follows its tensor, for rows that are thrown away.
 #pragma once
 
@@ -30,6 +30,12 @@ struct alignas(1024) Stage {
 
   __device__ __forceinline__ Operand<kWidth, false> tile(Tensor tensor, int first_row) const {
     return whole<false>(tensor).moved(kBoxBytes, first_row);
+  }
+
+  static __device__ __forceinline__ void prefetch(const HeadsMap (&maps)[kTensors], int batch,
+                                                  int head) {
+#pragma unroll
+    for (const HeadsMap& map : maps) map.prefetch(0, map.place(batch, head, 0, 0, 0));
   }
 
   // For one thread.
@@ -63,10 +69,10 @@ template <class Produce, class Consume>
 __device__ __forceinline__ void take_roles(int warp, Produce produce, Consume consume) {
   await_prior_kernels();
   if (warp >= kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
+    cutlass::arch::warpgroup_reg_dealloc<24>();
     if (warp == kConsumerWarps) produce();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
+    cutlass::arch::warpgroup_reg_alloc<240>();
     consume();
   }
 }
@@ -89,6 +95,9 @@ __device__ __forceinline__ void hide_unseen(float (&scores)[kCount], const Band&
     }
   }
 }
+
+// The stage is full already, but ptxas moves nothing across the loop of a wait.
+__device__ __forceinline__ void hold_order(Pipeline& ring) { ring.await_full(); }
 
 template <int kCount>
 __device__ __forceinline__ void await_sums(float (&sums)[kCount]) {
