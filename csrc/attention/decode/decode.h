@@ -1,0 +1,80 @@
+// Attention of a few queries to a cache. Filled from hpc_ops/attention/decoding/launches.py.
+#pragma once
+
+#include "attention/params.h"
+#include "core/context.h"
+
+namespace hpc::attention::decode {
+
+// A warp takes kStepKeys keys at a time, for a tile of rows. The rows of one key head are its
+// group's heads for the first query, then for the second, and so on.
+constexpr int kTileRows = 16, kStepKeys = 16;
+
+// [page, head, slot, depth], in any layout.
+struct CacheSide {
+  Planes planes;
+  int64_t depth_stride;
+  int depth;
+  bool is_packed;  // Whether its rows are dense, whole and aligned packs.
+};
+
+// Nobody has checked the numbers in this or in `Lengths`.
+struct Paging {
+  const int* table;  // [batch, entry]. If null, each sequence has one page, of its own number.
+  int64_t batch_stride, entry_stride;
+  int pages, page_size;
+};
+
+struct Lengths {
+  const void* data;  // If null, the cache is full.
+  int64_t stride;
+  bool is_int64;
+};
+
+struct Cache {
+  CacheSide k, v;
+  Paging paging;
+  Lengths lengths;
+};
+
+// Keys that follow the cached ones.
+struct Appended {
+  Heads k, v;
+  int count;
+};
+
+struct DecodeCall {
+  Heads q, out;
+  float* lse;
+  Cache cache;
+  Appended appended;
+  AttentionSize size;  // `keys` is the capacity, which may be zero.
+  Scoring scoring;     // Has neither a mask nor dropout.
+  DType dtype;
+};
+
+// Each tile of rows has `hands` blocks, which share all sequences and key heads: see shares.cuh.
+struct DecodeShape {
+  int depth, warps, stages, shared_bytes, row_tiles, hands;
+  // What it costs to start on a key head, and to merge one more of its parts, in rounds.
+  int start_cost;
+  float merge_cost;
+};
+
+// Never cleared: a flag is raised while it holds the random token, and its reader lowers it.
+struct Workspace {
+  int64_t* words;  // Two for each block's flag, and then two parts for each block.
+  int64_t token;
+};
+
+struct DecodeParams {
+  DecodeCall call;
+  DecodeShape shape;
+  Workspace workspace;
+};
+
+// Compiled once for each type, in a file of that name.
+template <class T>
+void decode_as(const Context& context, const DecodeParams& params);
+
+}  // namespace hpc::attention::decode

@@ -1,0 +1,3 @@
+#include "attention/decode/kernel.cuh"
+
+template void hpc::attention::decode::decode_as<float>(const Context&, const DecodeParams&);

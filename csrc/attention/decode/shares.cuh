@@ -1,0 +1,116 @@
+// Cuts the work into equal shares, from lengths that only the device knows. A round is one step of
+// each warp of a block. The rounds of all key heads of all sequences lie along one line, and every
+// warp works out for itself which stretch of it falls to its block.
+#pragma once
+
+#include "attention/decode/cache.cuh"
+
+namespace hpc::attention::decode {
+
+struct RowTile {
+  int first, rows, group;
+
+  __device__ __forceinline__ RowTile(const AttentionSize& size, int index)
+      : first(index * kTileRows), group(static_cast<unsigned>(size.heads) / size.kv_heads) {
+    rows = min(group * size.queries - first, kTileRows);
+  }
+
+  // Rows past the tile's last repeat it.
+  __device__ __forceinline__ int query(int row) const {
+    return static_cast<unsigned>(first + min(row, rows - 1)) / group;
+  }
+
+  __device__ __forceinline__ int head(int kv_head, int row) const {
+    return kv_head * group + first + min(row, rows - 1) - query(row) * group;
+  }
+};
+
+// What a tile of rows has to do for each key head of one sequence.
+struct Request {
+  Sequence sequence;
+  Range seen;
+  int cost;  // In rounds, and never zero.
+
+  // Steps start on multiples of their length, and so stay inside pages.
+  __device__ __forceinline__ int first_key() const { return seen.begin & -kStepKeys; }
+};
+
+struct Place {
+  int batch, head;
+  int start;  // Of this key head, on the line.
+};
+
+class Shares {
+ public:
+  __device__ __forceinline__ Shares(const DecodeParams& params, const RowTile& tile)
+      : params_(params), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {
+    const AttentionSize& size = params.call.size;
+    ends_ = run_ends({0, size.batch});
+    const unsigned per_head = __shfl_sync(kFullWarp, ends_, kWarpSize - 1);
+    total_ = per_head * size.kv_heads;
+    // With shorter shares, merging the parts would take longer than computing them.
+    const float square = params.shape.merge_cost * __fdividef(per_head, size.batch);
+    const int least = square * rsqrtf(square);
+    length_ = max(static_cast<int>((total_ - 1u) / params.shape.hands + 1), least);
+  }
+
+  __device__ __forceinline__ Range of(int hand) const {
+    return {hand * length_, min((hand + 1) * length_, total_)};
+  }
+
+  __device__ __forceinline__ int hand_at(unsigned round) const { return round / length_; }
+
+  __device__ __forceinline__ Request request(int batch) const {
+    const DecodeCall& call = params_.call;
+    const int keys = cached_keys(call, batch) + call.appended.count;
+    Request request{{batch, 0, call.size.queries, 0, keys}};
+    request.seen = request.sequence.keys_seen(call.scoring.band, first_query_, last_query_);
+    const unsigned steps = max(request.seen.end - request.first_key() - 1, 0) / kStepKeys;
+    request.cost = steps / params_.shape.warps + 1 + params_.shape.start_cost;
+    return request;
+  }
+
+  // For the whole warp, which narrows the sequences down to a 32nd at a time.
+  __device__ __forceinline__ Place place_at(int round) const {
+    const int kv_heads = params_.call.size.kv_heads;
+    Range batches{0, params_.call.size.batch};
+    int start = 0;
+    for (int ends = ends_;; ends = run_ends(batches)) {
+      const int lane = __popc(__ballot_sync(kFullWarp, start + ends * kv_heads <= round));
+      const int end = __shfl_sync(kFullWarp, ends, lane);
+      const int before = __shfl_sync(kFullWarp, ends, max(lane - 1, 0)) * (lane > 0);
+      start += before * kv_heads;
+      batches = run(batches, lane);
+      if (batches.end - batches.begin <= 1) {
+        const int head = static_cast<unsigned>(round - start) / (end - before);
+        return {batches.begin, head, start + head * (end - before)};
+      }
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ Range run(Range batches, int lane) {
+    const int length = (batches.end - batches.begin + kWarpSize - 1) / kWarpSize;
+    return {batches.begin + lane * length, min(batches.begin + (lane + 1) * length, batches.end)};
+  }
+
+  // The cost of one key head of the sequences up to the end of this lane's run.
+  __device__ __forceinline__ int run_ends(Range batches) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const Range own = run(batches, lane);
+    int sum = 0;
+#pragma unroll 1
+    for (int batch = own.begin; batch < own.end; ++batch) sum += request(batch).cost;
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int earlier = __shfl_up_sync(kFullWarp, sum, distance);
+      if (lane >= distance) sum += earlier;
+    }
+    return sum;
+  }
+
+  const DecodeParams& params_;
+  int first_query_, last_query_, ends_, total_, length_;
+};
+
+}  // namespace hpc::attention::decode

@@ -1,0 +1,1 @@
+"""Attention of a few queries to a cache of keys and values."""
