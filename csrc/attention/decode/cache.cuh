@@ -1,7 +1,7 @@
 // Finds, reads and writes the rows of a cache. No length or page number leads outside it.
 #pragma once
 
-#include "attention/decode/decode.h"
+#include "attention/decode/job.cuh"
 #include "attention/sequence.cuh"
 #include "tile/sm80/instructions.cuh"
 
@@ -20,11 +20,12 @@ struct Slot {
   int page, row;
 
   // The key is below the capacity.
-  static __device__ __forceinline__ Slot of(const Paging& paging, int batch, unsigned key) {
-    if (!paging.table) return {batch, static_cast<int>(key)};
-    const unsigned entry = key / paging.page_size;
+  static __device__ __forceinline__ Slot of(const Job& job, int batch, int key) {
+    const Paging& paging = job.call.cache.paging;
+    if (!paging.table) return {batch, key};
+    const int entry = key / job.by_page_size;
     return {paging.table[batch * paging.batch_stride + entry * paging.entry_stride],
-            static_cast<int>(key - entry * paging.page_size)};
+            key - entry * paging.page_size};
   }
 
   __device__ __forceinline__ bool exists(const Paging& paging) const {
@@ -54,9 +55,9 @@ class StepLoader {
   static constexpr int kRowLanes = 8, kRowsAtOnce = kWarpSize / kRowLanes;
 
  public:
-  __device__ __forceinline__ StepLoader(const DecodeCall& call, int batch, int head, int cached,
+  __device__ __forceinline__ StepLoader(const Job& job, int batch, int head, int cached,
                                         Range wanted, int first_key, int stride)
-      : call_(call),
+      : job_(job),
         batch_(batch),
         head_(head),
         cached_(cached),
@@ -66,10 +67,10 @@ class StepLoader {
     look_up();
   }
 
-  // Closes a group of copies, even past the last step.
+  // Does nothing past the last step.
   __device__ __forceinline__ void load_next(char* stage) {
     if (key_ < wanted_.end) {
-      const Cache& cache = call_.cache;
+      const Cache& cache = job_.call.cache;
       const bool is_plain = cache.k.is_packed && cache.v.is_packed && key_ >= wanted_.begin &&
                             slot_.row + kStepKeys <= cache.paging.page_size &&
                             slot_.exists(cache.paging) && !has_appended();
@@ -83,7 +84,6 @@ class StepLoader {
       key_ += stride_;
       look_up();
     }
-    sm80::close_copy_group();
   }
 
  private:
@@ -96,7 +96,7 @@ class StepLoader {
 
   // A step early, which hides the table's latency.
   __device__ __forceinline__ void look_up() {
-    slot_ = key_ < min(cached_, wanted_.end) ? Slot::of(call_.cache.paging, batch_, key_) : Slot{};
+    slot_ = key_ < min(cached_, wanted_.end) ? Slot::of(job_, batch_, key_) : Slot{};
   }
 
   __device__ __forceinline__ void load_plain(const CacheSide& side, char* target) const {
@@ -117,14 +117,14 @@ class StepLoader {
   }
 
   __device__ __forceinline__ void load_by_rows(char* target) const {
-    const Cache& cache = call_.cache;
+    const Cache& cache = job_.call.cache;
 #pragma unroll 1
     for (int row = own_row(); row < kStepKeys; row += kRowsAtOnce) {
       const int key = key_ + row;
       const bool is_wanted = key >= wanted_.begin && key < wanted_.end, is_new = key >= cached_;
       Slot slot{slot_.page, slot_.row + row};
       if (is_wanted && !is_new && slot.row >= cache.paging.page_size) {
-        slot = Slot::of(cache.paging, batch_, key);
+        slot = Slot::of(job_, batch_, key);
       }
       const bool is_lost = is_wanted && !is_new && !slot.exists(cache.paging);
       const auto load = [&](const CacheSide& side, const Heads& appended, char* line, bool as_nan) {
@@ -138,8 +138,8 @@ class StepLoader {
         }
       };
       // A key on a page that does not exist is NaN, which shows in each query that sees it.
-      load(cache.k, call_.appended.k, target, is_lost);
-      load(cache.v, call_.appended.v, target + Layout::kSideBytes, false);
+      load(cache.k, job_.call.appended.k, target, is_lost);
+      load(cache.v, job_.call.appended.v, target + Layout::kSideBytes, false);
       target += kRowsAtOnce * Layout::kPitch;
     }
   }
@@ -168,7 +168,7 @@ class StepLoader {
     }
   }
 
-  const DecodeCall& call_;
+  const Job& job_;
   int batch_, head_, cached_;
   Range wanted_;
   int key_, stride_;
@@ -188,19 +188,20 @@ __device__ __forceinline__ void store_pack(const CacheSide& side, Slot slot, int
 
 // For the whole grid. A key that has no slot is dropped.
 template <class T>
-__device__ __forceinline__ void store_appended(const DecodeCall& call) {
+__device__ __forceinline__ void store_appended(const Job& job) {
   constexpr int kRowLanes = 16;
+  const DecodeCall& call = job.call;
   const Cache& cache = call.cache;
   const Appended& appended = call.appended;
   const unsigned rows = call.size.batch * call.size.kv_heads * appended.count;
   const unsigned per_block = blockDim.x / kRowLanes;
   for (unsigned row = blockIdx.x * per_block + threadIdx.x / kRowLanes; row < rows;
        row += gridDim.x * per_block) {
-    const unsigned token = row / call.size.kv_heads, head = row % call.size.kv_heads;
+    const unsigned token = row / job.by_kv_heads, head = row - token * call.size.kv_heads;
     const int batch = token / appended.count, index = token % appended.count;
     const int key = cached_keys(call, batch) + index;
     if (key >= call.size.keys) continue;
-    const Slot slot = Slot::of(cache.paging, batch, key);
+    const Slot slot = Slot::of(job, batch, key);
     if (!slot.exists(cache.paging)) continue;
     // Half of the lanes take the key, and half the value.
     const bool is_value = threadIdx.x % kRowLanes >= kRowLanes / 2;

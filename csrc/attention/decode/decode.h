@@ -59,6 +59,7 @@ struct DecodeShape {
   // What it costs to start on a key head, and to merge one more of its parts, in rounds.
   int start_cost;
   float merge_cost;
+  int variant;
 };
 
 // Never cleared: a flag is raised while it holds the random token, and its reader lowers it.

@@ -45,6 +45,13 @@ struct Merged {
     }
   }
 
+  __device__ __forceinline__ void join(const Merged& other) {
+    const float weight = relative(other.peak);
+    total = fmaf(weight, other.total, total);
+    sums = {fmaf(weight, other.sums.x, sums.x), fmaf(weight, other.sums.y, sums.y),
+            fmaf(weight, other.sums.z, sums.z), fmaf(weight, other.sums.w, sums.w)};
+  }
+
   template <int kDepth>
   __device__ __forceinline__ void store_part(float* row, int column) const {
     *reinterpret_cast<float4*>(row + column) = sums;
@@ -70,7 +77,6 @@ struct Merged {
     }
   }
 
- private:
   __device__ __forceinline__ float relative(float score) const {
     return score == -INFINITY ? 0.0f : fast_exp2((score - peak) * kLog2E);
   }
@@ -108,12 +114,12 @@ __device__ __forceinline__ void store_warp_part(float* part, const float (&sums)
 template <int kDepth>
 class BlockParts {
  public:
-  __device__ __forceinline__ BlockParts(const DecodeParams& params, const RowTile& tile, int index)
-      : token_(params.workspace.token), hands_(params.shape.hands) {
-    const int most_rows = min(tile.group * params.call.size.queries, kTileRows);
+  __device__ __forceinline__ BlockParts(const Job& job, const RowTile& tile, int index)
+      : token_(job.workspace.token), hands_(job.shape.hands) {
+    const int most_rows = min(job.group * job.call.size.queries, kTileRows);
     part_floats_ = most_rows * kPartPitch<kDepth>;
-    flags_ = params.workspace.words + 2 * index * hands_;
-    parts_ = reinterpret_cast<float*>(params.workspace.words + 2 * gridDim.x) +
+    flags_ = job.workspace.words + 2 * index * hands_;
+    parts_ = reinterpret_cast<float*>(job.workspace.words + 2 * gridDim.x) +
              int64_t{2 * index * hands_} * part_floats_;
   }
 
@@ -148,6 +154,87 @@ class BlockParts {
   int hands_, part_floats_;
   int64_t* flags_;
   float* parts_;
+};
+
+// Three values and a stamp, which are stored and loaded as one.
+struct Letter {
+  float x, y, z;
+  uint32_t stamp;
+
+  __device__ __forceinline__ void store(void* address) const {
+    const auto halves = bits_as<ulonglong2>(*this);
+    asm volatile("{ .reg .b128 all; mov.b128 all, {%1, %2}; st.relaxed.gpu.global.b128 [%0], all; }"
+                 ::"l"(address), "l"(halves.x), "l"(halves.y) : "memory");
+  }
+
+  static __device__ __forceinline__ Letter load(const void* address) {
+    ulonglong2 halves;
+    asm volatile("{ .reg .b128 all; ld.relaxed.gpu.global.b128 all, [%2]; mov.b128 {%0, %1}, all; }"
+                 : "=l"(halves.x), "=l"(halves.y) : "l"(address) : "memory");
+    return bits_as<Letter>(halves);
+  }
+};
+
+template <int kDepth>
+class Mail {
+  static constexpr int kQuads = kDepth / 4;
+
+ public:
+  __device__ __forceinline__ Mail(const Job& job, const RowTile& tile, int index)
+      : stamps_(bits_as<uint2>(job.workspace.token)),
+        part_letters_(min(job.group * job.call.size.queries, kTileRows) * 2 * kQuads),
+        boxes_(reinterpret_cast<uint4*>(job.workspace.words) +
+               int64_t{2 * index * job.shape.hands} * part_letters_) {}
+
+  __device__ __forceinline__ void send(const Merged& part, int hand, bool is_closing, int row,
+                                       int column) const {
+    uint4* target = box(hand, is_closing, row, column);
+    Letter{part.sums.x, part.sums.y, part.sums.z, stamps_.x}.store(target);
+    Letter{part.sums.w, part.peak, part.total, stamps_.y}.store(target + kQuads);
+  }
+
+  template <int kTogether>
+  __device__ __forceinline__ Merged gather(int opener, int closer, int row, int column) const {
+    Merged merged;
+#pragma unroll 1
+    for (int first = opener; first <= closer; first += kTogether) {
+      Letter fronts[kTogether], backs[kTogether];
+      for (uint32_t missing = 1; missing;) {
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          const uint4* source = box(first + i, first + i == closer, row, column);
+          fronts[i] = {0, 0, 0, stamps_.x}, backs[i] = {0, -INFINITY, 0, stamps_.y};
+          if (first + i <= closer) fronts[i] = Letter::load(source), backs[i] = Letter::load(source + kQuads);
+        }
+        missing = 0;
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) {
+          missing |= (fronts[i].stamp ^ stamps_.x) | (backs[i].stamp ^ stamps_.y);
+        }
+      }
+      float top = merged.peak;
+#pragma unroll
+      for (const Letter& back : backs) top = fmaxf(top, back.y);
+      merged.raise_peak(top);
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        merged.join({{fronts[i].x, fronts[i].y, fronts[i].z, backs[i].x}, backs[i].y, backs[i].z});
+        uint4* source = box(first + i, first + i == closer, row, column);
+        sm80::store_if(first + i <= closer, source, uint4{});
+        sm80::store_if(first + i <= closer, source + kQuads, uint4{});
+      }
+    }
+    return merged;
+  }
+
+ private:
+  __device__ __forceinline__ uint4* box(int hand, bool is_closing, int row, int column) const {
+    return boxes_ + ((2 * hand + is_closing) * part_letters_ + row * 2 * kQuads + column / 4);
+  }
+
+  uint2 stamps_;
+  int part_letters_;
+  uint4* boxes_;
 };
 
 }  // namespace hpc::attention::decode

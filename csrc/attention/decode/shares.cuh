@@ -4,24 +4,26 @@
 #pragma once
 
 #include "attention/decode/cache.cuh"
+#include "device/math.cuh"
 
 namespace hpc::attention::decode {
 
 struct RowTile {
-  int first, rows, group;
+  const Job& job;
+  int first, rows;
 
-  __device__ __forceinline__ RowTile(const AttentionSize& size, int index)
-      : first(index * kTileRows), group(static_cast<unsigned>(size.heads) / size.kv_heads) {
-    rows = min(group * size.queries - first, kTileRows);
-  }
+  __device__ __forceinline__ RowTile(const Job& job, int index)
+      : job(job),
+        first(index * kTileRows),
+        rows(min(job.group * job.call.size.queries - first, kTileRows)) {}
 
   // Rows past the tile's last repeat it.
   __device__ __forceinline__ int query(int row) const {
-    return static_cast<unsigned>(first + min(row, rows - 1)) / group;
+    return (first + min(row, rows - 1)) / job.by_group;
   }
 
   __device__ __forceinline__ int head(int kv_head, int row) const {
-    return kv_head * group + first + min(row, rows - 1) - query(row) * group;
+    return (kv_head - query(row)) * job.group + first + min(row, rows - 1);
   }
 };
 
@@ -42,16 +44,23 @@ struct Place {
 
 class Shares {
  public:
-  __device__ __forceinline__ Shares(const DecodeParams& params, const RowTile& tile)
-      : params_(params), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {
-    const AttentionSize& size = params.call.size;
-    ends_ = run_ends({0, size.batch});
-    const unsigned per_head = __shfl_sync(kFullWarp, ends_, kWarpSize - 1);
-    total_ = per_head * size.kv_heads;
+  __device__ __forceinline__ Shares(const Job& job, const RowTile& tile)
+      : job_(job), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {
+    const AttentionSize& size = job.call.size;
+    int mean;
+    if (is_even()) {
+      mean = ends_ = request(0).cost;
+      total_ = mean * size.batch * size.kv_heads;
+    } else {
+      ends_ = run_ends({0, size.batch});
+      const int per_head = __shfl_sync(kFullWarp, ends_, kWarpSize - 1);
+      total_ = per_head * size.kv_heads;
+      mean = per_head * fast_reciprocal(size.batch) + 1;
+    }
     // With shorter shares, merging the parts would take longer than computing them.
-    const float square = params.shape.merge_cost * __fdividef(per_head, size.batch);
+    const float square = job.shape.merge_cost * mean;
     const int least = square * rsqrtf(square);
-    length_ = max(static_cast<int>((total_ - 1u) / params.shape.hands + 1), least);
+    length_ = max((total_ - 1) / job.by_hands + 1, least);
   }
 
   __device__ __forceinline__ Range of(int hand) const {
@@ -61,19 +70,23 @@ class Shares {
   __device__ __forceinline__ int hand_at(unsigned round) const { return round / length_; }
 
   __device__ __forceinline__ Request request(int batch) const {
-    const DecodeCall& call = params_.call;
+    const DecodeCall& call = job_.call;
     const int keys = cached_keys(call, batch) + call.appended.count;
     Request request{{batch, 0, call.size.queries, 0, keys}};
     request.seen = request.sequence.keys_seen(call.scoring.band, first_query_, last_query_);
     const unsigned steps = max(request.seen.end - request.first_key() - 1, 0) / kStepKeys;
-    request.cost = steps / params_.shape.warps + 1 + params_.shape.start_cost;
+    request.cost = steps / job_.by_warps + 1 + job_.shape.start_cost;
     return request;
   }
 
   // For the whole warp, which narrows the sequences down to a 32nd at a time.
   __device__ __forceinline__ Place place_at(int round) const {
-    const int kv_heads = params_.call.size.kv_heads;
-    Range batches{0, params_.call.size.batch};
+    const int kv_heads = job_.call.size.kv_heads;
+    if (is_even()) {
+      const int index = static_cast<unsigned>(round) / ends_, batch = index / job_.by_kv_heads;
+      return {batch, index - batch * kv_heads, index * ends_};
+    }
+    Range batches{0, job_.call.size.batch};
     int start = 0;
     for (int ends = ends_;; ends = run_ends(batches)) {
       const int lane = __popc(__ballot_sync(kFullWarp, start + ends * kv_heads <= round));
@@ -89,6 +102,11 @@ class Shares {
   }
 
  private:
+  // Whether all sequences are known to have one length. `ends_` is then the cost of a key head.
+  __device__ __forceinline__ bool is_even() const {
+    return job_.call.size.batch == 1 || !job_.call.cache.lengths.data;
+  }
+
   static __device__ __forceinline__ Range run(Range batches, int lane) {
     const int length = (batches.end - batches.begin + kWarpSize - 1) / kWarpSize;
     return {batches.begin + lane * length, min(batches.begin + (lane + 1) * length, batches.end)};
@@ -109,7 +127,7 @@ class Shares {
     return sum;
   }
 
-  const DecodeParams& params_;
+  const Job& job_;
   int first_query_, last_query_, ends_, total_, length_;
 };
 

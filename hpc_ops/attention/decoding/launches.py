@@ -21,7 +21,7 @@ _BLOCKS = ((4, 3, 2), (8, 3, 1), (8, 2, 1), (4, 3, 1), (4, 2, 1), (2, 3, 1), (2,
 _RIVALS = 4
 # The time to merge one more part, for each four columns that a thread has, in rounds.
 _MERGE_COST = 0.05
-_TOKEN = secrets.randbits(62) | 2**62
+_TOKEN = secrets.randbits(62) | 2**62 | 2**31
 
 NO_PAGES = None, 0, 0
 FULL = None, 0, False
@@ -52,6 +52,7 @@ class DecodeShape(NamedTuple):
     hands: int
     start_cost: int
     merge_cost: float
+    variant: int = 0
 
 
 class DecodeLaunch(NamedTuple):
@@ -102,4 +103,4 @@ def launch_of(
     hands = max(min(hands, key_heads * ceil_div(seen, warps * STEP_KEYS)), 1)
     merge_cost = _MERGE_COST * ceil_div(rows * depth, 4 * 32 * warps)
     shape = DecodeShape(depth, warps, stages, shared_bytes, row_tiles, hands, start_cost, merge_cost)
-    return DecodeLaunch(shape, row_tiles * hands * (2 + (hands > 1) * rows * (depth + 8)))
+    return DecodeLaunch(shape, row_tiles * hands * (2 + (hands > 1) * rows * 2 * depth))
