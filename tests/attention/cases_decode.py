@@ -65,7 +65,12 @@ CASES = [
     _case(
         "window",
         *([300, 20], (4, 2), (80, 48)),
-        **dict(queries=19, new=19, page=24, causal=True, window=(70, None), softcap=3.0),
+        queries=19,
+        new=19,
+        page=24,
+        causal=True,
+        window=(70, None),
+        softcap=3.0,
     ),
     _case("sinks", [0, 130], (3, 3), (256, 256), sinks=True, scale=0.1, return_lse=True),
     _case("odd_depths", [40, 9], (4, 2), (13, 7), new=1),

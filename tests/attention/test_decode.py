@@ -125,7 +125,9 @@ def test_compiled_code_does_not_copy_the_cache(device):
     assert_like_stock(run(call, compiled), call)
     torch.cuda.reset_peak_memory_stats()
     run(call, compiled)
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < call.args[1].nbytes / 4
+    assert (
+        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < call.args[1].nbytes / 4
+    )
 
 
 def test_autocast_follows_the_cache(device):
@@ -177,7 +179,9 @@ def test_messages(device):
         with pytest.raises((RuntimeError, TypeError, ValueError)) as caught:
             run(call.replace(change))
         messages.append(str(caught.value))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 hpc_ops.flash_decode: expected `q` to need no gradient, as decoding has none (call it under torch.no_grad(), or train with flash_attention), got a tensor that requires grad
 hpc_ops.flash_decode: expected `k_cache` to have dtype torch.float32, got torch.float16
 hpc_ops.flash_decode: expected `k_cache` to have a place in memory for each element, since it is written, got strides [0, 128, 8, 1]
@@ -186,8 +190,12 @@ hpc_ops.flash_decode: expected `lengths` to have shape [2], got [1]
 hpc_ops.flash_decode: expected `v` to be given with `k`, got None
 hpc_ops.flash_decode: expected `k` to have shape [2, 2, 1, 8], got [2, 4, 1, 8]
 hpc_ops.flash_decode: expected `page_table` to have dtype torch.int32, got torch.int64
-hpc_ops.flash_decode: expected `page_table` to have shape [2, most pages], got [2]""")
+hpc_ops.flash_decode: expected `page_table` to have shape [2, most pages], got [2]""",
+    )
 
 
 def test_schema():
-    assert_expected_inline(str(torch.ops.hpc_ops.append_and_decode.default._schema), """hpc_ops::append_and_decode(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor lengths, Tensor? k, Tensor? v, Tensor? page_table, Tensor? sinks, float? scale, float? softcap, int left, int right, str? algorithm) -> (Tensor, Tensor)""")
+    assert_expected_inline(
+        str(torch.ops.hpc_ops.append_and_decode.default._schema),
+        """hpc_ops::append_and_decode(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor lengths, Tensor? k, Tensor? v, Tensor? page_table, Tensor? sinks, float? scale, float? softcap, int left, int right, str? algorithm) -> (Tensor, Tensor)""",
+    )

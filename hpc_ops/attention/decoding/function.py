@@ -18,7 +18,9 @@ def _on_kernels(step: Step) -> tuple[Tensor, Tensor]:
     if is_traced():
         # The dispatcher would get to a wrong type first. Otherwise the op checks.
         check_step(step)
-    outputs: tuple[Tensor, Tensor] = (ops.decode if step.k is None else ops.append_and_decode)(*step)
+    outputs: tuple[Tensor, Tensor] = (ops.decode if step.k is None else ops.append_and_decode)(
+        *step
+    )
     if step.k is not None and not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version((step.k_cache, step.v_cache))
     return outputs

@@ -102,5 +102,7 @@ def launch_of(
     start_cost = 2 * (key_heads > hands)
     hands = max(min(hands, key_heads * ceil_div(seen, warps * STEP_KEYS)), 1)
     merge_cost = _MERGE_COST * ceil_div(rows * depth, 4 * 32 * warps)
-    shape = DecodeShape(depth, warps, stages, shared_bytes, row_tiles, hands, start_cost, merge_cost)
+    shape = DecodeShape(
+        depth, warps, stages, shared_bytes, row_tiles, hands, start_cost, merge_cost
+    )
     return DecodeLaunch(shape, row_tiles * hands * (2 + (hands > 1) * rows * 2 * depth))

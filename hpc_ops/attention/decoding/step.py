@@ -69,6 +69,8 @@ def _check_appended(step: Step, k: Tensor, v: Tensor) -> None:
         check_dtype(OP, name, new, cache.dtype)
         check_shape(OP, name, new, (step.q.shape[0], cache.shape[1], count, cache.shape[3]))
         strides = cache.stride()
-        if 0 in strides and any(n > 1 and s == 0 for n, s in zip(cache.shape, strides, strict=True)):
+        if 0 in strides and any(
+            n > 1 and s == 0 for n, s in zip(cache.shape, strides, strict=True)
+        ):
             expected = "have a place in memory for each element, since it is written"
             raise bad_argument(OP, f"{name}_cache", expected, f"strides {list(strides)}")
