@@ -92,7 +92,9 @@ def _save(ctx: Any, inputs: Any, outputs: Outputs) -> None:
 
 def _backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None, _: Any) -> tuple[Any, ...]:
     out, lse, peaks, *tensors = ctx.saved_tensors
-    inputs = [*ctx.constants[:-1], without_config(ctx.constants[-1])]
+    algorithm = without_config(ctx.constants[-1])
+    # The decoding kernel has no backward pass.
+    inputs = [*ctx.constants[:-1], None if algorithm == "decode" else algorithm]
     for position, tensor in zip(_TENSORS, tensors, strict=True):
         inputs[position] = tensor
     grad = torch.zeros_like(out) if grad is None else grad

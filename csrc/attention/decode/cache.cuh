@@ -7,12 +7,21 @@
 
 namespace hpc::attention::decode {
 
+// A fresh read passes L1 by. Before await_prior_kernels() it gives a guess, and leaves nothing
+// stale.
+template <bool kFresh, class Number>
+__device__ __forceinline__ Number read(const void* numbers, int64_t index) {
+  return static_cast<std::conditional_t<kFresh, const volatile Number*, const Number*>>(
+      numbers)[index];
+}
+
+template <bool kFresh = false>
 __device__ __forceinline__ int cached_keys(const DecodeCall& call, int batch) {
   const Lengths& lengths = call.cache.lengths;
   if (!lengths.data) return call.size.keys;
   const int64_t index = batch * lengths.stride;
-  const int64_t length = lengths.is_int64 ? static_cast<const int64_t*>(lengths.data)[index]
-                                          : static_cast<const int*>(lengths.data)[index];
+  const int64_t length = lengths.is_int64 ? read<kFresh, int64_t>(lengths.data, index)
+                                          : read<kFresh, int>(lengths.data, index);
   return length < 0 ? 0 : length > call.size.keys ? call.size.keys : length;
 }
 
@@ -20,18 +29,38 @@ struct Slot {
   int page, row;
 
   // The key is below the capacity.
+  template <bool kFresh = false>
   static __device__ __forceinline__ Slot of(const Job& job, int batch, int key) {
     const Paging& paging = job.call.cache.paging;
     if (!paging.table) return {batch, key};
     const int entry = key / job.by_page_size;
-    return {paging.table[batch * paging.batch_stride + entry * paging.entry_stride],
-            key - entry * paging.page_size};
+    return {
+        read<kFresh, int>(paging.table, batch * paging.batch_stride + entry * paging.entry_stride),
+        key - entry * paging.page_size};
   }
 
   __device__ __forceinline__ bool exists(const Paging& paging) const {
     return static_cast<unsigned>(page) < static_cast<unsigned>(paging.pages);
   }
 };
+
+// For the whole block: asks L2 for cached keys and their values. Wrong guesses only cost time.
+template <class T>
+__device__ __forceinline__ void prefetch(const Job& job, int batch, int head, Range keys) {
+  constexpr int kFetchBytes = 64;
+  const Cache& cache = job.call.cache;
+  const CacheSide& side = threadIdx.x % 2 ? cache.v : cache.k;
+#pragma unroll 1
+  for (int key = keys.begin + threadIdx.x / 2; key < keys.end; key += blockDim.x / 2) {
+    const Slot slot = Slot::of<true>(job, batch, key);
+    if (!side.is_packed || !slot.exists(cache.paging)) continue;
+    const T* row = side.planes.row<T>(slot.page, head, slot.row);
+#pragma unroll 1
+    for (int column = 0; column < side.depth; column += kFetchBytes / sizeof(T)) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+    }
+  }
+}
 
 // Rows in shared memory. The padding spreads a column over the banks.
 template <class T, int kDepth>
@@ -45,9 +74,9 @@ struct Staged {
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
 
-// Brings one warp's steps of one key head into shared memory, in order. Keys outside `wanted` become
-// zeros, whatever their slots hold. Appended keys are read from where they came, so that nobody
-// waits for their way into the cache.
+// Brings one warp's steps of one key head into shared memory, in order. Keys outside `wanted`
+// become zeros, whatever their slots hold. Appended keys are read from where they came, so that
+// nobody waits for their way into the cache.
 template <class T, int kDepth>
 class StepLoader {
   using Layout = Staged<T, kDepth>;
@@ -186,17 +215,17 @@ __device__ __forceinline__ void store_pack(const CacheSide& side, Slot slot, int
   }
 }
 
-// For the whole grid. A key that has no slot is dropped.
+// For all threads of `blocks` blocks. A key that has no slot is dropped.
 template <class T>
-__device__ __forceinline__ void store_appended(const Job& job) {
+__device__ __forceinline__ void store_appended(const Job& job, int block, int blocks) {
   constexpr int kRowLanes = 16;
   const DecodeCall& call = job.call;
   const Cache& cache = call.cache;
   const Appended& appended = call.appended;
   const unsigned rows = call.size.batch * call.size.kv_heads * appended.count;
   const unsigned per_block = blockDim.x / kRowLanes;
-  for (unsigned row = blockIdx.x * per_block + threadIdx.x / kRowLanes; row < rows;
-       row += gridDim.x * per_block) {
+  for (unsigned row = block * per_block + threadIdx.x / kRowLanes; row < rows;
+       row += blocks * per_block) {
     const unsigned token = row / job.by_kv_heads, head = row - token * call.size.kv_heads;
     const int batch = token / appended.count, index = token % appended.count;
     const int key = cached_keys(call, batch) + index;

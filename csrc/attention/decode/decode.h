@@ -53,18 +53,20 @@ struct DecodeCall {
   DType dtype;
 };
 
-// Each tile of rows has `hands` blocks, which share all sequences and key heads: see shares.cuh.
+// Each tile of rows has `hands` blocks, which share all sequences and key heads (see shares.cuh),
+// and `mergers` more, which put together the key heads that were cut. Without those, the hands do.
 struct DecodeShape {
-  int depth, warps, stages, shared_bytes, row_tiles, hands;
-  // What it costs to start on a key head, and to merge one more of its parts, in rounds.
-  int start_cost;
-  float merge_cost;
-  int variant;
+  int depth, warps, stages, shared_bytes, row_tiles, hands, mergers;
+  int start_cost;  // Of a key head, in rounds.
+  // The rounds that are fetched into L2 ahead of a block's first key head, and of a later one.
+  int first_lead, later_lead;
+  // A merger that is to wait for more rounds than this polls one place only.
+  int patience;
 };
 
-// Never cleared: a flag is raised while it holds the random token, and its reader lowers it.
+// Never cleared: what was written is known by the random token in it, which its reader erases.
 struct Workspace {
-  int64_t* words;  // Two for each block's flag, and then two parts for each block.
+  void* parts;  // Two for each hand.
   int64_t token;
 };
 

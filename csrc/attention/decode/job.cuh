@@ -1,4 +1,5 @@
-// The kernel's parameters. It is short of time before its first load, so the host prepares divisions.
+// The kernel's parameters. It is short of time before its first load, so the host prepares
+// divisions.
 #pragma once
 
 #include <algorithm>

@@ -1,14 +1,17 @@
-// Decoding, on every card. The warps of a block share a tile of rows and take its keys in turns, each
-// through a ring of stages of its own, so that they meet only at the ends of a key head.
+// Decoding, on every card. The warps of a block share a tile of rows and take its keys in turns,
+// each through a ring of stages of its own, so that they meet only at the ends of a key head.
 #pragma once
 
-#include "attention/decode/parts.cuh"
+#include "attention/decode/mail.cuh"
 #include "attention/decode/products.cuh"
 #include "core/launch.cuh"
 
 namespace hpc::attention::decode {
 
 constexpr int kMaxWarps = 8;
+// A multiprocessor then holds 16, 12 or 8 warps.
+template <int kDepth>
+constexpr int kRegisters = kDepth == 64 ? 128 : kDepth == 128 ? 168 : 255;
 
 __device__ __forceinline__ void await_oldest_stage(int stages) {
   stages == 2   ? sm80::await_copy_groups<1>()
@@ -31,17 +34,15 @@ __device__ __forceinline__ void load_queries(char* target, const DecodeCall& cal
 
 // For the whole block. Each warp leaves its part of these rounds at the start of its ring.
 template <class T, int kDepth>
-__device__ __forceinline__ void attend(const Job& job, const RowTile& tile,
-                                       const Request& request, const Place& place, Range rounds,
-                                       char* queries, char* ring) {
+__device__ __forceinline__ void attend(const Job& job, const RowTile& tile, const Request& request,
+                                       const Place& place, Range rounds, char* queries,
+                                       char* ring) {
   using Layout = Staged<T, kDepth>;
   const DecodeCall& call = job.call;
   const int stages = job.shape.stages, stride = job.shape.warps * kStepKeys;
-  const int first_key =
-      request.first_key() + rounds.begin * stride + threadIdx.x / kWarpSize * kStepKeys;
-  const int end = min(request.first_key() + rounds.end * stride, request.seen.end);
-  StepLoader<T, kDepth> loader(job, place.batch, place.head,
-                               request.sequence.keys - call.appended.count,
+  const auto [begin, end] = request.keys(job, rounds);
+  const int first_key = begin + threadIdx.x / kWarpSize * kStepKeys;
+  StepLoader<T, kDepth> loader(job, place.batch, place.head, request.cached,
                                {request.seen.begin, end}, first_key, stride);
 
   Range seen[2];
@@ -86,30 +87,60 @@ __device__ __forceinline__ void attend(const Job& job, const RowTile& tile,
   store_warp_part<kDepth>(reinterpret_cast<float*>(ring), sums, softmax, tile.rows);
 }
 
-// Deals the tile's rows to the block's threads, four columns at a time.
-template <int kDepth, class Body>
-__device__ __forceinline__ void for_each_quad(const RowTile& tile, int depth, Body body) {
+template <class T>
+__device__ __forceinline__ void prefetch_rounds(const Job& job, const Request& request,
+                                                const Place& place, Range rounds, int most) {
+  const Range keys = request.keys(job, {rounds.begin, min(rounds.end, rounds.begin + most)});
+  prefetch<T>(job, place.batch, place.head, {keys.begin, min(keys.end, request.cached)});
+}
+
+template <int kDepth>
+__device__ __forceinline__ Quad merge_warps(const char* rings, int warps, int ring_bytes, int index,
+                                            int column) {
+  constexpr int kTogether = 4;
+  const char* row = rings + index * kPartPitch<kDepth> * sizeof(float);
+  Quad merged;
 #pragma unroll 1
-  for (unsigned i = 4 * threadIdx.x; i < tile.rows * kDepth; i += 4 * blockDim.x) {
-    if (i % kDepth < depth) body(i / kDepth, i % kDepth);
+  for (int first = 0; first < warps; first += kTogether) {
+    Quad quads[kTogether];
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i, row += ring_bytes) {
+      if (first + i < warps)
+        quads[i] = Quad::load<kDepth>(reinterpret_cast<const float*>(row), column);
+    }
+    merged.add(quads);
   }
+  return merged;
+}
+
+// The key head that a hand leaves open is cut into one slice for each hand that does so.
+template <class T, int kDepth>
+__device__ __forceinline__ void merge_slice(const RowTile& tile, const Shares& shares,
+                                            const Mail<T, kDepth>& mail, int hand) {
+  const int round = (hand + 1) * shares.length();
+  if (round >= shares.total()) return;
+  const Place place = shares.place_at(round);
+  if (place.start == round) return;
+  const int opener = shares.hand_at(place.start);
+  const int closer = shares.hand_at(place.start + shares.request(place.batch).cost - 1);
+  const int quads = tile.rows * kDepth / 4, length = (quads - 1u) / (closer - opener) + 1;
+  const Range slice{(hand - opener) * length, min((hand - opener + 1) * length, quads)};
+  if (slice.begin >= slice.end) return;
+  if (shares.length() > tile.job.shape.patience) mail.await(hand, slice.begin);
+  mail.merge(tile, place, {opener, closer + 1}, slice);
 }
 
 template <class T, int kDepth>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
+__global__ void __maxnreg__(kRegisters<kDepth>)
     decode_kernel(const __grid_constant__ Job job) {
   using Layout = Staged<T, kDepth>;
   extern __shared__ __align__(128) char shared[];
-  const DecodeCall& call = job.call;
   const DecodeShape& shape = job.shape;
   const int hand = blockIdx.x / job.by_row_tiles, tile_index = blockIdx.x - hand * shape.row_tiles;
   const RowTile tile(job, tile_index);
-  const BlockParts<kDepth> parts(job, tile, tile_index);
+  const Mail<T, kDepth> mail(job, tile_index);
   const int ring_bytes = shape.stages * Layout::kStageBytes;
   char* rings = shared + Layout::kQueryBytes;
-  const auto store_result = [&](Merged& merged, const Place& place, int row, int column) {
-    merged.store_result<T>(call, place.batch, tile.head(place.head, row), tile.query(row), column);
-  };
 
   // Unused rows of queries stay zero: the softmax's roundings depend on all rows of a warp.
 #pragma unroll 1
@@ -117,63 +148,78 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
        i += blockDim.x * sm80::kPackBytes) {
     *reinterpret_cast<uint4*>(shared + i) = {};
   }
-  const Mail<kDepth> mail(job, tile, tile_index);
-  const bool by_mail = shape.variant & 1;
-  if (shape.variant & 2) {
-    uint32_t bits = 0;
-#pragma unroll
-    for (int i = 0; i < sizeof(job) / 4; i += 8) bits |= reinterpret_cast<const uint32_t*>(&job)[i];
-    if (bits == 0) __nanosleep(1);
-  }
-  await_prior_kernels();
-  const Shares shares(job, tile);
-  const Range share = shares.of(hand);
-  const Place first = share.begin < share.end ? shares.place_at(share.begin) : Place{0, 0, INT_MAX};
-  bool closes_first = false;
+
+  // The kernel before this one seldom changes the lengths. So the block finds its share while that
+  // one still runs, and starts over if the lengths then turn out to be others.
+  Shares shares(job, tile);
+  Range share;
+  Place place;
+  Request request;
+  bool is_guess = shares.holds_lengths();
+  if (!is_guess) await_prior_kernels();
+  if (is_guess) shares.read_lengths();
 #pragma unroll 1
-  for (Place place = first; place.start < share.end;) {
-    const Request request = shares.request(place.batch);
+  for (;; is_guess = false) {
+    shares.cut();
+    share = {hand * shares.length(), min((hand + 1) * shares.length(), shares.total())};
+    place = share.begin < share.end ? shares.place_at(share.begin) : Place{0, 0, INT_MAX};
+    request = shares.request(place.batch);
+    if (!is_guess) break;
+    if (share.begin < share.end) {
+      prefetch_rounds<T>(job, request, place, {share.begin - place.start, share.end - place.start},
+                         shape.first_lead);
+    }
+    await_prior_kernels();
+    if (!shares.read_lengths()) break;
+  }
+
+  if (hand >= shape.hands) {
+    const int hand_blocks = shape.hands * shape.row_tiles;
+    store_appended<T>(job, blockIdx.x - hand_blocks, gridDim.x - hand_blocks);
+#pragma unroll 1
+    for (int served = hand - shape.hands; served < shape.hands; served += shape.mergers) {
+      merge_slice(tile, shares, mail, served);
+    }
+    return;
+  }
+
+  const Place first = place;
+  const bool closes_first = first.start < share.begin && first.start + request.cost <= share.end;
+#pragma unroll 1
+  while (place.start < share.end) {
+    const Place done = place;
     const Range rounds{max(share.begin - place.start, 0),
                        min(share.end - place.start, request.cost)};
+    const bool begins = rounds.begin == 0, ends = rounds.end == request.cost;
     attend<T, kDepth>(job, tile, request, place, rounds, shared,
                       rings + threadIdx.x / kWarpSize * ring_bytes);
-    __syncthreads();
-
-    const bool begins = rounds.begin == 0, ends = rounds.end == request.cost;
-    for_each_quad<kDepth>(tile, call.size.value_depth, [&](int row, int column) {
-      Merged merged;
-      merged.add<kDepth, 4>(shape.warps, column, [&](int warp) {
-        return reinterpret_cast<float*>(rings + warp * ring_bytes) + row * kPartPitch<kDepth>;
-      });
-      if (begins && ends) return store_result(merged, place, row, column);
-      if (by_mail) return mail.send(merged, hand, ends, row, column);
-      merged.store_part<kDepth>(parts.row(hand, ends, row), column);
-    });
-    __syncthreads();
-    if (!ends && !by_mail) parts.publish(hand);
-    closes_first |= ends && !begins;
 
     place.start += request.cost;
-    if (++place.head == call.size.kv_heads) place.head = 0, ++place.batch;
+    if (place.start < share.end) {
+      if (++place.head == job.call.size.kv_heads) {
+        place.head = 0;
+        request = shares.request(++place.batch);
+      }
+      prefetch_rounds<T>(job, request, place, {0, share.end - place.start}, shape.later_lead);
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (unsigned i = 4 * threadIdx.x; i < tile.rows * kDepth; i += 4 * blockDim.x) {
+      Quad merged = merge_warps<kDepth>(rings, shape.warps, ring_bytes, i / kDepth, i % kDepth);
+      if (begins && ends) {
+        merged.store_result<T>(tile, done, i / kDepth, i % kDepth);
+      } else {
+        mail.send(merged, hand, ends, i / 4);
+      }
+    }
+    __syncthreads();
   }
-  store_appended<T>(job);
-  if (!closes_first) return;
 
-  const int opener = shares.hand_at(first.start);
-  if (by_mail) {
-    return for_each_quad<kDepth>(tile, call.size.value_depth, [&](int row, int column) {
-      Merged merged = mail.template gather<kDepth == 64 ? 8 : 12>(opener, hand, row, column);
-      store_result(merged, first, row, column);
-    });
+  if (shape.mergers) return;
+  store_appended<T>(job, blockIdx.x, gridDim.x);
+  if (closes_first) {
+    mail.merge(tile, first, {shares.hand_at(first.start), hand + 1}, {0, tile.rows * kDepth / 4});
   }
-  parts.await({opener, hand});
-  for_each_quad<kDepth>(tile, call.size.value_depth, [&](int row, int column) {
-    Merged merged;
-    merged.add<kDepth, 16>(hand - opener + 1, column, [&](int part) {
-      return parts.row(opener + part, opener + part == hand, row);
-    });
-    store_result(merged, first, row, column);
-  });
 }
 
 template <class T>
@@ -186,7 +232,9 @@ void decode_as(const Context& context, const DecodeParams& params) {
                 shape.shared_bytes == bytes,
             "a block that the kernel can be");
     launch<decode_kernel<T, kDepth>>(
-        context, {int64_t{shape.row_tiles} * shape.hands, shape.warps * kWarpSize, bytes}, Job(params));
+        context,
+        {int64_t{shape.row_tiles} * (shape.hands + shape.mergers), shape.warps * kWarpSize, bytes},
+        Job(params));
   });
 }
 

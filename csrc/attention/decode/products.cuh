@@ -1,4 +1,5 @@
-// A warp's two products for one step, out of shared memory. Results are held as scores.cuh describes.
+// A warp's two products for one step, out of shared memory. Results are held as scores.cuh
+// describes.
 #pragma once
 
 #include "attention/decode/cache.cuh"
@@ -11,7 +12,7 @@ constexpr int kStepScores = kTileRows * kStepKeys / kWarpSize;
 template <class T, int kDepth>
 struct Products {
   static constexpr int kPitch = Staged<T, kDepth>::kPitch;
-  using Quad = float[4];
+  using Sums = float[4];
 
   static __device__ __forceinline__ void score(float (&scores)[kStepScores], const char* queries,
                                                const char* keys, int) {
@@ -20,7 +21,7 @@ struct Products {
     const uint32_t k_line =
         sm80::shared_address(keys) + (lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
     // Two chains of sums halve the latency.
-    Quad chains[2][2] = {};
+    Sums chains[2][2] = {};
 #pragma unroll
     for (int i = 0; i < kDepth / 16; ++i) {
       const auto q = sm80::load_matrices<false>(q_line + 32 * i);
@@ -45,9 +46,9 @@ struct Products {
 #pragma unroll
     for (int i = 0; i < kDepth / 16; ++i) {
       const auto v = sm80::load_matrices<true>(line + 32 * i);
-      Quad* quads = reinterpret_cast<Quad*>(sums + 8 * i);
-      sm80::multiply_add<T>(quads[0], rounded, v.words[0], v.words[1]);
-      sm80::multiply_add<T>(quads[1], rounded, v.words[2], v.words[3]);
+      Sums* tiles = reinterpret_cast<Sums*>(sums + 8 * i);
+      sm80::multiply_add<T>(tiles[0], rounded, v.words[0], v.words[1]);
+      sm80::multiply_add<T>(tiles[1], rounded, v.words[2], v.words[3]);
     }
   }
 };

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "attention/decode/cache.cuh"
-#include "device/math.cuh"
 
 namespace hpc::attention::decode {
 
@@ -29,12 +28,19 @@ struct RowTile {
 
 // What a tile of rows has to do for each key head of one sequence.
 struct Request {
+  int cached;
   Sequence sequence;
   Range seen;
   int cost;  // In rounds, and never zero.
 
   // Steps start on multiples of their length, and so stay inside pages.
   __device__ __forceinline__ int first_key() const { return seen.begin & -kStepKeys; }
+
+  __device__ __forceinline__ Range keys(const Job& job, Range rounds) const {
+    const int round_keys = job.shape.warps * kStepKeys;
+    return {first_key() + rounds.begin * round_keys,
+            min(first_key() + rounds.end * round_keys, seen.end)};
+  }
 };
 
 struct Place {
@@ -42,44 +48,46 @@ struct Place {
   int start;  // Of this key head, on the line.
 };
 
+// All of it is for a whole warp.
 class Shares {
  public:
   __device__ __forceinline__ Shares(const Job& job, const RowTile& tile)
-      : job_(job), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {
-    const AttentionSize& size = job.call.size;
-    int mean;
+      : job_(job), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {}
+
+  // Whether the lanes can hold all lengths, so that one look shows if any has changed.
+  __device__ __forceinline__ bool holds_lengths() const {
+    return job_.call.size.batch <= kWarpSize || !job_.call.cache.lengths.data;
+  }
+
+  // Returns whether the lengths that are held have changed.
+  __device__ __forceinline__ bool read_lengths() {
+    const int before = held_;
+    held_ = cached_keys<true>(job_.call, min(lane(), job_.call.size.batch - 1));
+    return __any_sync(kFullWarp, held_ != before);
+  }
+
+  __device__ __forceinline__ void cut() {
+    const AttentionSize& size = job_.call.size;
     if (is_even()) {
-      mean = ends_ = request(0).cost;
-      total_ = mean * size.batch * size.kv_heads;
+      ends_ = request_for(held_).cost;
+      total_ = ends_ * size.batch * size.kv_heads;
     } else {
       ends_ = run_ends({0, size.batch});
-      const int per_head = __shfl_sync(kFullWarp, ends_, kWarpSize - 1);
-      total_ = per_head * size.kv_heads;
-      mean = per_head * fast_reciprocal(size.batch) + 1;
+      total_ = __shfl_sync(kFullWarp, ends_, kWarpSize - 1) * size.kv_heads;
     }
-    // With shorter shares, merging the parts would take longer than computing them.
-    const float square = job.shape.merge_cost * mean;
-    const int least = square * rsqrtf(square);
-    length_ = max((total_ - 1) / job.by_hands + 1, least);
+    length_ = (total_ - 1) / job_.by_hands + 1;
   }
 
-  __device__ __forceinline__ Range of(int hand) const {
-    return {hand * length_, min((hand + 1) * length_, total_)};
-  }
-
+  __device__ __forceinline__ int length() const { return length_; }
+  __device__ __forceinline__ int total() const { return total_; }
   __device__ __forceinline__ int hand_at(unsigned round) const { return round / length_; }
 
   __device__ __forceinline__ Request request(int batch) const {
-    const DecodeCall& call = job_.call;
-    const int keys = cached_keys(call, batch) + call.appended.count;
-    Request request{{batch, 0, call.size.queries, 0, keys}};
-    request.seen = request.sequence.keys_seen(call.scoring.band, first_query_, last_query_);
-    const unsigned steps = max(request.seen.end - request.first_key() - 1, 0) / kStepKeys;
-    request.cost = steps / job_.by_warps + 1 + job_.shape.start_cost;
-    return request;
+    return request_for(holds_lengths() ? __shfl_sync(kFullWarp, held_, batch)
+                                       : cached_keys(job_.call, batch));
   }
 
-  // For the whole warp, which narrows the sequences down to a 32nd at a time.
+  // Narrows the sequences down to a 32nd at a time.
   __device__ __forceinline__ Place place_at(int round) const {
     const int kv_heads = job_.call.size.kv_heads;
     if (is_even()) {
@@ -102,6 +110,17 @@ class Shares {
   }
 
  private:
+  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+  __device__ __forceinline__ Request request_for(int cached) const {
+    const DecodeCall& call = job_.call;
+    Request request{cached, {0, 0, call.size.queries, 0, cached + call.appended.count}};
+    request.seen = request.sequence.keys_seen(call.scoring.band, first_query_, last_query_);
+    const unsigned steps = max(request.seen.end - request.first_key() - 1, 0) / kStepKeys;
+    request.cost = steps / job_.by_warps + 1 + job_.shape.start_cost;
+    return request;
+  }
+
   // Whether all sequences are known to have one length. `ends_` is then the cost of a key head.
   __device__ __forceinline__ bool is_even() const {
     return job_.call.size.batch == 1 || !job_.call.cache.lengths.data;
@@ -114,21 +133,22 @@ class Shares {
 
   // The cost of one key head of the sequences up to the end of this lane's run.
   __device__ __forceinline__ int run_ends(Range batches) const {
-    const int lane = threadIdx.x % kWarpSize;
-    const Range own = run(batches, lane);
+    const Range own = run(batches, lane());
     int sum = 0;
 #pragma unroll 1
-    for (int batch = own.begin; batch < own.end; ++batch) sum += request(batch).cost;
+    for (int batch = own.begin; batch < own.end; ++batch) {
+      sum += request_for(holds_lengths() ? held_ : cached_keys(job_.call, batch)).cost;
+    }
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
       const int earlier = __shfl_up_sync(kFullWarp, sum, distance);
-      if (lane >= distance) sum += earlier;
+      if (lane() >= distance) sum += earlier;
     }
     return sum;
   }
 
   const Job& job_;
-  int first_query_, last_query_, ends_, total_, length_;
+  int first_query_, last_query_, held_ = 0, ends_, total_, length_;
 };
 
 }  // namespace hpc::attention::decode

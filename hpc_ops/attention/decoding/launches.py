@@ -13,14 +13,13 @@ from hpc_ops.runtime.layout import PACK_BYTES, ceil_div
 from hpc_ops.runtime.library import launch
 
 TILE_ROWS, STEP_KEYS = 16, 16
-_DEPTHS = (64, 128, 256)
+# By compiled depth: the warps that a multiprocessor has registers for.
+_RESIDENT_WARPS = {64: 16, 128: 12, 256: 8}
 # What the card keeps for itself of each block's shared memory.
 _RESERVED_BYTES = 1024
 # Warps, stages and blocks on a multiprocessor. The first that fits is likely the fastest.
-_BLOCKS = ((4, 3, 2), (8, 3, 1), (8, 2, 1), (4, 3, 1), (4, 2, 1), (2, 3, 1), (2, 2, 1), (1, 2, 1))
+_BLOCKS = ((4, 2, 1), (4, 2, 2), (3, 2, 1), (2, 2, 2), (2, 2, 1), (1, 2, 1))
 _RIVALS = 4
-# The time to merge one more part, for each four columns that a thread has, in rounds.
-_MERGE_COST = 0.05
 _TOKEN = secrets.randbits(62) | 2**62 | 2**31
 
 NO_PAGES = None, 0, 0
@@ -50,9 +49,11 @@ class DecodeShape(NamedTuple):
     shared_bytes: int
     row_tiles: int
     hands: int
+    mergers: int
     start_cost: int
-    merge_cost: float
-    variant: int = 0
+    first_lead: int
+    later_lead: int
+    patience: int
 
 
 class DecodeLaunch(NamedTuple):
@@ -75,7 +76,7 @@ def packed_rows(size: Size) -> int:
 def is_countable(size: Size) -> bool:
     """Whether the kernel's 32 bits can count the rows, and the rounds of any launch."""
     rounds = size.batch * size.kv_heads * (size.keys // STEP_KEYS + 4)
-    return max(size.keys, packed_rows(size)) < FAR and rounds < 2 * FAR
+    return max(size.keys, packed_rows(size)) < FAR and rounds < FAR
 
 
 def launches(card: Card, size: Size, itemsize: int, band: Band) -> Iterator[DecodeLaunch]:
@@ -93,16 +94,16 @@ def launch_of(
     card: Card, size: Size, itemsize: int, band: Band, block: tuple[int, int, int]
 ) -> DecodeLaunch:
     warps, stages, blocks = block
-    depth = min(depth for depth in _DEPTHS if depth >= max(size.depth, size.value_depth))
+    depth = min(depth for depth in _RESIDENT_WARPS if depth >= max(size.depth, size.value_depth))
     shared_bytes = (TILE_ROWS + warps * stages * 2 * STEP_KEYS) * (depth * itemsize + PACK_BYTES)
     rows, row_tiles = min(packed_rows(size), TILE_ROWS), ceil_div(packed_rows(size), TILE_ROWS)
     key_heads, hands = size.batch * size.kv_heads, blocks * card.multiprocessors // row_tiles
     seen = min(size.keys, band.left + size.queries + STEP_KEYS)
     # Only a hand that takes several key heads is slowed by starting on them.
-    start_cost = 2 * (key_heads > hands)
+    start_cost = int(key_heads > hands)
     hands = max(min(hands, key_heads * ceil_div(seen, warps * STEP_KEYS)), 1)
-    merge_cost = _MERGE_COST * ceil_div(rows * depth, 4 * 32 * warps)
-    shape = DecodeShape(
-        depth, warps, stages, shared_bytes, row_tiles, hands, start_cost, merge_cost
-    )
-    return DecodeLaunch(shape, row_tiles * hands * (2 + (hands > 1) * rows * 2 * depth))
+    # Mergers are of use only if they can wait beside the hands.
+    resident = min((card.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES), _RESIDENT_WARPS[depth] // warps)
+    mergers = min(hands - 1, card.multiprocessors // row_tiles) * (resident > blocks or key_heads < hands)
+    shape = DecodeShape(depth, warps, stages, shared_bytes, row_tiles, hands, mergers, start_cost, 2, 2, 4)
+    return DecodeLaunch(shape, row_tiles * hands * (hands > 1) * rows * 2 * depth)
