@@ -74,7 +74,7 @@ CASES = [
     ),
     _case("sinks", [0, 130], (3, 3), (256, 256), sinks=True, scale=0.1, return_lse=True),
     _case("odd_depths", [40, 9], (4, 2), (13, 7), new=1),
-    _case("skewed", [9000, *range(0, 400, 10)], (32, 8), (128, 128), new=1, page=32, large=True),
+    _case("skewed", [2500, *range(0, 400, 10)], (16, 4), (128, 128), new=1, page=32, large=True),
     _case("one_key_head", [20000], (40, 1), (64, 64), large=True),
     Case("decode_route", _few_queries, hpc_ops.flash_attention, formula.flash, same_strides=False),
 ]

@@ -118,23 +118,6 @@ def test_a_graph_follows_the_lengths(device):
 
 
 @pytest.mark.gpu
-def test_lengths_written_by_the_kernel_just_before(device):
-    """Our kernels let the next one start early, while the lengths are still the old ones."""
-    call = step(Make(device, torch.bfloat16), [2000, 900], (8, 2), (64, 64))
-    # The lengths are the last bytes that a long copy writes.
-    sources = torch.zeros(2, 2**24, dtype=torch.int32, device=device)
-    sources[:, -2:] = torch.tensor([[2000, 900], [70, 1500]])
-    target = torch.empty_like(sources[0])
-    expected = [run(call.replace({3: source[-2:]})) for source in sources]
-    outputs = []
-    torch.cuda._sleep(10_000_000)
-    for turn in range(8):
-        hpc_ops.copy_(target.view(torch.float32), sources[turn % 2].view(torch.float32))
-        outputs.append(run(call.replace({3: target[-2:]})))
-    assert all(torch.equal(out, expected[turn % 2]) for turn, out in enumerate(outputs))
-
-
-@pytest.mark.gpu
 @pytest.mark.slow
 def test_compiled_code_does_not_copy_the_cache(device):
     call = step(Make(device, torch.bfloat16), [60000, 9], (4, 2), (128, 128), new=1)

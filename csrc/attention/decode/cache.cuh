@@ -7,21 +7,12 @@
 
 namespace hpc::attention::decode {
 
-// A fresh read passes L1 by. Before await_prior_kernels() it gives a guess, and leaves nothing
-// stale.
-template <bool kFresh, class Number>
-__device__ __forceinline__ Number read(const void* numbers, int64_t index) {
-  return static_cast<std::conditional_t<kFresh, const volatile Number*, const Number*>>(
-      numbers)[index];
-}
-
-template <bool kFresh = false>
 __device__ __forceinline__ int cached_keys(const DecodeCall& call, int batch) {
   const Lengths& lengths = call.cache.lengths;
   if (!lengths.data) return call.size.keys;
   const int64_t index = batch * lengths.stride;
-  const int64_t length = lengths.is_int64 ? read<kFresh, int64_t>(lengths.data, index)
-                                          : read<kFresh, int>(lengths.data, index);
+  const int64_t length = lengths.is_int64 ? static_cast<const int64_t*>(lengths.data)[index]
+                                          : static_cast<const int*>(lengths.data)[index];
   return length < 0 ? 0 : length > call.size.keys ? call.size.keys : length;
 }
 
@@ -29,38 +20,18 @@ struct Slot {
   int page, row;
 
   // The key is below the capacity.
-  template <bool kFresh = false>
   static __device__ __forceinline__ Slot of(const Job& job, int batch, int key) {
     const Paging& paging = job.call.cache.paging;
     if (!paging.table) return {batch, key};
     const int entry = key / job.by_page_size;
-    return {
-        read<kFresh, int>(paging.table, batch * paging.batch_stride + entry * paging.entry_stride),
-        key - entry * paging.page_size};
+    return {paging.table[batch * paging.batch_stride + entry * paging.entry_stride],
+            key - entry * paging.page_size};
   }
 
   __device__ __forceinline__ bool exists(const Paging& paging) const {
     return static_cast<unsigned>(page) < static_cast<unsigned>(paging.pages);
   }
 };
-
-// For the whole block: asks L2 for cached keys and their values. Wrong guesses only cost time.
-template <class T>
-__device__ __forceinline__ void prefetch(const Job& job, int batch, int head, Range keys) {
-  constexpr int kFetchBytes = 64;
-  const Cache& cache = job.call.cache;
-  const CacheSide& side = threadIdx.x % 2 ? cache.v : cache.k;
-#pragma unroll 1
-  for (int key = keys.begin + threadIdx.x / 2; key < keys.end; key += blockDim.x / 2) {
-    const Slot slot = Slot::of<true>(job, batch, key);
-    if (!side.is_packed || !slot.exists(cache.paging)) continue;
-    const T* row = side.planes.row<T>(slot.page, head, slot.row);
-#pragma unroll 1
-    for (int column = 0; column < side.depth; column += kFetchBytes / sizeof(T)) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
-    }
-  }
-}
 
 // Rows in shared memory. The padding spreads a column over the banks.
 template <class T, int kDepth>

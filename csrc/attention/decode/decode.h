@@ -58,10 +58,6 @@ struct DecodeCall {
 struct DecodeShape {
   int depth, warps, stages, shared_bytes, row_tiles, hands, mergers;
   int start_cost;  // Of a key head, in rounds.
-  // The rounds that are fetched into L2 ahead of a block's first key head, and of a later one.
-  int first_lead, later_lead;
-  // A merger that is to wait for more rounds than this polls one place only.
-  int patience;
 };
 
 // Never cleared: what was written is known by the random token in it, which its reader erases.

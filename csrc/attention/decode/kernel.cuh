@@ -9,9 +9,13 @@
 namespace hpc::attention::decode {
 
 constexpr int kMaxWarps = 8;
+// A merger that is to wait for more rounds than this polls one place only.
+constexpr int kPatientRounds = 4;
 // A multiprocessor then holds 16, 12 or 8 warps.
-template <int kDepth>
-constexpr int kRegisters = kDepth == 64 ? 128 : kDepth == 128 ? 168 : 255;
+template <int kRowBytes>
+constexpr int kRegisters = kRowBytes == 128   ? 128
+                           : kRowBytes == 256 ? 168
+                                              : 255;
 
 __device__ __forceinline__ void await_oldest_stage(int stages) {
   stages == 2   ? sm80::await_copy_groups<1>()
@@ -87,13 +91,6 @@ __device__ __forceinline__ void attend(const Job& job, const RowTile& tile, cons
   store_warp_part<kDepth>(reinterpret_cast<float*>(ring), sums, softmax, tile.rows);
 }
 
-template <class T>
-__device__ __forceinline__ void prefetch_rounds(const Job& job, const Request& request,
-                                                const Place& place, Range rounds, int most) {
-  const Range keys = request.keys(job, {rounds.begin, min(rounds.end, rounds.begin + most)});
-  prefetch<T>(job, place.batch, place.head, {keys.begin, min(keys.end, request.cached)});
-}
-
 template <int kDepth>
 __device__ __forceinline__ Quad merge_warps(const char* rings, int warps, int ring_bytes, int index,
                                             int column) {
@@ -126,12 +123,12 @@ __device__ __forceinline__ void merge_slice(const RowTile& tile, const Shares& s
   const int quads = tile.rows * kDepth / 4, length = (quads - 1u) / (closer - opener) + 1;
   const Range slice{(hand - opener) * length, min((hand - opener + 1) * length, quads)};
   if (slice.begin >= slice.end) return;
-  if (shares.length() > tile.job.shape.patience) mail.await(hand, slice.begin);
+  if (shares.length() > kPatientRounds) mail.await(hand, slice.begin);
   mail.merge(tile, place, {opener, closer + 1}, slice);
 }
 
 template <class T, int kDepth>
-__global__ void __maxnreg__(kRegisters<kDepth>)
+__global__ void __maxnreg__(kRegisters<kDepth * sizeof(T)>)
     decode_kernel(const __grid_constant__ Job job) {
   using Layout = Staged<T, kDepth>;
   extern __shared__ __align__(128) char shared[];
@@ -149,30 +146,8 @@ __global__ void __maxnreg__(kRegisters<kDepth>)
     *reinterpret_cast<uint4*>(shared + i) = {};
   }
 
-  // The kernel before this one seldom changes the lengths. So the block finds its share while that
-  // one still runs, and starts over if the lengths then turn out to be others.
-  Shares shares(job, tile);
-  Range share;
-  Place place;
-  Request request;
-  bool is_guess = shares.holds_lengths();
-  if (!is_guess) await_prior_kernels();
-  if (is_guess) shares.read_lengths();
-#pragma unroll 1
-  for (;; is_guess = false) {
-    shares.cut();
-    share = {hand * shares.length(), min((hand + 1) * shares.length(), shares.total())};
-    place = share.begin < share.end ? shares.place_at(share.begin) : Place{0, 0, INT_MAX};
-    request = shares.request(place.batch);
-    if (!is_guess) break;
-    if (share.begin < share.end) {
-      prefetch_rounds<T>(job, request, place, {share.begin - place.start, share.end - place.start},
-                         shape.first_lead);
-    }
-    await_prior_kernels();
-    if (!shares.read_lengths()) break;
-  }
-
+  await_prior_kernels();
+  const Shares shares(job, tile);
   if (hand >= shape.hands) {
     const int hand_blocks = shape.hands * shape.row_tiles;
     store_appended<T>(job, blockIdx.x - hand_blocks, gridDim.x - hand_blocks);
@@ -183,7 +158,10 @@ __global__ void __maxnreg__(kRegisters<kDepth>)
     return;
   }
 
-  const Place first = place;
+  const Range share{hand * shares.length(), min((hand + 1) * shares.length(), shares.total())};
+  const Place first = share.begin < share.end ? shares.place_at(share.begin) : Place{0, 0, INT_MAX};
+  Place place = first;
+  Request request = shares.request(place.batch);
   const bool closes_first = first.start < share.begin && first.start + request.cost <= share.end;
 #pragma unroll 1
   while (place.start < share.end) {
@@ -195,12 +173,9 @@ __global__ void __maxnreg__(kRegisters<kDepth>)
                       rings + threadIdx.x / kWarpSize * ring_bytes);
 
     place.start += request.cost;
-    if (place.start < share.end) {
-      if (++place.head == job.call.size.kv_heads) {
-        place.head = 0;
-        request = shares.request(++place.batch);
-      }
-      prefetch_rounds<T>(job, request, place, {0, share.end - place.start}, shape.later_lead);
+    if (place.start < share.end && ++place.head == job.call.size.kv_heads) {
+      place.head = 0;
+      request = shares.request(++place.batch);
     }
     __syncthreads();
 #pragma unroll 1

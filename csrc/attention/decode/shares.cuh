@@ -52,21 +52,8 @@ struct Place {
 class Shares {
  public:
   __device__ __forceinline__ Shares(const Job& job, const RowTile& tile)
-      : job_(job), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {}
-
-  // Whether the lanes can hold all lengths, so that one look shows if any has changed.
-  __device__ __forceinline__ bool holds_lengths() const {
-    return job_.call.size.batch <= kWarpSize || !job_.call.cache.lengths.data;
-  }
-
-  // Returns whether the lengths that are held have changed.
-  __device__ __forceinline__ bool read_lengths() {
-    const int before = held_;
-    held_ = cached_keys<true>(job_.call, min(lane(), job_.call.size.batch - 1));
-    return __any_sync(kFullWarp, held_ != before);
-  }
-
-  __device__ __forceinline__ void cut() {
+      : job_(job), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {
+    held_ = cached_keys(job.call, min(lane(), job.call.size.batch - 1));
     const AttentionSize& size = job_.call.size;
     if (is_even()) {
       ends_ = request_for(held_).cost;
@@ -121,6 +108,11 @@ class Shares {
     return request;
   }
 
+  // Whether `held_` has all lengths, one to a lane.
+  __device__ __forceinline__ bool holds_lengths() const {
+    return job_.call.size.batch <= kWarpSize || !job_.call.cache.lengths.data;
+  }
+
   // Whether all sequences are known to have one length. `ends_` is then the cost of a key head.
   __device__ __forceinline__ bool is_even() const {
     return job_.call.size.batch == 1 || !job_.call.cache.lengths.data;
@@ -148,7 +140,7 @@ class Shares {
   }
 
   const Job& job_;
-  int first_query_, last_query_, held_ = 0, ends_, total_, length_;
+  int first_query_, last_query_, held_, ends_, total_, length_;
 };
 
 }  // namespace hpc::attention::decode

@@ -66,7 +66,7 @@ def run(out: Tensor, lse: Tensor, step: Step) -> None:
     if k is not None and v is not None and count:
         appended = operands.source(k, depth), operands.source(v, value_depth), count
     scoring = (
-        step.as_inputs(k_cache, v_cache).score_scale,
+        max(q.shape[3], 1) ** -0.5 if step.scale is None else step.scale,
         step.softcap or 0.0,
         band,
         masks.NO_MASK,

@@ -13,12 +13,18 @@ from hpc_ops.runtime.layout import PACK_BYTES, ceil_div
 from hpc_ops.runtime.library import launch
 
 TILE_ROWS, STEP_KEYS = 16, 16
-# By compiled depth: the warps that a multiprocessor has registers for.
-_RESIDENT_WARPS = {64: 16, 128: 12, 256: 8}
+_DEPTHS = (64, 128, 256)
 # What the card keeps for itself of each block's shared memory.
 _RESERVED_BYTES = 1024
 # Warps, stages and blocks on a multiprocessor. The first that fits is likely the fastest.
-_BLOCKS = ((4, 2, 1), (4, 2, 2), (3, 2, 1), (2, 2, 2), (2, 2, 1), (1, 2, 1))
+_FOR_FEW_HEADS = (8, 2, 1), (4, 2, 1)
+_FOR_LITTLE_WORK = (4, 3, 1), *_FOR_FEW_HEADS
+# Memory is fastest with few streams, but only other blocks can hide the ends of a key head.
+_FOR_LONG_HEADS = (4, 2, 1), (4, 3, 2)
+_FOR_SHORT_HEADS = (4, 2, 4), (4, 2, 3), (4, 2, 2), (4, 2, 1)
+_FOR_LARGE_ROWS = (3, 2, 1), (2, 2, 1), (1, 2, 1)
+# The sums that a hand merges by itself in about the time that mergers would cost.
+_MOST_SUMS_TO_MERGE = 32768
 _RIVALS = 4
 _TOKEN = secrets.randbits(62) | 2**62 | 2**31
 
@@ -51,9 +57,6 @@ class DecodeShape(NamedTuple):
     hands: int
     mergers: int
     start_cost: int
-    first_lead: int
-    later_lead: int
-    patience: int
 
 
 class DecodeLaunch(NamedTuple):
@@ -81,29 +84,31 @@ def is_countable(size: Size) -> bool:
 
 def launches(card: Card, size: Size, itemsize: int, band: Band) -> Iterator[DecodeLaunch]:
     """The likely fastest first. `size.keys` is the most that a sequence can have."""
-    offered = 0
-    for warps, stages, blocks in _BLOCKS:
-        option = launch_of(card, size, itemsize, band, (warps, stages, blocks))
-        needed = blocks * (option.shape.shared_bytes + _RESERVED_BYTES) - _RESERVED_BYTES
-        if needed <= card.shared_bytes and offered < _RIVALS:
-            offered += 1
-            yield option
-
-
-def launch_of(
-    card: Card, size: Size, itemsize: int, band: Band, block: tuple[int, int, int]
-) -> DecodeLaunch:
-    warps, stages, blocks = block
-    depth = min(depth for depth in _RESIDENT_WARPS if depth >= max(size.depth, size.value_depth))
-    shared_bytes = (TILE_ROWS + warps * stages * 2 * STEP_KEYS) * (depth * itemsize + PACK_BYTES)
+    depth = min(depth for depth in _DEPTHS if depth >= max(size.depth, size.value_depth))
     rows, row_tiles = min(packed_rows(size), TILE_ROWS), ceil_div(packed_rows(size), TILE_ROWS)
-    key_heads, hands = size.batch * size.kv_heads, blocks * card.multiprocessors // row_tiles
+    key_heads, places = size.batch * size.kv_heads, card.multiprocessors // row_tiles
     seen = min(size.keys, band.left + size.queries + STEP_KEYS)
-    # Only a hand that takes several key heads is slowed by starting on them.
-    start_cost = int(key_heads > hands)
-    hands = max(min(hands, key_heads * ceil_div(seen, warps * STEP_KEYS)), 1)
-    # Mergers are of use only if they can wait beside the hands.
-    resident = min((card.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES), _RESIDENT_WARPS[depth] // warps)
-    mergers = min(hands - 1, card.multiprocessors // row_tiles) * (resident > blocks or key_heads < hands)
-    shape = DecodeShape(depth, warps, stages, shared_bytes, row_tiles, hands, mergers, start_cost, 2, 2, 4)
-    return DecodeLaunch(shape, row_tiles * hands * (hands > 1) * rows * 2 * depth)
+    are_few, is_narrow = key_heads <= places, depth * itemsize == 256
+    order: tuple[tuple[int, int, int], ...]
+    if are_few:
+        is_little = key_heads * seen <= 256 * places and rows <= 8 and is_narrow
+        order = _FOR_LITTLE_WORK if is_little else _FOR_FEW_HEADS
+    else:
+        order = _FOR_LONG_HEADS if seen >= 1024 and depth >= 128 else _FOR_SHORT_HEADS
+
+    offered = set()
+    for warps, stages, blocks in order + _FOR_LARGE_ROWS:
+        shared = (TILE_ROWS + warps * stages * 2 * STEP_KEYS) * (depth * itemsize + PACK_BYTES)
+        if blocks * (shared + _RESERVED_BYTES) > card.shared_bytes + _RESERVED_BYTES:
+            continue
+        rounds = ceil_div(seen, warps * STEP_KEYS)
+        hands = max(min(blocks * card.multiprocessors // row_tiles, key_heads * rounds), 1)
+        most_sums = min(hands // size.kv_heads, rounds) * rows * depth
+        mergers = min(hands - 1, places) * (are_few or most_sums > _MOST_SUMS_TO_MERGE)
+        # Only a hand that takes several key heads is slowed by starting on them.
+        start_cost = int(key_heads > hands)
+        shape = DecodeShape(depth, warps, stages, shared, row_tiles, hands, mergers, start_cost)
+        option = DecodeLaunch(shape, row_tiles * hands * (hands > 1) * rows * 2 * depth)
+        if str(option) not in offered and len(offered) < _RIVALS:
+            offered.add(str(option))
+            yield option

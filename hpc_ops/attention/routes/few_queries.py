@@ -6,9 +6,10 @@ from typing import NamedTuple
 from hpc_ops.attention.decoding import launches
 from hpc_ops.attention.problem import Call, Problem
 from hpc_ops.runtime.cards import Card
+from hpc_ops.runtime.layout import ceil_div
 from hpc_ops.runtime.plans import Plan
 
-_MOST_QUERIES = 16
+_MOST_QUERIES = 32
 
 
 class FewQueriesLaunch(NamedTuple):
@@ -33,6 +34,21 @@ def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     size = problem.size
     if problem.mask_dtype or problem.has_dropout or problem.longest:
         return
-    if size.queries <= _MOST_QUERIES and launches.is_countable(size):
+    if launches.is_countable(size) and _is_faster(card, problem):
         for option in launches.launches(card, size, problem.dtype.itemsize, problem.band):
             yield Plan("decode", "there are few queries", FewQueriesLaunch(option))
+
+
+def _is_faster(card: Card, problem: Problem) -> bool:
+    """The general kernels read the keys once for each head, and give each head one block."""
+    size = problem.size
+    if size.queries > _MOST_QUERIES:
+        return False
+    group = size.heads // size.kv_heads
+    row_tiles = ceil_div(launches.packed_rows(size), launches.TILE_ROWS)
+    tiles = size.batch * size.kv_heads * row_tiles
+    if row_tiles > 1:
+        return size.keys >= 1024 and (2 * row_tiles <= group or 4 * tiles <= card.multiprocessors)
+    # Hopper's 16-bit kernel keeps up with memory, given enough long heads that share no keys.
+    keeps_up = card.is_hopper and problem.dtype.itemsize == 2 and group == 1
+    return not (keeps_up and size.keys > 128 and 2 * tiles > card.multiprocessors)
