@@ -96,7 +96,7 @@ def launches(card: Card, size: Size, itemsize: int, band: Band) -> Iterator[Deco
     else:
         order = _FOR_LONG_HEADS if seen >= 1024 and depth >= 128 else _FOR_SHORT_HEADS
 
-    offered = set()
+    offered: set[str] = set()
     for warps, stages, blocks in order + _FOR_LARGE_ROWS:
         shared = (TILE_ROWS + warps * stages * 2 * STEP_KEYS) * (depth * itemsize + PACK_BYTES)
         if blocks * (shared + _RESERVED_BYTES) > card.shared_bytes + _RESERVED_BYTES:
