@@ -12,6 +12,7 @@ from hpc_ops.models import *
 from hpc_ops.moe import *
 from hpc_ops.probability import *
 from hpc_ops.reduction import *
+from hpc_ops.rotary import *
 from hpc_ops.runtime.config import current_settings, settings
 from hpc_ops.runtime.errors import KernelsNotBuiltError, SettingsError, StrictError, TuningFileError
 from hpc_ops.runtime.plans import Plan, algorithms, candidates, explain, plan

@@ -1,0 +1,131 @@
+"""How the rope kernel's threads cover the heads."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpc_ops.runtime.cards import Card
+from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES
+from hpc_ops.runtime.planner import Planner
+from hpc_ops.runtime.plans import Plan
+
+# In the order of `RopeAccess` in csrc/rotary/rope.h.
+ALGORITHMS = ("elements", "pairs", "packs")
+_REASONS = (
+    "it takes any strides",
+    "heads are aligned 16-byte packs, and partners come in twos",
+    "heads, partners and tables are aligned 16-byte packs",
+)
+Strides = tuple[int, ...]
+
+
+class Heads(NamedTuple):
+    heads: int
+    input: Strides
+    second: Strides
+
+
+class Layout(NamedTuple):
+    """`RopeLayout` of csrc/rotary/rope.h."""
+
+    dtype: int
+    fp32_tables: bool
+    batch: int
+    length: int
+    depth: int
+    rotated: int
+    interleaved: bool
+    q: Heads
+    k: Heads
+    cos: Strides
+    sin: Strides
+
+
+class Walk(NamedTuple):
+    """`RopeWalk` of csrc/rotary/rope.h."""
+
+    access: int
+    heads_per_thread: int
+    threads: int
+    heads_inside: bool
+
+    def __str__(self) -> str:
+        return f"heads{self.heads_per_thread}_threads{self.threads}"
+
+
+def layout_of(
+    q: Tensor,
+    k: Tensor,
+    q_second: Tensor,
+    k_second: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+) -> Layout:
+    return _layout(
+        *(q.dtype, cos.dtype, q.shape, k.shape, cos.shape, interleaved),
+        *(q.stride(), q_second.stride(), k.stride(), k_second.stride(), cos.stride(), sin.stride()),
+    )
+
+
+@lru_cache(1024)
+def _layout(
+    dtype: torch.dtype,
+    table_dtype: torch.dtype,
+    q_shape: torch.Size,
+    k_shape: torch.Size,
+    table_shape: torch.Size,
+    interleaved: bool,
+    *strides: Strides,
+) -> Layout:
+    def used(shape: torch.Size, strides: Strides) -> Strides:
+        """A dimension of size 1 may have any stride, and a table's broadcasts."""
+        return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+
+    q, k = (
+        Heads(shape[1], used(shape, own), used(shape, second))
+        for shape, own, second in ((q_shape, *strides[:2]), (k_shape, *strides[2:4]))
+    )
+    cos, sin = ((0, *used(table_shape, own))[-3:] for own in strides[4:])
+    sizes = q_shape[0], q_shape[2], q_shape[3], table_shape[-1]
+    fp32_tables = table_dtype == torch.float32
+    return Layout(DTYPE_CODES[dtype], fp32_tables, *sizes, interleaved, q, k, cos, sin)
+
+
+def _has_runs(run: int, itemsize: int, address: int, *tensors: Strides) -> bool:
+    """Whether each run of channels can be read in aligned accesses of up to 16 bytes."""
+    alignment = min(run * itemsize, PACK_BYTES)
+    return address % alignment == 0 and all(
+        channel == 1 and not any(stride * itemsize % alignment for stride in outer)
+        for *outer, channel in tensors
+    )
+
+
+def _accesses(layout: Layout, itemsize: int, address: int, table_address: int) -> Iterator[int]:
+    pack = PACK_BYTES // itemsize
+    heads: list[Any] = [part for own in (layout.q, layout.k) if own.heads for part in own[1:]]
+    if layout.depth % pack == 0 and _has_runs(pack, itemsize, address, *heads):
+        span = layout.rotated if layout.interleaved else layout.rotated // 2
+        tables = 4 if layout.fp32_tables else itemsize, table_address, layout.cos, layout.sin
+        for name, run in (("packs", pack), ("pairs", 2)):
+            if span % run == 0 and _has_runs(run, *tables):
+                yield ALGORITHMS.index(name)
+    yield ALGORITHMS.index("elements")
+
+
+def _propose(card: Card, layout: Layout, address: int, table_address: int) -> Iterator[Plan]:
+    """The addresses are the low bits of those of the heads, and of the tables."""
+    itemsize = 4 if layout.dtype == DTYPE_CODES[torch.float32] else 2
+    larger = layout.q if layout.q.heads >= layout.k.heads else layout.k
+    heads_inside = larger.input[1] < larger.input[2] or layout.length == 1
+    for access in _accesses(layout, itemsize, address, table_address):
+        for heads in (2, 4, 1):
+            for threads in (256, 128, 512):
+                walk = Walk(access, heads, threads, heads_inside)
+                yield Plan(ALGORITHMS[access], _REASONS[access], walk)
+
+
+planner = Planner("rope", _propose)
