@@ -101,6 +101,8 @@ def _packed(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if tensor.dim() != 3:
             raise bad_argument(op, name, "be [tokens, heads, size]", f"shape {list(tensor.shape)}")
+    if cu_seqlens_q is None:  # Which the op would take for a batch that is not packed.
+        raise bad_argument(op, "cu_seqlens_q", "be a tensor", "NoneType", TypeError)
     heads = [tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v)]
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     out, lse, _ = compute(_inputs(op, heads, packing, **options))

@@ -57,19 +57,21 @@ class Inputs(NamedTuple):
 def check_heads(
     op: str, names: tuple[str, str, str], q: Tensor, k: Tensor, v: Tensor, paged: bool = False
 ) -> None:
-    for name, tensor in zip(names, (q, k, v), strict=True):
-        if tensor.dim() != 4:
-            raise bad_argument(op, name, "have 4 dimensions", f"shape {list(tensor.shape)}")
-        check_dtype(op, name, tensor, q.dtype)
-    (batch, heads, _, depth), (k_batch, kv_heads, keys, k_depth) = q.shape, k.shape
-    batch = k_batch if paged else batch
-    for what, wanted, got in (("batch", batch, k_batch), ("head", depth, k_depth)):
-        if got != wanted:
-            raise bad_argument(op, names[1], f"have the {what} size of `{names[0]}`, {wanted}", got)
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if not (len(q_shape) == len(k_shape) == len(v_shape) == 4 and q.dtype == k.dtype == v.dtype):
+        for name, tensor in zip(names, (q, k, v), strict=True):
+            if tensor.dim() != 4:
+                raise bad_argument(op, name, "have 4 dimensions", f"shape {list(tensor.shape)}")
+            check_dtype(op, name, tensor, q.dtype)
+    (q_batch, heads, _, depth), (batch, kv_heads, keys, k_depth) = q_shape, k_shape
+    if not paged and batch != q_batch:
+        raise bad_argument(op, names[1], f"have the batch size of `{names[0]}`, {q_batch}", batch)
+    if k_depth != depth:
+        raise bad_argument(op, names[1], f"have the head size of `{names[0]}`, {depth}", k_depth)
     if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
         expected = f"have a number of heads that divides the {heads} of `{names[0]}`"
         raise bad_argument(op, names[1], expected, kv_heads)
-    if v.shape[:3] != (batch, kv_heads, keys):
+    if v_shape[0] != batch or v_shape[1] != kv_heads or v_shape[2] != keys:
         expected = f"have the batch, heads and length of `{names[1]}`, {[batch, kv_heads, keys]}"
         raise bad_argument(op, names[2], expected, list(v.shape[:3]))
 

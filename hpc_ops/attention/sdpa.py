@@ -1,24 +1,55 @@
 """`scaled_dot_product_attention`: torch's argument rules, mapped onto the attention op."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpc_ops.attention.inputs import MAX_DEPTH, UNBOUNDED, Inputs, check_heads
+from hpc_ops.attention.inputs import MAX_DEPTH, UNBOUNDED, check_heads
 from hpc_ops.attention.ops import attention
 from hpc_ops.attention.planning import ALGORITHMS, SPECIALISTS
 from hpc_ops.elementwise.philox import draw_key
 from hpc_ops.runtime.errors import bad_argument, check_broadcasts, check_dtype
-from hpc_ops.runtime.routing import Unsupported, public
+from hpc_ops.runtime.routing import Unsupported, obstacle, public
 
 _OP = "scaled_dot_product_attention"
 _NAMES = "query", "key", "value"
+# As `attn_mask`: the causal mask whose diagonal ends at the last key.
+_LOWER_RIGHT: Any = "lower right"
+
+
+def _stock(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **options: Any
+) -> Tensor:
+    if attn_mask is _LOWER_RIGHT:
+        queries, keys = query.shape[-2], key.shape[-2]
+        attn_mask = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **options)
+
+
+def _with_causal_bias(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor | None:
+    """torch's CausalBias is a tensor subclass without data. Importing it would import Dynamo."""
+    if type(attn_mask).__name__ != "CausalBias" or obstacle((query, key, value)):
+        return None
+    if is_causal:
+        raise bad_argument(_OP, "is_causal", "be False beside a CausalBias", True, ValueError)
+    is_causal = attn_mask.variant.name == "UPPER_LEFT" or attn_mask.seq_len_q == attn_mask.seq_len_kv
+    mask = None if is_causal else _LOWER_RIGHT
+    return scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, **options)
 
 
 @public(
-    F.scaled_dot_product_attention, algorithms=ALGORITHMS, specialists=SPECIALISTS, autocast="lower"
+    _stock, algorithms=ALGORITHMS, specialists=SPECIALISTS, autocast="lower", rescue=_with_causal_bias
 )
 def scaled_dot_product_attention(
     query: Tensor,
@@ -33,32 +64,41 @@ def scaled_dot_product_attention(
     algorithm: str | None = None,
 ) -> Tensor | Unsupported:
     """A drop-in for `F.scaled_dot_product_attention`, whose diagonal starts at the first key."""
-    heads = query, key, value
-    for name, tensor in zip(_NAMES, heads, strict=True):
-        if tensor.dim() < 2 + enable_gqa:
-            expected = f"have at least {2 + enable_gqa} dimensions"
-            raise bad_argument(_OP, name, expected, f"shape {list(tensor.shape)}")
-    if max(query.shape[-1], value.shape[-1]) > MAX_DEPTH:
+    q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
+    is_plain = len(q_shape) == len(k_shape) == len(v_shape) == 4
+    if not is_plain:
+        _check_ranks((query, key, value), 3 if enable_gqa else 2)
+    if q_shape[-1] > MAX_DEPTH or v_shape[-1] > MAX_DEPTH:
         return Unsupported(f"the head size is over {MAX_DEPTH}")
     if not 0 <= dropout_p <= 1:
         raise bad_argument(_OP, "dropout_p", "be from 0 to 1", dropout_p)
-    lead = query.shape[:-2]
-    if not (len(lead) == 2 and lead == key.shape[:-2] == value.shape[:-2]):
-        lead, (query, key, value) = _broadcast(heads, enable_gqa)
+    lead = q_shape[:-2]
+    is_plain = is_plain and q_shape[0] == k_shape[0] == v_shape[0] and k_shape[1] == v_shape[1]
+    if not (is_plain and (enable_gqa or q_shape[1] == k_shape[1])):
+        lead, (query, key, value) = _broadcast((query, key, value), enable_gqa)
     check_heads(_OP, _NAMES, query, key, value)
+    lower_right = attn_mask is _LOWER_RIGHT
+    if lower_right:
+        attn_mask, is_causal = None, True
     if attn_mask is not None:
         check_dtype(_OP, "attn_mask", attn_mask, torch.bool, torch.float32, query.dtype)
         check_broadcasts(_OP, "attn_mask", attn_mask, (*lead, query.shape[2], key.shape[2]))
         is_shared = math.prod(attn_mask.shape[:-3]) == 1
         attn_mask = _in_four_dimensions(attn_mask, attn_mask.shape[:-3] if is_shared else lead[:-1])
-    inputs = Inputs(
+    out: Tensor = attention(
         *(query, key, value, attn_mask, None, None, None, 0, 0),
-        *(scale, None, UNBOUNDED, 0 if is_causal else UNBOUNDED, False, float(dropout_p)),
+        *(scale, None, UNBOUNDED, 0 if is_causal else UNBOUNDED, lower_right, float(dropout_p)),
         *(draw_key(_OP, query) if dropout_p else (None, 0, 0)),
         algorithm,
-    )
-    out: Tensor = attention(*inputs)[0]
+    )[0]
     return out if len(lead) == 2 else out.view(*lead, *out.shape[2:])
+
+
+def _check_ranks(heads: tuple[Tensor, ...], least: int) -> None:
+    for name, tensor in zip(_NAMES, heads, strict=True):
+        if tensor.dim() < least:
+            expected = f"have at least {least} dimensions"
+            raise bad_argument(_OP, name, expected, f"shape {list(tensor.shape)}")
 
 
 def _broadcast(heads: tuple[Tensor, ...], grouped: bool) -> tuple[torch.Size, list[Tensor]]:
@@ -67,21 +107,27 @@ def _broadcast(heads: tuple[Tensor, ...], grouped: bool) -> tuple[torch.Size, li
     query, key, value = (t if t.dim() > 2 else t.unsqueeze(0) for t in heads)
     count = query.shape[-3]
     if count == 1 and not grouped:
-        count = max(key.shape[-3], value.shape[-3])
+        count = value.shape[-3] if key.shape[-3] == 1 else key.shape[-3]
     for name, tensor in (("key", key), ("value", value)):
         own = tensor.shape[-3]
         if own != count and own != 1 and not (grouped and own and count % own == 0):
             expected = f"have a number of heads that {'divides' if grouped else 'is 1 or'} {count}"
             raise bad_argument(_OP, name, expected, own)
     if key.shape[-3] != value.shape[-3]:
-        key, value = (t.repeat_interleave(count // t.shape[-3], -3) for t in (key, value))
+        key, value = (_with_heads(tensor, count) for tensor in (key, value))
     if query.shape[-3] != count:
-        query = query.expand(*query.shape[:-3], count, -1, -1)
+        query = _with_heads(query, count)
     batch = query.shape[:-3]
     if not batch == key.shape[:-3] == value.shape[:-3]:
         batch = torch.broadcast_shapes(batch, key.shape[:-3], value.shape[:-3])
     lead = torch.Size((*batch, count) if rank > 2 else ())
     return lead, [_in_four_dimensions(tensor, batch) for tensor in (query, key, value)]
+
+
+def _with_heads(tensor: Tensor, count: int) -> Tensor:
+    if tensor.shape[-3] in (1, count):
+        return tensor.expand(*tensor.shape[:-3], count, -1, -1)
+    return tensor.repeat_interleave(count // tensor.shape[-3], -3)
 
 
 def _in_four_dimensions(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:

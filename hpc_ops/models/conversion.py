@@ -36,7 +36,8 @@ def convert(
     Args:
         model: the model, or a single module.
         skip: module names, as in `named_modules()`, or classes to leave alone with all they hold.
-        dropout: also replace Dropout, which then draws other masks from the same seed.
+        dropout: also replace Dropout, and MultiheadAttention that has dropout. They then draw
+            other masks from the same seed.
         verbose: print the report, besides returning it.
     """
     if not isinstance(model, Module):
@@ -103,13 +104,18 @@ def _why_irreplaceable(
         return "hpc_ops.nn has no counterpart"
     if "forward" in vars(module):
         return "its `forward` was replaced on the instance, so a new class would have no effect"
-    if isinstance(module, torch.nn.Dropout) and not dropout:
+    if _draws_masks(module) and not dropout:
         return "ours draws other masks from the same seed; pass dropout=True to accept that"
     # Such as a module's own `activation`, which our class would take for its fused one.
     added = set(dir(ours[type(module)])).difference(dir(type(module)))
     if clashes := sorted(name for name in added if hasattr(module, name)):
         return f"its attribute `{clashes[0]}` has another meaning in hpc_ops's class"
     return None
+
+
+def _draws_masks(module: Module) -> bool:
+    is_attention = isinstance(module, torch.nn.MultiheadAttention)
+    return isinstance(module, torch.nn.Dropout) or (is_attention and bool(module.dropout))
 
 
 def _computes(module: Module) -> bool:

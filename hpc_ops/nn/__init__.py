@@ -1,6 +1,7 @@
 """Subclasses of torch's modules, with the same arguments and state dicts."""
 
 from hpc_ops.nn.activation import *  # noqa: F403
+from hpc_ops.nn.attention import *  # noqa: F403
 from hpc_ops.nn.channel_norm import *  # noqa: F403
 from hpc_ops.nn.dropout import *  # noqa: F403
 from hpc_ops.nn.linear import *  # noqa: F403

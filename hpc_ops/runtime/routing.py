@@ -118,13 +118,15 @@ def public(
     dtypes: Collection[torch.dtype] = FLOAT_DTYPES,
     autocast: Literal["lower", "fp32"] | None = None,
     takes_lists: bool = False,
+    rescue: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[P, R | Unsupported]], Callable[P, R]]:
     """Makes a public function from a body that calls ops, and its formula in stock torch.
 
     The body sees only dense CUDA tensors on one card, already cast for autocast, the first of
     them in one of `dtypes`. Every other call goes to `stock`, without its `algorithm=`.
     `specialists` are algorithms for some shapes only, which `hpc_ops.algorithms` does not list.
-    Tensors inside lists and tuples count only if it `takes_lists`.
+    Tensors inside lists and tuples count only if it `takes_lists`. `rescue` sees each call that has
+    an obstacle, and returns None, or else the result of an equal call that it knows to have none.
     """
 
     def decorate(body: Callable[P, R | Unsupported]) -> Callable[P, R]:
@@ -155,6 +157,8 @@ def public(
                     if type(result) is not Unsupported:
                         return result
                     reason = result.reason
+            elif rescue is not None and (result := rescue(*args, **kwargs)) is not None:
+                return result
             announce_reference(name, reason, values)
             kwargs.pop("algorithm", None)
             return stock(*args, **kwargs)

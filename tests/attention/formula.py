@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # cuDNN compiles a kernel for each new shape, which takes longer than a test should.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def sdpa(query, key, value, attn_mask=None, **options):
@@ -17,7 +17,7 @@ def sdpa(query, key, value, attn_mask=None, **options):
         if wide != query.dtype:
             heads = (tensor.to(wide) for tensor in (query, key, value))
             return sdpa(*heads, attn_mask, **options).to(query.dtype)
-    with sdpa_kernel(_BACKENDS):
+    with sdpa_kernel(BACKENDS):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, **options)
 
 

@@ -128,6 +128,9 @@ def test_torchs_encoder_layer(device):
     assert report.replaced == list(report.caveats) == ["linear1", "linear2", "norm1", "norm2"]
     assert "fast path" in report.caveats["norm1"]
     assert "never calls it" in report.skipped["self_attn.out_proj"]
+    assert "dropout=True" in report.skipped["self_attn"]
+    report = convert(nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, **options))
+    assert "self_attn" in report.replaced and "fast path" in report.caveats["self_attn"]
 
 
 @pytest.mark.parametrize(
