@@ -13,11 +13,12 @@ from hpc_ops.runtime.planner import Planner
 from hpc_ops.runtime.plans import Plan
 
 # In the order of `RopeAccess` in csrc/rotary/rope.h.
-ALGORITHMS = ("elements", "pairs", "packs")
+ALGORITHMS = ("elements", "pairs", "packs", "halves")
 _REASONS = (
     "it takes any strides",
     "heads are aligned 16-byte packs, and partners come in twos",
     "heads, partners and tables are aligned 16-byte packs",
+    "whole heads turn, and their halves are aligned 16-byte packs",
 )
 Strides = tuple[int, ...]
 
@@ -110,9 +111,12 @@ def _accesses(layout: Layout, itemsize: int, address: int, table_address: int) -
     if layout.depth % pack == 0 and _has_runs(pack, itemsize, address, *heads):
         span = layout.rotated if layout.interleaved else layout.rotated // 2
         tables = 4 if layout.fp32_tables else itemsize, table_address, layout.cos, layout.sin
-        for name, run in (("packs", pack), ("pairs", 2)):
-            if span % run == 0 and _has_runs(run, *tables):
-                yield ALGORITHMS.index(name)
+        if span % pack == 0 and _has_runs(pack, *tables):
+            if layout.rotated == layout.depth and not layout.interleaved:
+                yield ALGORITHMS.index("halves")
+            yield ALGORITHMS.index("packs")
+        if span % 2 == 0 and _has_runs(2, *tables):
+            yield ALGORITHMS.index("pairs")
     yield ALGORITHMS.index("elements")
 
 

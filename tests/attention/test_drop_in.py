@@ -117,7 +117,17 @@ def test_errors_are_of_torchs_kinds(device):
             with pytest.raises(expected.type) as error:
                 sdpa(**arguments)
         lines.append(str(error.value).removeprefix("hpc_ops.scaled_dot_product_attention: "))
-    assert_expected_inline("\n".join(lines), """""")
+    assert_expected_inline("\n".join(lines), """\
+expected `query` to have at least 2 dimensions, got shape [16]
+expected `key` to have dtype torch.bfloat16, got torch.float16
+expected `key` to have the head size of `query`, 16, got 8
+expected `key` to have a number of heads that is 1 or 4, got 2
+expected `key` to have a number of heads that divides the 4 of `query`, got 3
+Attempting to broadcast a dimension of length 2 at -1! Mismatching argument at index 1 had torch.Size([2]); but expected shape should be broadcastable to [3]
+expected `value` to have the batch, heads and length of `key`, [3, 4, 13], got [3, 4, 5]
+expected `attn_mask` to broadcast to [3, 4, 9, 13], got [9, 12]
+expected `attn_mask` to have dtype torch.bool or torch.float32 or torch.bfloat16, got torch.int64
+expected `dropout_p` to be from 0 to 1, got 1.5""")
 
 
 def test_messages_of_flash_attention(device):
@@ -139,12 +149,25 @@ def test_messages_of_flash_attention(device):
         with pytest.raises((RuntimeError, TypeError, ValueError)) as error:
             call()
         lines.append(f"{error.typename}: {error.value}")
-    assert_expected_inline("\n".join(lines), """""")
+    assert_expected_inline("\n".join(lines), """\
+RuntimeError: hpc_ops.flash_attention: expected `q` to have 4 dimensions, got shape [4, 9, 16]
+RuntimeError: hpc_ops.flash_attention: expected `k` to have a number of heads that divides the 4 of `q`, got 3
+ValueError: hpc_ops.flash_attention: expected `window` to be (left, right), each a number of keys or None, got 4
+ValueError: hpc_ops.flash_attention: expected `softcap` to be a positive number or None, got -1.0
+RuntimeError: hpc_ops.flash_attention: expected `sinks` to have shape [4], got [3]
+RuntimeError: hpc_ops.flash_attention: expected `v` to have a head size to 256, got 264
+RuntimeError: hpc_ops.flash_attention_varlen: expected `q` to be [tokens, heads, size], got shape [3, 4, 9, 16]
+TypeError: hpc_ops.flash_attention_varlen: expected `cu_seqlens_q` to be a tensor, got list
+TypeError: hpc_ops.flash_attention_varlen: expected `cu_seqlens_q` to be a tensor, got NoneType
+RuntimeError: hpc_ops.flash_attention_varlen: expected `cu_seqlens_k` to have shape [2], got [1]
+RuntimeError: hpc_ops.flash_attention_varlen: expected `cu_seqlens_k` to have dtype torch.int32 or torch.int64, got torch.float32""")
 
 
 def test_schemas():
     ops = torch.ops.hpc_ops.attention, torch.ops.hpc_ops.attention_backward
-    assert_expected_inline("\n".join(str(op.default._schema) for op in ops), """""")
+    assert_expected_inline("\n".join(str(op.default._schema) for op in ops), """\
+hpc_ops::attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, float? scale, float? softcap, int left, int right, bool bottom_right, float dropout_p, Tensor? key, int seed, int offset, str? algorithm) -> (Tensor, Tensor, Tensor?)
+hpc_ops::attention_backward(Tensor grad, Tensor? lse_grad, Tensor out, Tensor lse, Tensor? peaks, bool wants_mask_grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, float? scale, float? softcap, int left, int right, bool bottom_right, float dropout_p, Tensor? key, int seed, int offset, str? algorithm) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)""")
 
 
 def test_second_derivatives(device):

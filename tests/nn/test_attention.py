@@ -173,4 +173,16 @@ def test_errors_are_of_torchs_kinds():
         with pytest.raises(expected.type) as error:
             ours(**arguments)
         lines.append(str(error.value).removeprefix("hpc_ops.nn.MultiheadAttention: "))
-    assert_expected_inline("\n".join(lines), """""")
+    assert_expected_inline("\n".join(lines), """\
+expected `query` to have 2 or 3 dimensions, the last of size 32, got [1, 7, 3, 32]
+expected `query` to have 2 or 3 dimensions, the last of size 32, got [7, 3, 8]
+expected `key` to have 3 dimensions, got [3, 32]
+expected `value` to have the leading sizes of `key`, [7, 3], got [2, 3, 32]
+expected `value` to have 32 features, got 8
+expected `key` to have the batch size of `query`, 3, got 1
+expected `key_padding_mask` to have shape [3, 7], got [3, 2]
+expected `key_padding_mask` to be boolean or floating-point, got torch.int64
+expected `attn_mask` to have shape [7, 7] or [6, 7, 7], got [1, 7]
+expected `attn_mask` to have shape [7, 7] or [6, 7, 7], got [3, 7, 7]
+expected `attn_mask` to have shape [7, 7] or [6, 7, 7], got [7]
+expected `attn_mask` to be given with the hint `is_causal`, got None""")
