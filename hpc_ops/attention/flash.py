@@ -59,8 +59,7 @@ def _inputs(
 ) -> Inputs:
     q, k, v = heads
     cap, (left, right) = checked_softcap(op, softcap), band_sides(op, causal, window)
-    scoring = scale, cap, left, right, True, 0.0, None, 0, 0
-    inputs = Inputs(q, k, v, None, sinks, *packing, *scoring, algorithm)
+    inputs = Inputs(q, k, v, None, sinks, *packing, scale, cap, left, right, True, algorithm=algorithm)
     check_inputs(op, inputs)
     check_depths(op, q, v)
     return inputs

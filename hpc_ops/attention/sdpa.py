@@ -43,13 +43,19 @@ def _with_causal_bias(
         return None
     if is_causal:
         raise bad_argument(_OP, "is_causal", "be False beside a CausalBias", True, ValueError)
-    is_causal = attn_mask.variant.name == "UPPER_LEFT" or attn_mask.seq_len_q == attn_mask.seq_len_kv
+    is_causal = (
+        attn_mask.variant.name == "UPPER_LEFT" or attn_mask.seq_len_q == attn_mask.seq_len_kv
+    )
     mask = None if is_causal else _LOWER_RIGHT
     return scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, **options)
 
 
 @public(
-    _stock, algorithms=ALGORITHMS, specialists=SPECIALISTS, autocast="lower", rescue=_with_causal_bias
+    _stock,
+    algorithms=ALGORITHMS,
+    specialists=SPECIALISTS,
+    autocast="lower",
+    rescue=_with_causal_bias,
 )
 def scaled_dot_product_attention(
     query: Tensor,
@@ -109,17 +115,22 @@ def _broadcast(heads: tuple[Tensor, ...], grouped: bool) -> tuple[torch.Size, li
     if count == 1 and not grouped:
         count = value.shape[-3] if key.shape[-3] == 1 else key.shape[-3]
     for name, tensor in (("key", key), ("value", value)):
-        own = tensor.shape[-3]
-        if own != count and own != 1 and not (grouped and own and count % own == 0):
+        got = tensor.shape[-3]
+        if got != count and got != 1 and not (grouped and got and count % got == 0):
             expected = f"have a number of heads that {'divides' if grouped else 'is 1 or'} {count}"
-            raise bad_argument(_OP, name, expected, own)
+            raise bad_argument(_OP, name, expected, got)
     if key.shape[-3] != value.shape[-3]:
         key, value = (_with_heads(tensor, count) for tensor in (key, value))
     if query.shape[-3] != count:
         query = _with_heads(query, count)
     batch = query.shape[:-3]
-    if not batch == key.shape[:-3] == value.shape[:-3]:
-        batch = torch.broadcast_shapes(batch, key.shape[:-3], value.shape[:-3])
+    for name, tensor in (("key", key), ("value", value)):
+        if (own := tensor.shape[:-3]) != batch:
+            pairs = zip(reversed(own), reversed(batch), strict=False)
+            if any(size != other and size != 1 and other != 1 for size, other in pairs):
+                expected = f"have batch sizes that broadcast with {list(batch)}"
+                raise bad_argument(_OP, name, expected, list(own))
+            batch = torch.broadcast_shapes(batch, own)
     lead = torch.Size((*batch, count) if rank > 2 else ())
     return lead, [_in_four_dimensions(tensor, batch) for tensor in (query, key, value)]
 

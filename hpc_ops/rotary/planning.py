@@ -82,7 +82,7 @@ def _layout(
     interleaved: bool,
     *strides: Strides,
 ) -> Layout:
-    def used(shape: torch.Size, strides: Strides) -> Strides:
+    def used(shape: tuple[int, ...], strides: Strides) -> Strides:
         """A dimension of size 1 may have any stride, and a table's broadcasts."""
         return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
 

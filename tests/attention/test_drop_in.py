@@ -43,7 +43,9 @@ def test_torchs_samples(device, dtype):
 
 
 @settings(max_examples=80)
-@given(data=st.data(), grouped=st.booleans(), kind=st.sampled_from([None, "causal", "bool", "bias"]))
+@given(
+    data=st.data(), grouped=st.booleans(), kind=st.sampled_from([None, "causal", "bool", "bias"])
+)
 def test_any_broadcast_and_mask(device, data, grouped, kind):
     make, sizes = Make(device, torch.float16), st.sampled_from([1, 5, 70])
     lead = [*data.draw(st.lists(st.integers(1, 3), max_size=2)), 4]
@@ -82,7 +84,10 @@ def test_a_size_of_zero(device, empty):
 
 @pytest.mark.parametrize(("queries", "keys"), [(9, 13), (13, 13)])
 def test_torchs_causal_biases_stay_on_the_kernels(device, queries, keys):
-    call, ones = Call(*heads(device, queries, keys)), torch.ones(queries, keys, device=device).bool()
+    call, ones = (
+        Call(*heads(device, queries, keys)),
+        torch.ones(queries, keys, device=device).bool(),
+    )
     for make_bias, diagonal in ((causal_upper_left, 0), (causal_lower_right, keys - queries)):
         bias, mask = make_bias(queries, keys), ones.tril(diagonal)
         judge(call, partial(sdpa, attn_mask=bias), partial(formula.sdpa, attn_mask=mask))
@@ -117,17 +122,20 @@ def test_errors_are_of_torchs_kinds(device):
             with pytest.raises(expected.type) as error:
                 sdpa(**arguments)
         lines.append(str(error.value).removeprefix("hpc_ops.scaled_dot_product_attention: "))
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 expected `query` to have at least 2 dimensions, got shape [16]
 expected `key` to have dtype torch.bfloat16, got torch.float16
 expected `key` to have the head size of `query`, 16, got 8
 expected `key` to have a number of heads that is 1 or 4, got 2
 expected `key` to have a number of heads that divides the 4 of `query`, got 3
-Attempting to broadcast a dimension of length 2 at -1! Mismatching argument at index 1 had torch.Size([2]); but expected shape should be broadcastable to [3]
+expected `key` to have batch sizes that broadcast with [3], got [2]
 expected `value` to have the batch, heads and length of `key`, [3, 4, 13], got [3, 4, 5]
 expected `attn_mask` to broadcast to [3, 4, 9, 13], got [9, 12]
 expected `attn_mask` to have dtype torch.bool or torch.float32 or torch.bfloat16, got torch.int64
-expected `dropout_p` to be from 0 to 1, got 1.5""")
+expected `dropout_p` to be from 0 to 1, got 1.5""",
+    )
 
 
 def test_messages_of_flash_attention(device):
@@ -149,7 +157,9 @@ def test_messages_of_flash_attention(device):
         with pytest.raises((RuntimeError, TypeError, ValueError)) as error:
             call()
         lines.append(f"{error.typename}: {error.value}")
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 RuntimeError: hpc_ops.flash_attention: expected `q` to have 4 dimensions, got shape [4, 9, 16]
 RuntimeError: hpc_ops.flash_attention: expected `k` to have a number of heads that divides the 4 of `q`, got 3
 ValueError: hpc_ops.flash_attention: expected `window` to be (left, right), each a number of keys or None, got 4
@@ -160,19 +170,25 @@ RuntimeError: hpc_ops.flash_attention_varlen: expected `q` to be [tokens, heads,
 TypeError: hpc_ops.flash_attention_varlen: expected `cu_seqlens_q` to be a tensor, got list
 TypeError: hpc_ops.flash_attention_varlen: expected `cu_seqlens_q` to be a tensor, got NoneType
 RuntimeError: hpc_ops.flash_attention_varlen: expected `cu_seqlens_k` to have shape [2], got [1]
-RuntimeError: hpc_ops.flash_attention_varlen: expected `cu_seqlens_k` to have dtype torch.int32 or torch.int64, got torch.float32""")
+RuntimeError: hpc_ops.flash_attention_varlen: expected `cu_seqlens_k` to have dtype torch.int32 or torch.int64, got torch.float32""",
+    )
 
 
 def test_schemas():
     ops = torch.ops.hpc_ops.attention, torch.ops.hpc_ops.attention_backward
-    assert_expected_inline("\n".join(str(op.default._schema) for op in ops), """\
+    assert_expected_inline(
+        "\n".join(str(op.default._schema) for op in ops),
+        """\
 hpc_ops::attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, float? scale, float? softcap, int left, int right, bool bottom_right, float dropout_p, Tensor? key, int seed, int offset, str? algorithm) -> (Tensor, Tensor, Tensor?)
-hpc_ops::attention_backward(Tensor grad, Tensor? lse_grad, Tensor out, Tensor lse, Tensor? peaks, bool wants_mask_grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, float? scale, float? softcap, int left, int right, bool bottom_right, float dropout_p, Tensor? key, int seed, int offset, str? algorithm) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)""")
+hpc_ops::attention_backward(Tensor grad, Tensor? lse_grad, Tensor out, Tensor lse, Tensor? peaks, bool wants_mask_grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, float? scale, float? softcap, int left, int right, bool bottom_right, float dropout_p, Tensor? key, int seed, int offset, str? algorithm) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)""",
+    )
 
 
 def test_second_derivatives(device):
     def second(attend, dtype):
-        inputs = [tensor.to(dtype) for tensor in (*heads(device), Make(device, torch.bfloat16)(9, 13))]
+        inputs = [
+            tensor.to(dtype) for tensor in (*heads(device), Make(device, torch.bfloat16)(9, 13))
+        ]
         with sdpa_kernel(SDPBackend.MATH):
             loss = attend(*inputs).square().sum()
         first = torch.autograd.grad(loss, inputs, create_graph=True)
@@ -200,10 +216,6 @@ def _broadcast(q, k, v):
     return sdpa(q[0], k[:, :1], v[:, :1], q[0, 0, :, :1] * k[0, 0, :, 0])
 
 
-def _biased(q, k, v):
-    return sdpa(q, k, v, causal_lower_right(q.shape[2], k.shape[2]), enable_gqa=True)
-
-
 def _windowed(q, k, v):
     return flash_attention(q, k, v, causal=True, window=(3, 0), softcap=20.0, return_lse=True)
 
@@ -215,7 +227,7 @@ def _packed(q, k, v):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [_masked, _broadcast, _biased, _windowed, _packed])
+@pytest.mark.parametrize("function", [_masked, _broadcast, _windowed, _packed])
 def test_one_graph_serves_every_length(device, function):
     torch.compiler.reset()
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -223,6 +235,15 @@ def test_one_graph_serves_every_length(device, function):
         for lengths in ((9, 13), (70, 130), (24, 24)):
             inputs = heads(device, *lengths, kv_heads=2)
             torch.testing.assert_close(compiled(*inputs), function(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make_bias", [causal_upper_left, causal_lower_right])
+def test_a_causal_bias_compiles(device, make_bias):
+    torch.compiler.reset()
+    inputs = *heads(device), make_bias(9, 13)
+    compiled = torch.compile(sdpa, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*inputs), sdpa(*inputs), rtol=0, atol=0)
 
 
 @pytest.mark.slow

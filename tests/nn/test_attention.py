@@ -36,14 +36,17 @@ def results(module, inputs, options):
     return [*outputs, torch.cat([grad.flatten() for grad in grads])]
 
 
-def assert_like_stock(ours, stock, *inputs, **options):
-    """Several ops round in turn, so the yardstick is stock's error over a whole pass."""
+def ours_stock_and_exact(ours, stock, inputs, options):
     wide = {tensor: upcast(tensor) for tensor in inputs}
     wide_options = {name: upcast(value) for name, value in options.items()}
     exact = results(copy.deepcopy(stock).double(), [wide[t] for t in inputs], wide_options)
     with sdpa_kernel(BACKENDS):
         expected = results(stock, inputs, options)
-    assert_accurate(results(ours, inputs, options), expected, exact)
+    return results(ours, inputs, options), expected, exact
+
+
+def assert_like_stock(ours, stock, *inputs, **options):
+    assert_accurate(*ours_stock_and_exact(ours, stock, inputs, options))
 
 
 def sequence(make, layout, length, width=WIDTH):
@@ -97,11 +100,16 @@ class TestLikeTorchs:
 @pytest.mark.slow
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_torchs_samples(device, need_weights):
-    """Heads of size 1 give too few numbers to compare errors, so this compares in fp32."""
+    """One sample has too few numbers to compare errors, so they are pooled."""
+    pools = [], [], []
     for sample in samples_of(torch.nn.MultiheadAttention, device, torch.float32):
         modules = twins(device, torch.float32, construct(torch.nn.MultiheadAttention, sample))
         options = sample.forward_input.kwargs | {"need_weights": need_weights}
-        torch.testing.assert_close(*(results(m, sample.forward_input.args, options) for m in modules))
+        triple = ours_stock_and_exact(*modules, sample.forward_input.args, options)
+        assert [t.shape for t in triple[0]] == [t.shape for t in triple[1]]
+        for pool, tensors in zip(pools, triple, strict=True):
+            pool += (tensor.flatten() for tensor in tensors)
+    assert_accurate(*map(torch.cat, pools))
 
 
 def test_dropout(device):
@@ -121,7 +129,9 @@ def test_autocast_gives_torchs_dtypes(device, need_weights):
     x, bias = make(KEYS, BATCH, WIDTH), mask(make, "float", KEYS, KEYS)
     with torch.autocast(device, torch.bfloat16), sdpa_kernel(BACKENDS):
         ours, stock = (m(x, x, x, None, need_weights, bias) for m in modules)
-    assert [getattr(out, "dtype", None) for out in ours] == [getattr(s, "dtype", None) for s in stock]
+    assert [getattr(out, "dtype", None) for out in ours] == [
+        getattr(s, "dtype", None) for s in stock
+    ]
 
 
 @pytest.mark.slow
@@ -173,7 +183,9 @@ def test_errors_are_of_torchs_kinds():
         with pytest.raises(expected.type) as error:
             ours(**arguments)
         lines.append(str(error.value).removeprefix("hpc_ops.nn.MultiheadAttention: "))
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 expected `query` to have 2 or 3 dimensions, the last of size 32, got [1, 7, 3, 32]
 expected `query` to have 2 or 3 dimensions, the last of size 32, got [7, 3, 8]
 expected `key` to have 3 dimensions, got [3, 32]
@@ -185,4 +197,5 @@ expected `key_padding_mask` to be boolean or floating-point, got torch.int64
 expected `attn_mask` to have shape [7, 7] or [6, 7, 7], got [1, 7]
 expected `attn_mask` to have shape [7, 7] or [6, 7, 7], got [3, 7, 7]
 expected `attn_mask` to have shape [7, 7] or [6, 7, 7], got [7]
-expected `attn_mask` to be given with the hint `is_causal`, got None""")
+expected `attn_mask` to be given with the hint `is_causal`, got None""",
+    )

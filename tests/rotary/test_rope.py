@@ -24,7 +24,10 @@ def test_any_sizes_and_dimension_order(device, data, dtype, interleaved):
     table_dtype = data.draw(st.sampled_from([dtype, torch.float32]))
 
     def heads():
-        shape, order = (batch, data.draw(sizes), length, depth), data.draw(st.permutations(range(4)))
+        shape, order = (
+            (batch, data.draw(sizes), length, depth),
+            data.draw(st.permutations(range(4))),
+        )
         return make(*(shape[d] for d in order)).permute([order.index(d) for d in range(4)])
 
     tables = (make(*table, dtype=table_dtype) for _ in range(2))
@@ -105,7 +108,9 @@ def test_messages(device):
         with pytest.raises(RuntimeError) as error:
             hpc_ops.rope(*args)
         lines.append(str(error.value))
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 hpc_ops.rope: expected `q` to be [batch, heads, length, size], got shape [3, 5, 80]
 hpc_ops.rope: expected `k` to have shape [2, heads, 5, 80], got [1, 1, 5, 80]
 hpc_ops.rope: expected `k` to have dtype torch.bfloat16, got torch.float16
@@ -114,4 +119,5 @@ hpc_ops.rope: expected `cos` to have an even number of channels, at most the hea
 hpc_ops.rope: expected `cos` to have an even number of channels, at most the head size of 80, got 82
 hpc_ops.rope: expected `sin` to have shape [5, 20], got [1, 5, 20]
 hpc_ops.rope: expected `sin` to have dtype torch.bfloat16, got torch.float32
-hpc_ops.rope: expected `cos` to have a floating-point dtype, got torch.int64""")
+hpc_ops.rope: expected `cos` to have a floating-point dtype, got torch.int64""",
+    )
