@@ -37,7 +37,6 @@ enum class RopeAccess : int {
   kElements,  // Any strides.
   kPairs,     // 16 bytes of its own channels, but their partners and the tables two at a time.
   kPacks,     // 16 bytes of each.
-  kHalves,    // 16 bytes in each half of a head that turns whole, and is not interleaved.
 };
 
 struct RopeWalk {

@@ -19,22 +19,22 @@ NO_MASK = NO_PLANES, NO_PLANES, 0
 
 def planes(tensor: Tensor) -> tuple[Tensor, int, int, int]:
     """Fills a `Planes`: a dimension that broadcasts has the stride zero."""
-    batch, heads, rows = (
-        stride * (size > 1) for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)
-    )
-    return tensor, batch, heads, rows
+    shape, strides = tensor.shape, tensor.stride()
+    batch, heads = strides[0] * (shape[0] > 1), strides[1] * (shape[1] > 1)
+    return tensor, batch, heads, strides[2] * (shape[2] > 1)
 
 
 def prepared(device: int, mask: Tensor, size: Size) -> tuple[Any, ...]:
     """Fills a `Mask`, after one pass over the mask that finds its blocks' states."""
-    mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride()[:3])]
+    if 0 in (strides := mask.stride()[:3]):
+        mask = mask[tuple(slice(None) if stride else slice(1) for stride in strides)]
     *shape, width = mask.shape
     bits = math.gcd(*planes(mask)[1:]) * mask.itemsize | mask.data_ptr()
     if width != size.keys or mask.stride(3) != 1 or bits % PACK_BYTES:
         padded = mask.new_empty(*shape, round_up(size.keys, PACK_BYTES))
         mask = padded[..., : size.keys].copy_(mask)
     blocks = ceil_div(shape[2], _BLOCK), ceil_div(size.keys, _BLOCK)
-    states = mask.new_empty(*shape[:2], *blocks, dtype=torch.uint8)
+    states = mask.new_empty(size=(*shape[:2], *blocks), dtype=torch.uint8)
     fields = planes(mask), planes(states), _KINDS[mask.dtype]
     launch("attention_mask_states", device, fields, *shape, size.keys)
     return fields

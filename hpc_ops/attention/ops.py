@@ -25,13 +25,13 @@ def empty_heads(like: Tensor, depth: int) -> Tensor:
     if like.stride(1) < like.stride(2):
         strides = length * heads * depth, depth, heads * depth, 1
         return like.new_empty_strided((batch, heads, length, depth), strides)
-    return like.new_empty(batch, heads, length, depth)
+    return like.new_empty(size=(batch, heads, length, depth))
 
 
 def _outputs(*args: Any) -> Outputs:
     inputs = Inputs(*args)
     check_inputs("attention", inputs)
-    lse = inputs.q.new_empty(*inputs.q.shape[:3], dtype=torch.float32)
+    lse = inputs.q.new_empty(size=inputs.q.shape[:3], dtype=torch.float32)
     peaks = torch.empty_like(lse) if inputs.has_bias else None
     return empty_heads(inputs.q, inputs.v.shape[3]), lse, peaks
 

@@ -145,4 +145,6 @@ def _in_four_dimensions(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
     if tensor.dim() == 4 and tensor.shape[:1] == batch:
         return tensor
     tail = (1, 1, 1, *tensor.shape)[-3:]
+    if tensor.dim() < 4 and not batch:
+        return tensor.view(size=(1, *tail))
     return tensor.expand(*batch, *tail).reshape(math.prod(batch), *tail)

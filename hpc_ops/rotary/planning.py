@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +13,15 @@ from hpc_ops.runtime.planner import Planner
 from hpc_ops.runtime.plans import Plan
 
 # In the order of `RopeAccess` in csrc/rotary/rope.h.
-ALGORITHMS = ("elements", "pairs", "packs", "halves")
+ALGORITHMS = ("elements", "pairs", "packs")
 _REASONS = (
     "it takes any strides",
     "heads are aligned 16-byte packs, and partners come in twos",
     "heads, partners and tables are aligned 16-byte packs",
-    "whole heads turn, and their halves are aligned 16-byte packs",
 )
+# Below this many threads for each multiprocessor, latency counts for more than shared tables.
+_FEW_THREADS = 192
+
 Strides = tuple[int, ...]
 
 
@@ -107,16 +109,13 @@ def _has_runs(run: int, itemsize: int, address: int, *tensors: Strides) -> bool:
 
 def _accesses(layout: Layout, itemsize: int, address: int, table_address: int) -> Iterator[int]:
     pack = PACK_BYTES // itemsize
-    heads: list[Any] = [part for own in (layout.q, layout.k) if own.heads for part in own[1:]]
+    heads = [part for own in (layout.q, layout.k) if own.heads for part in own[1:]]
     if layout.depth % pack == 0 and _has_runs(pack, itemsize, address, *heads):
         span = layout.rotated if layout.interleaved else layout.rotated // 2
         tables = 4 if layout.fp32_tables else itemsize, table_address, layout.cos, layout.sin
-        if span % pack == 0 and _has_runs(pack, *tables):
-            if layout.rotated == layout.depth and not layout.interleaved:
-                yield ALGORITHMS.index("halves")
-            yield ALGORITHMS.index("packs")
-        if span % 2 == 0 and _has_runs(2, *tables):
-            yield ALGORITHMS.index("pairs")
+        for name, run in (("packs", pack), ("pairs", 2)):
+            if span % run == 0 and _has_runs(run, *tables):
+                yield ALGORITHMS.index(name)
     yield ALGORITHMS.index("elements")
 
 
@@ -125,9 +124,12 @@ def _propose(card: Card, layout: Layout, address: int, table_address: int) -> It
     itemsize = 4 if layout.dtype == DTYPE_CODES[torch.float32] else 2
     larger = layout.q if layout.q.heads >= layout.k.heads else layout.k
     heads_inside = larger.input[1] < larger.input[2] or layout.length == 1
+    elements = layout.batch * layout.length * (layout.q.heads + layout.k.heads) * layout.depth
     for access in _accesses(layout, itemsize, address, table_address):
-        for heads in (2, 4, 1):
-            for threads in (256, 128, 512):
+        run, most_heads = (1, 4) if ALGORITHMS[access] == "elements" else (PACK_BYTES // itemsize, 2)
+        is_small = elements < run * _FEW_THREADS * card.multiprocessors
+        for heads in (1, most_heads) if is_small else (most_heads, 1):
+            for threads in (128, 256):
                 walk = Walk(access, heads, threads, heads_inside)
                 yield Plan(ALGORITHMS[access], _REASONS[access], walk)
 

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 import hpc_ops
 from tests.contract.case import FLOATS, Call, Case, Make
+from hpc_ops.rotary.planning import layout_of, planner
+from tests.contract.planning import H100, assert_plans_fit
 from tests.contract.trial import Trial
 from tests.rotary import formula
 
@@ -82,6 +84,18 @@ def test_offsets_past_32_bits(device):
     storage = k.new_empty(2**31 + 1024)
     q = storage.as_strided((2, 1, 5, 80), (2**31, 0, 80, 1)).copy_(k)
     assert torch.equal(*hpc_ops.rope(q, k, cos, sin))
+
+
+def test_plans():
+    def problem(length, depth, rotated, interleaved=False, address=0):
+        q = torch.empty(4, 8, length, depth, dtype=torch.bfloat16, device="meta")
+        table = q.new_empty(length, rotated)
+        return layout_of(q, q, q, q, table, table, interleaved), address, 0
+
+    problems = [problem(4096, 128, 128), problem(1, 128, 128), problem(4096, 80, 20)]
+    problems += [problem(4096, 80, 10), problem(4096, 80, 10, True), problem(64, 64, 64, address=2)]
+    assert_plans_fit(planner, problems)
+    assert_expected_inline("\n".join(next(planner.propose(H100, *p)).name for p in problems), """""")
 
 
 def test_schema():
