@@ -15,10 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import hpc_ops
 from hpc_ops import flash_attention, flash_attention_varlen
 from hpc_ops import scaled_dot_product_attention as sdpa
+from hpc_ops.attention.planning import backward_planner, forward_planner
+from hpc_ops.attention.problem import FAR, Band, Problem, Size
 from hpc_ops.profiling.accuracy import assert_accurate
 from tests.attention import formula
 from tests.contract.case import HALVES, Call, Case, Make
 from tests.contract.opinfo import check_samples
+from tests.contract.planning import H100
 from tests.contract.trial import OpRecorder, Trial, noting
 
 
@@ -182,6 +185,16 @@ def test_schemas():
 hpc_ops::attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, float? scale, float? softcap, int left, int right, bool bottom_right, float dropout_p, Tensor? key, int seed, int offset, str? algorithm) -> (Tensor, Tensor, Tensor?)
 hpc_ops::attention_backward(Tensor grad, Tensor? lse_grad, Tensor out, Tensor lse, Tensor? peaks, bool wants_mask_grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k, float? scale, float? softcap, int left, int right, bool bottom_right, float dropout_p, Tensor? key, int seed, int offset, str? algorithm) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)""",
     )
+
+
+def test_plans():
+    problems = (
+        Problem(Size(8, 16, 16, n, n, 64, 64), torch.half, Band(FAR, FAR, False), None, None, False)
+        for n in (49, 4096)
+    )
+    planners = forward_planner, backward_planner
+    chosen = [[next(p.propose(H100, problem)).algorithm for p in planners] for problem in problems]
+    assert_expected_inline(str(chosen), """[['short', 'short'], ['wgmma', 'wgmma']]""")
 
 
 def test_second_derivatives(device):
