@@ -119,11 +119,8 @@ void launch_rope(const Context& context, const RopeParams& params) {
   if (rows == 0 || layout.depth == 0) return;
   require(rows <= INT_MAX, "fewer than 2^31 rows");
   const int lanes = layout.depth / kSize;
-  const RopeGrid grid{static_cast<unsigned>(rows),
-                      query_chunks,
-                      static_cast<uint64_t>(lanes),
-                      heads_inside ? chunks : layout.length,
-                      heads_inside ? layout.length : chunks};
+  const RopeGrid grid{static_cast<unsigned>(rows), query_chunks, static_cast<uint64_t>(lanes),
+                      heads_inside ? chunks : layout.length, heads_inside ? layout.length : chunks};
   const LaunchShape shape{(rows * lanes - 1) / threads + 1, threads};
   launch<rope_kernel<T, Table, kSize, kPiece, kHeads>>(context, shape, params, grid);
 }

@@ -59,7 +59,9 @@ def _inputs(
 ) -> Inputs:
     q, k, v = heads
     cap, (left, right) = checked_softcap(op, softcap), band_sides(op, causal, window)
-    inputs = Inputs(q, k, v, None, sinks, *packing, scale, cap, left, right, True, algorithm=algorithm)
+    inputs = Inputs(
+        q, k, v, None, sinks, *packing, scale, cap, left, right, True, algorithm=algorithm
+    )
     check_inputs(op, inputs)
     check_depths(op, q, v)
     return inputs

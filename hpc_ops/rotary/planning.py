@@ -126,7 +126,9 @@ def _propose(card: Card, layout: Layout, address: int, table_address: int) -> It
     heads_inside = larger.input[1] < larger.input[2] or layout.length == 1
     elements = layout.batch * layout.length * (layout.q.heads + layout.k.heads) * layout.depth
     for access in _accesses(layout, itemsize, address, table_address):
-        run, most_heads = (1, 4) if ALGORITHMS[access] == "elements" else (PACK_BYTES // itemsize, 2)
+        run, most_heads = (
+            (1, 4) if ALGORITHMS[access] == "elements" else (PACK_BYTES // itemsize, 2)
+        )
         is_small = elements < run * _FEW_THREADS * card.multiprocessors
         for heads in (1, most_heads) if is_small else (most_heads, 1):
             for threads in (128, 256):

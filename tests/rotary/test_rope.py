@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hpc_ops
-from tests.contract.case import FLOATS, Call, Case, Make
 from hpc_ops.rotary.planning import layout_of, planner
+from tests.contract.case import FLOATS, Call, Case, Make
 from tests.contract.planning import H100, assert_plans_fit
 from tests.contract.trial import Trial
 from tests.rotary import formula
@@ -95,13 +95,16 @@ def test_plans():
     problems = [problem(4096, 128, 128), problem(1, 128, 128), problem(4096, 80, 20)]
     problems += [problem(4096, 80, 10), problem(4096, 80, 10, True), problem(64, 64, 64, address=2)]
     assert_plans_fit(planner, problems)
-    assert_expected_inline("\n".join(next(planner.propose(H100, *p)).name for p in problems), """\
+    assert_expected_inline(
+        "\n".join(next(planner.propose(H100, *p)).name for p in problems),
+        """\
 packs:heads2_threads128
 packs:heads1_threads128
 pairs:heads2_threads128
 elements:heads4_threads128
 pairs:heads2_threads128
-elements:heads4_threads128""")
+elements:heads4_threads128""",
+    )
 
 
 def test_schema():
