@@ -24,9 +24,11 @@ struct SplitPair {
   uint32_t parts[kSplitParts];
 };
 
-__device__ __forceinline__ SplitPair split_pair(float first, float second) {
+// Without the scale, a value under 2^-110 loses low bits, and one that bf16 cannot hold gives NaN.
+__device__ __forceinline__ SplitPair split_pair(float first, float second,
+                                                float scale = kSplitScale) {
   SplitPair pair;
-  float2 rest = {first * kSplitScale, second * kSplitScale};
+  float2 rest = {first * scale, second * scale};
 #pragma unroll
   for (uint32_t& part : pair.parts) {
     part = pack_pair<bf16>(rest.x, rest.y);

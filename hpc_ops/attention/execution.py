@@ -20,6 +20,7 @@ from hpc_ops.attention.problem import (
     Size,
 )
 from hpc_ops.attention.reference import DROPOUT_LEVELS, Outputs, dropout_rescale
+from hpc_ops.attention.routes.wide import serving
 from hpc_ops.runtime.errors import bad_argument, check_dtype
 from hpc_ops.runtime.layout import DTYPE_CODES, round_up
 from hpc_ops.runtime.routing import FLOAT_DTYPES
@@ -37,7 +38,7 @@ def run_forward(outputs: Outputs, inputs: Inputs) -> None:
             lse.copy_(inputs.sinks[:, None])
         return
     device, problem = out.get_device(), _problem(inputs)
-    plan = forward_planner(device, inputs.algorithm, problem)
+    plan = forward_planner(device, serving(inputs.algorithm, problem), problem)
     written = operands.target(out, problem.size.value_depth)
     plan.config.run(device, _call(device, inputs, problem, written, lse, peaks))
     operands.settle(out, written)
@@ -63,7 +64,8 @@ def _run_backward(
 ) -> None:
     device, deterministic = inputs.q.get_device(), torch.are_deterministic_algorithms_enabled()
     problem = _problem(inputs, deterministic, saved.wants_mask_grad)
-    plan, size = backward_planner(device, inputs.algorithm, problem), problem.size
+    algorithm = serving(inputs.algorithm, problem, backward=True)
+    plan, size = backward_planner(device, algorithm, problem), problem.size
     out, grad = (operands.source(t, size.value_depth) for t in (saved.out, saved.grad))
     peaks = saved.peaks if saved.peaks is None else saved.peaks.contiguous()
     q_grad, k_grad = (operands.target(t, size.depth) for t in (gradients.q, gradients.k))

@@ -20,7 +20,7 @@ def _propose_forward(card: Card, problem: Problem) -> Iterator[Plan]:
 
 
 def _propose_backward(card: Card, problem: Problem) -> Iterator[Plan]:
-    for route in (short, backward, portable):
+    for route in (short, backward, wide, portable):
         yield from route.backward_plans(card, problem)
 
 

@@ -1,0 +1,290 @@
+// A block that holds rows of one or two tensors in registers, and streams two others past them.
+//
+// A warp has 16 rows and a slab of at most 64 columns, so its registers suffice at any depth. The
+// warps of the same rows add up their scores in shared memory. Streamed rows are cut into their
+// three parts once, on their way into shared memory.
+#pragma once
+
+#include "attention/schedule.cuh"
+#include "attention/wide/rows.cuh"
+#include "attention/wide/wide.h"
+#include "core/launch.cuh"
+#include "tile/sm80/instructions.cuh"
+
+namespace hpc::attention::wide {
+
+using hpc::sm80::Fragment;
+
+// Some rows of a head. Beyond them and their depth are zeros.
+struct Lines {
+  const float* data;
+  int64_t stride;
+  int count, depth;
+
+  __device__ Lines(const Heads& heads, int batch, int head, int row, int count, int depth)
+      : data(heads.row<float>(batch, head, row)),
+        stride(heads.row_stride),
+        count(count),
+        depth(depth) {}
+
+  template <class Values>
+  __device__ __forceinline__ Values load(int row, int column) const {
+    if (row >= count || column >= depth) return {};
+    return *reinterpret_cast<const Values*>(data + row * stride + column);
+  }
+};
+
+// The left factor of a product of 16 x 16 by 16 x 16.
+struct SplitFragment {
+  Fragment parts[kSplitParts];
+
+  static __device__ __forceinline__ SplitFragment of(const float* values) {
+    SplitFragment split;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const SplitPair pair = parts_of(values[2 * i], values[2 * i + 1]);
+#pragma unroll
+      for (int part = 0; part < kSplitParts; ++part) split.parts[part].words[i] = pair.parts[part];
+    }
+    return split;
+  }
+};
+
+template <int kHeadDepth, int kBlockWarps, int kStepRows, int kHeld>
+struct Block {
+  static constexpr int kDepth = kHeadDepth, kWarps = kBlockWarps, kStep = kStepRows;
+  static constexpr int kSlabs = ceil_div(kDepth, 64), kWidth = kDepth / kSlabs;
+  static constexpr int kRows = 16 * kWarps / kSlabs, kThreads = kWarps * kWarpSize;
+  // The padding spreads eight lines over all banks.
+  static constexpr int kLineBytes = 2 * kDepth + 16, kPlaneBytes = kStep * kLineBytes;
+  // A thread copies packs of one column, which are this many rows apart.
+  static constexpr int kLinePacks = kDepth / 4, kCopyRows = kThreads / kLinePacks;
+  static_assert(kThreads % kLinePacks == 0 && kStep % kCopyRows == 0);
+
+  struct Shared {
+    char streamed[2][kSplitParts][kPlaneBytes];
+    Fragment low_parts[kHeld][kWidth / 16][kThreads];
+    float4 scores[kSlabs > 1 ? kHeld * kStep / 8 * kThreads : 1];
+    float4 statistics[kStep];
+  };
+
+  using Held = Fragment[kWidth / 16][2];
+  using Fetched = float4[kStep / kCopyRows];
+  using Scores = float[kStep / 2];
+  using Sums = float[kWidth / 2];
+
+  static __device__ __forceinline__ Shared& shared() {
+    extern __shared__ __align__(16) char wide_shared[];
+    return *reinterpret_cast<Shared*>(wide_shared);
+  }
+
+  // The warp's place in the block's rows and in the depth.
+  static __device__ __forceinline__ int row() { return threadIdx.x / kWarpSize / kSlabs * 16; }
+  static __device__ __forceinline__ int slab() { return threadIdx.x / kWarpSize % kSlabs; }
+  static __device__ __forceinline__ int column() { return slab() * kWidth; }
+
+  // The lowest part goes to shared memory, for want of registers.
+  static __device__ __forceinline__ void hold(Held& held, int tensor, const Lines& lines) {
+    float values[kWidth / 2];
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; i += 2) {
+      const auto pair = lines.load<float2>(row() + lane_row() + 8 * half_of(i),
+                                           column() + lane_column() + column_of(i));
+      values[i] = pair.x, values[i + 1] = pair.y;
+    }
+#pragma unroll
+    for (int k = 0; k < kWidth / 16; ++k) {
+      const auto split = SplitFragment::of(&values[8 * k]);
+      held[k][0] = split.parts[0], held[k][1] = split.parts[1];
+      shared().low_parts[tensor][k][threadIdx.x] = split.parts[2];
+    }
+  }
+
+  static __device__ __forceinline__ void fetch(Fetched& packs, const Lines& lines) {
+#pragma unroll
+    for (int i = 0; i < kStep / kCopyRows; ++i) {
+      packs[i] = lines.load<float4>(threadIdx.x / kLinePacks + i * kCopyRows,
+                                    threadIdx.x % kLinePacks * 4);
+    }
+  }
+
+  static __device__ __forceinline__ void publish(const Fetched& packs, int tensor) {
+    const int own = threadIdx.x / kLinePacks * kLineBytes + threadIdx.x % kLinePacks * 8;
+#pragma unroll
+    for (int i = 0; i < kStep / kCopyRows; ++i) {
+      const SplitPair first = parts_of(packs[i].x, packs[i].y);
+      const SplitPair second = parts_of(packs[i].z, packs[i].w);
+#pragma unroll
+      for (int part = 0; part < kSplitParts; ++part) {
+        char* target = &shared().streamed[tensor][part][own + i * kCopyRows * kLineBytes];
+        *reinterpret_cast<uint2*>(target) = {first.parts[part], second.parts[part]};
+      }
+    }
+  }
+
+  // The products of a held tensor's rows with those of the streamed one of the same number, over
+  // the warp's slab. `join` must follow, once every tensor has had its turn and a barrier.
+  template <bool kTransposed>
+  static __device__ __forceinline__ void score(Scores& scores, const Held& held, int tensor) {
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t line = address(tensor, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8);
+#pragma unroll
+    for (int k = 0; k < kWidth / 16; ++k) {
+      const SplitFragment a{{held[k][0], held[k][1], shared().low_parts[tensor][k][threadIdx.x]}};
+#pragma unroll
+      for (int n = 0; n < kStep; n += 16) {
+        multiply<false, kTransposed>(&scores[n / 2], a, line + n * kLineBytes + 32 * k, k > 0);
+      }
+    }
+#pragma unroll
+    for (int i = 0; kSlabs > 1 && i < kStep / 2; i += 4) {
+      *partial(tensor, i, slab()) = {scores[i], scores[i + 1], scores[i + 2], scores[i + 3]};
+    }
+  }
+
+  static __device__ __forceinline__ void await_slabs() {
+    if constexpr (kSlabs > 1) {
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + row() / 16), "n"(kSlabs * kWarpSize) : "memory");
+    }
+  }
+
+  // In the same order in every warp, so that they agree.
+  static __device__ __forceinline__ void join(Scores& scores, int tensor) {
+#pragma unroll
+    for (int i = 0; kSlabs > 1 && i < kStep / 2; i += 4) {
+#pragma unroll
+      for (int other = 0; other < kSlabs; ++other) {
+        const auto part = bits_as<Pack<float>>(float4(*partial(tensor, i, other)));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) scores[i + j] = other ? scores[i + j] + part[j] : part[j];
+      }
+    }
+  }
+
+  // Adds the streamed rows, weighted.
+  static __device__ __forceinline__ void add(Sums& sums, const Scores& weights, int tensor) {
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t line = address(tensor, lane % 16, lane / 16 * 8);
+#pragma unroll
+    for (int k = 0; k < kStep; k += 16) {
+      const auto a = SplitFragment::of(&weights[k / 2]);
+#pragma unroll
+      for (int n = 0; n < kWidth; n += 16) {
+        multiply<true, false>(&sums[n / 2], a, line + k * kLineBytes + 2 * n, true);
+      }
+    }
+  }
+
+  // The tile's rows are those from `start` on, of which `count` exist.
+  static __device__ __forceinline__ void store(const Sums& sums, float2 factors,
+                                               const Heads& target, int batch, int head, int start,
+                                               int count, int depth) {
+    const int own = row() + lane_row();
+    store_sums(sums, factors, target, target.offset(batch, head, start + own) + column(),
+               count - own, depth - column());
+  }
+
+  // Runs `kKernel` if the tiling asks for this block, and says so.
+  template <auto kKernel, class Call>
+  static bool offer(const Context& context, const Call& call, const AttentionCall& forward,
+                    const Tiling& tiling, PieceEntry* pieces, bool holds_keys) {
+    static_assert(sizeof(Shared) <= 99 * 1024);
+    if (tiling.depth != kDepth || tiling.warps != kWarps || tiling.step != kStep) return false;
+    const int lanes = holds_keys ? forward.size.kv_heads : forward.size.heads;
+    const Schedule schedule(context, forward, {kRows, holds_keys}, lanes, tiling.dealing, pieces);
+    launch<kKernel>(context, {tiling.dealing.hands, kThreads, sizeof(Shared)}, call, schedule,
+                    Dropout(forward));
+    return true;
+  }
+
+ private:
+  static __device__ __forceinline__ uint32_t address(int tensor, int line, int first) {
+    return hpc::sm80::shared_address(shared().streamed[tensor]) + line * kLineBytes +
+           2 * (column() + first);
+  }
+
+  static __device__ __forceinline__ float4* partial(int tensor, int value, int of_slab) {
+    const int thread = threadIdx.x + (of_slab - slab()) * kWarpSize;
+    return &shared().scores[(tensor * kStep / 8 + value / 4) * kThreads + thread];
+  }
+
+  // Swapping the terms gives transposed scores the same bits.
+  template <bool kSumsRows, bool kSwapped>
+  static __device__ __forceinline__ void multiply(float* sums, const SplitFragment& a,
+                                                  uint32_t line, bool adds) {
+    Fragment b[kSplitParts];
+#pragma unroll
+    for (int part = 0; part < kSplitParts; ++part) {
+      b[part] = hpc::sm80::load_matrices<kSumsRows>(line + part * kPlaneBytes);
+    }
+    float fresh[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * kSplitTerms; ++i) {
+      const SplitTerm term = split_term(i / 2);
+      const uint32_t* right = &b[kSwapped ? term.a : term.b].words[i % 2 * 2];
+      hpc::sm80::multiply_add<bf16>(fresh[i % 2], a.parts[kSwapped ? term.b : term.a], right[0],
+                                    right[1]);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] = adds ? sums[i] + fresh[i / 4][i % 4] : fresh[i / 4][i % 4];
+  }
+};
+
+template <bool kTransposed, int kCount>
+__device__ __forceinline__ void make_scores(float (&products)[kCount], const Scoring& scoring,
+                                            const Sequence& sequence, ScorePlace place,
+                                            bool is_altered) {
+  scale_and_cap<float>(products, scoring);
+  if (is_altered && scoring.mask.kind != MaskKind::kNone) {
+    if constexpr (kTransposed) {
+      add_transposed_mask<float>(products, scoring.mask, sequence, place);
+    } else {
+      add_mask<float>(products, scoring.mask, sequence, place);
+    }
+  }
+  hide_outside_band<kTransposed>(products, scoring.band, sequence, place);
+}
+
+// A tile's rows of a tensor that goes with the queries. With no keys, they must not matter.
+__device__ __forceinline__ Lines query_lines(const Heads& heads, const Tile& tile, int depth) {
+  const Sequence& sequence = tile.sequence;
+  const int count = sequence.keys ? sequence.queries - tile.first : 0;
+  return {heads, sequence.batch, tile.lane, sequence.query_start + tile.first, count, depth};
+}
+
+// Calls `step(place, is_altered)` for each run of keys that the tile sees, with k and v as the
+// streamed tensors 0 and 1.
+template <class B, class Step>
+__device__ __forceinline__ void stream_keys(const AttentionCall& call, const Tile& tile,
+                                            Step step) {
+  const Sequence& sequence = tile.sequence;
+  const Range rows{tile.first, min(tile.first + B::kRows, sequence.queries)};
+  const int head = unsigned(tile.lane) / unsigned(call.size.heads / call.size.kv_heads);
+  const auto state = [&](Range keys) {
+    return state_of(call.scoring.mask, sequence.batch, tile.lane, rows, keys);
+  };
+  TileWalk<B::kStep, true> walk(sequence.keys_seen(call.scoring.band, rows.begin, rows.end - 1),
+                                state);
+  typename B::Fetched keys, values;
+  const auto fetch = [&](bool exists) {
+    const int first = sequence.key_start + walk.position();
+    const int count = exists ? sequence.keys - walk.position() : 0;
+    B::fetch(keys, {call.k, sequence.batch, head, first, count, call.size.depth});
+    B::fetch(values, {call.v, sequence.batch, head, first, count, call.size.value_depth});
+  };
+  fetch(true);
+#pragma unroll 1
+  for (bool has_more = true; has_more;) {
+    __syncthreads();
+    B::publish(keys, 0);
+    B::publish(values, 1);
+    const ScorePlace place{tile.lane, tile.first + B::row(), walk.position()};
+    const bool is_altered = walk.is_altered();
+    has_more = walk.advance(state);
+    fetch(has_more);
+    __syncthreads();
+    if (place.row < sequence.queries) step(place, is_altered);
+  }
+}
+
+}  // namespace hpc::attention::wide

@@ -1,0 +1,125 @@
+// The gradients of k and v. A block holds keys, and streams the queries of each head of the group.
+#include "attention/wide/backward.cuh"
+
+namespace hpc::attention::wide {
+namespace {
+
+// Leaves the kept weights in `scores`, and their slopes in `grads`.
+template <class B>
+__device__ __forceinline__ void weigh(typename B::Scores& scores, typename B::Scores& grads,
+                                      const Scoring& scoring, const Dropout& dropout, int batch,
+                                      ScorePlace place) {
+  const auto* rows = reinterpret_cast<ExactStatistics*>(B::shared().statistics) + lane_column();
+  const Slopes<true> slopes(scoring);
+  if (dropout.is_on()) {
+#pragma unroll
+    for (int i = 0; i < B::kStep / 2; ++i) scores[i] = rows[column_of(i)].weight(scores[i]);
+    drop<true>(scores, dropout, batch, place, [](float weight) { return -weight; });
+#pragma unroll
+    for (int i = 0; i < B::kStep / 2; ++i) {
+      grads[i] = slopes.slope(scores[i], grads[i], rows[column_of(i)].delta);
+      scores[i] = scores[i] < 0.0f ? 0.0f : scores[i];
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < B::kStep / 2; ++i) {
+      const ExactStatistics row = rows[column_of(i)];
+      const float cap = slopes.through_cap(scores[i]);
+      scores[i] = row.weight(scores[i]);
+      grads[i] = scores[i] * cap * (grads[i] - row.delta);
+    }
+  }
+}
+
+template <class B>
+__global__ void __launch_bounds__(B::kThreads, B::kWarps == 4 ? 2 : 1)
+    key_gradients_kernel(const __grid_constant__ BackwardCall call,
+                         const __grid_constant__ Schedule schedule,
+                         const __grid_constant__ Dropout dropout) {
+  await_prior_kernels();
+  // Read again where it is needed, which frees registers.
+  __shared__ Tile tile;
+  Tile dealt;
+  if (!schedule.deal(blockIdx.x, 0, dealt)) return;
+  if (threadIdx.x == 0) tile = dealt;
+  __syncthreads();
+  const AttentionCall& forward = call.forward;
+  const AttentionSize& size = forward.size;
+  const Scoring& scoring = forward.scoring;
+  const Sequence& sequence = tile.sequence;
+  const auto key_lines = [&](const Heads& heads, int depth) {
+    const int count = sequence.queries ? sequence.keys - tile.first : 0;
+    return Lines(heads, sequence.batch, tile.lane, sequence.key_start + tile.first, count, depth);
+  };
+  const auto own_keys = [&] {
+    return Range{tile.first, min(tile.first + B::kRows, sequence.keys)};
+  };
+  typename B::Held keys, values;
+  B::hold(keys, 0, key_lines(forward.k, size.depth));
+  B::hold(values, 1, key_lines(forward.v, size.value_depth));
+  typename B::Sums key_sums = {}, value_sums = {};
+
+  const int group = size.heads / size.kv_heads;
+#pragma unroll 1
+  for (int head = tile.lane * group; head < (tile.lane + 1) * group; ++head) {
+    const auto state = [&](Range rows) {
+      return state_of(scoring.mask, sequence.batch, head, rows, own_keys());
+    };
+    TileWalk<B::kStep, true> walk(
+        sequence.queries_seeing(scoring.band, own_keys().begin, own_keys().end - 1), state);
+    typename B::Fetched queries, out_grads;
+    ExactStatistics statistics;
+    const auto fetch = [&](bool exists) {
+      const int first = sequence.query_start + walk.position();
+      const int count = exists ? sequence.queries - walk.position() : 0;
+      B::fetch(queries, {forward.q, sequence.batch, head, first, count, size.depth});
+      B::fetch(out_grads, {call.grad, sequence.batch, head, first, count, size.value_depth});
+      const bool wanted = exists && threadIdx.x < B::kStep;
+      statistics = ExactStatistics::load(call, sequence, head,
+                                         wanted ? walk.position() + threadIdx.x : kFar);
+    };
+    fetch(true);
+#pragma unroll 1
+    for (bool has_more = true; has_more;) {
+      __syncthreads();
+      B::publish(queries, 0);
+      B::publish(out_grads, 1);
+      if (threadIdx.x < B::kStep) {
+        B::shared().statistics[threadIdx.x] = {statistics.lse, statistics.delta, statistics.peak};
+      }
+      __syncthreads();
+      typename B::Scores scores, grads;
+      B::template score<true>(scores, keys, 0);
+      B::template score<true>(grads, values, 1);
+      B::await_slabs();
+      B::join(scores, 0);
+      B::join(grads, 1);
+      const ScorePlace place{head, walk.position(), tile.first + B::row()};
+      make_scores<true>(scores, scoring, sequence, place, walk.is_altered());
+      weigh<B>(scores, grads, scoring, dropout, sequence.batch, place);
+      // Only now are there registers for the next rows.
+      has_more = walk.advance(state);
+      fetch(has_more);
+      B::add(value_sums, scores, 1);
+      B::add(key_sums, grads, 0);
+    }
+  }
+  const auto store = [&](const auto& sums, float factor, const Heads& target, int depth) {
+    B::store(sums, {factor, factor}, target, sequence.batch, tile.lane,
+             sequence.key_start + tile.first, sequence.keys - tile.first, depth);
+  };
+  store(key_sums, scoring.scale, call.k_grad, size.depth);
+  store(value_sums, scoring.dropout.rescale, call.v_grad, size.value_depth);
+}
+
+}  // namespace
+
+void key_gradients(const Context& context, const BackwardParams& params) {
+  offer_backward_blocks([&]<class... B>(B...) {
+    return (B::template offer<key_gradients_kernel<B>>(context, params.call, params.call.forward,
+                                                       params.keys, params.pieces, true) ||
+            ...);
+  });
+}
+
+}  // namespace hpc::attention::wide

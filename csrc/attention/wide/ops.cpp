@@ -1,0 +1,18 @@
+#include "attention/row_passes.h"
+#include "attention/wide/wide.h"
+#include "binding/export.h"
+
+namespace hpc::attention::wide {
+namespace {
+
+void backward(const Context& context, const BackwardParams& params) {
+  open_rows(context, params.call, {});
+  key_gradients(context, params);
+  query_gradient(context, params);
+}
+
+const binding::Export<forward> export_forward("attention_wide_forward");
+const binding::Export<backward> export_backward("attention_wide_backward");
+
+}  // namespace
+}  // namespace hpc::attention::wide

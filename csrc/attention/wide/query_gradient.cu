@@ -1,0 +1,64 @@
+// The gradients of q and of the mask.
+#include "attention/wide/backward.cuh"
+
+namespace hpc::attention::wide {
+namespace {
+
+template <class B>
+__global__ void __launch_bounds__(B::kThreads, B::kWarps == 4 ? 2 : 1)
+    query_gradient_kernel(const __grid_constant__ BackwardCall call,
+                          const __grid_constant__ Schedule schedule,
+                          const __grid_constant__ Dropout dropout) {
+  await_prior_kernels();
+  Tile tile;
+  if (!schedule.deal(blockIdx.x, 0, tile)) return;
+  const AttentionCall& forward = call.forward;
+  const Sequence& sequence = tile.sequence;
+  const int row = tile.first + B::row() + lane_row();
+  const ExactStatistics rows[2] = {ExactStatistics::load(call, sequence, tile.lane, row),
+                                   ExactStatistics::load(call, sequence, tile.lane, row + 8)};
+  typename B::Held queries, out_grads;
+  B::hold(queries, 0, query_lines(forward.q, tile, forward.size.depth));
+  B::hold(out_grads, 1, query_lines(call.grad, tile, forward.size.value_depth));
+  typename B::Sums sums = {};
+  stream_keys<B>(forward, tile, [&](ScorePlace place, bool is_altered) {
+    typename B::Scores scores, grads;
+    B::template score<false>(scores, queries, 0);
+    B::template score<false>(grads, out_grads, 1);
+    B::await_slabs();
+    B::join(scores, 0);
+    B::join(grads, 1);
+    make_scores<false>(scores, forward.scoring, sequence, place, is_altered);
+    const Slopes<true> slopes(forward.scoring);
+#pragma unroll
+    for (int i = 0; i < B::kStep / 2; ++i) {
+      scores[i] = rows[half_of(i)].weight(scores[i]) * slopes.through_cap(scores[i]);
+    }
+    if (dropout.is_on()) {
+      drop<false>(scores, dropout, sequence.batch, place, [](float weight) { return -weight; });
+    }
+#pragma unroll
+    for (int i = 0; i < B::kStep / 2; ++i) {
+      grads[i] = slopes.slope(scores[i], grads[i], rows[half_of(i)].delta);
+    }
+    if (call.mask_grad.data && B::slab() == 0) {
+      add_to_mask_gradient(grads, call.mask_grad, sequence, place);
+    }
+    B::add(sums, grads, 0);
+  });
+  const float scale = forward.scoring.scale;
+  B::store(sums, {scale, scale}, call.q_grad, sequence.batch, tile.lane,
+           sequence.query_start + tile.first, sequence.queries - tile.first, forward.size.depth);
+}
+
+}  // namespace
+
+void query_gradient(const Context& context, const BackwardParams& params) {
+  offer_backward_blocks([&]<class... B>(B...) {
+    return (B::template offer<query_gradient_kernel<B>>(context, params.call, params.call.forward,
+                                                        params.queries, params.pieces, false) ||
+            ...);
+  });
+}
+
+}  // namespace hpc::attention::wide

@@ -1,0 +1,93 @@
+"""The fp32 kernels for every card: see csrc/attention/wide."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from hpc_ops.attention.dealing import Dealing, deal, piece_count, piece_table
+from hpc_ops.attention.problem import BackwardCall, Call, Problem
+from hpc_ops.runtime.cards import Card
+from hpc_ops.runtime.layout import ceil_div
+from hpc_ops.runtime.library import launch
+from hpc_ops.runtime.plans import Plan
+
+# By depth: the warps of each compiled block, and the rows that it streams in a step.
+_FORWARD_BLOCKS = {32: [(4, 64)], 64: [(4, 32), (8, 64)], 128: [(8, 32)], 256: [(8, 16)]}
+_BACKWARD_BLOCKS = {32: [(4, 32)], 64: [(4, 16), (8, 32)], 128: [(8, 16)], 256: [(8, 16)]}
+_REASON = "fp32 as split bf16 products"
+
+
+class Tiling(NamedTuple):
+    """Fills a `Tiling` of csrc/attention/wide/wide.h."""
+
+    depth: int
+    warps: int
+    step: int
+    dealing: Dealing
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.step}"
+
+    @property
+    def rows(self) -> int:
+        return _rows(self.depth, self.warps)
+
+
+class ForwardLaunch(NamedTuple):
+    tiling: Tiling
+
+    def __str__(self) -> str:
+        return str(self.tiling)
+
+    def run(self, device: int, call: Call) -> None:
+        table = piece_table(call, call.size.queries // self.tiling.rows)
+        launch("attention_wide_forward", device, call, table, self.tiling)
+
+
+class BackwardLaunch(NamedTuple):
+    queries: Tiling
+    keys: Tiling
+
+    def __str__(self) -> str:
+        return str(self.keys)
+
+    def run(self, device: int, call: BackwardCall) -> None:
+        size = call.forward.size
+        if call.deltas is None:
+            call = call._replace(deltas=torch.empty_like(call.forward.lse))
+        table = piece_table(call.forward, max(size.queries, size.keys) // self.keys.rows)
+        launch("attention_wide_backward", device, call, table, self.queries, self.keys)
+
+
+def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
+    size, depth = problem.size, _compiled_depth(problem)
+    for warps, step in _FORWARD_BLOCKS[depth]:
+        dealing = _deal(card, problem, _rows(depth, warps), size.heads, size.queries)
+        yield Plan("mma", _REASON, ForwardLaunch(Tiling(depth, warps, step, dealing)))
+
+
+def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
+    size, depth = problem.size, _compiled_depth(problem)
+    for warps, step in _BACKWARD_BLOCKS[depth]:
+        queries, keys = (
+            Tiling(depth, warps, step, _deal(card, problem, _rows(depth, warps), heads, tokens))
+            for heads, tokens in ((size.heads, size.queries), (size.kv_heads, size.keys))
+        )
+        yield Plan("mma", _REASON, BackwardLaunch(queries, keys))
+
+
+def _compiled_depth(problem: Problem) -> int:
+    deepest = max(problem.size.depth, problem.size.value_depth)
+    return min(depth for depth in _FORWARD_BLOCKS if depth >= deepest)
+
+
+def _rows(depth: int, warps: int) -> int:
+    """A warp has 16 rows of at most 64 columns."""
+    return 16 * warps // ceil_div(depth, 64)
+
+
+def _deal(card: Card, problem: Problem, rows: int, heads: int, tokens: int) -> Dealing:
+    lanes = heads * (problem.size.batch if problem.longest is None else 1)
+    pieces = piece_count(problem, rows, tokens)
+    return deal(2 * card.multiprocessors, lanes, pieces)._replace(hands=lanes * pieces)
