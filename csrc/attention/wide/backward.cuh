@@ -7,7 +7,7 @@
 namespace hpc::attention::wide {
 
 // As `RowStatistics`, but with the logarithm as it was stored: scaling would round it again.
-struct alignas(16) ExactStatistics {
+struct ExactStatistics {
   float lse, delta, peak;
 
   static __device__ __forceinline__ ExactStatistics load(const BackwardCall& call,
@@ -30,7 +30,7 @@ struct alignas(16) ExactStatistics {
 template <class Offer>
 void offer_backward_blocks(Offer offer) {
   require(offer(Block<32, 4, 32, 2>(), Block<64, 4, 16, 2>(), Block<64, 8, 32, 2>(),
-                Block<128, 8, 16, 2>(), Block<256, 8, 16, 2>()),
+                Block<96, 8, 16, 2>(), Block<128, 8, 16, 2>(), Block<192, 8, 16, 2>(), Block<256, 8, 16, 2>()),
           "a configuration that was compiled");
 }
 

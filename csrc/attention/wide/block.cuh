@@ -5,6 +5,8 @@
 // three parts once, on their way into shared memory.
 #pragma once
 
+#include <bit>
+
 #include "attention/schedule.cuh"
 #include "attention/wide/rows.cuh"
 #include "attention/wide/wide.h"
@@ -15,22 +17,21 @@ namespace hpc::attention::wide {
 
 using hpc::sm80::Fragment;
 
-// Some rows of a head. Beyond them and their depth are zeros.
+// A head's rows from `first` on. Beyond `count` of them, and beyond their depth, are zeros.
 struct Lines {
-  const float* data;
-  int64_t stride;
-  int count, depth;
+  const Heads& heads;
+  int batch, head, first, count, depth;
 
-  __device__ Lines(const Heads& heads, int batch, int head, int row, int count, int depth)
-      : data(heads.row<float>(batch, head, row)),
-        stride(heads.row_stride),
-        count(count),
-        depth(depth) {}
-
-  template <class Values>
-  __device__ __forceinline__ Values load(int row, int column) const {
-    if (row >= count || column >= depth) return {};
-    return *reinterpret_cast<const Values*>(data + row * stride + column);
+  // Fills every kEvery-th of the values from a row, kApart columns apart.
+  template <int kApart, int kEvery = 1, class Values>
+  __device__ __forceinline__ void load(Values* values, int wanted, int row, int column) const {
+    const float* source = heads.row<float>(batch, head, first + row) + column;
+    const int left = row < count ? depth - column : 0;
+#pragma unroll
+    for (int i = 0; i < wanted; ++i) {
+      values[i * kEvery] = {};
+      if (i * kApart < left) values[i * kEvery] = *reinterpret_cast<const Values*>(source + i * kApart);
+    }
   }
 };
 
@@ -53,23 +54,23 @@ struct SplitFragment {
 template <int kHeadDepth, int kBlockWarps, int kStepRows, int kHeld>
 struct Block {
   static constexpr int kDepth = kHeadDepth, kWarps = kBlockWarps, kStep = kStepRows;
-  static constexpr int kSlabs = ceil_div(kDepth, 64), kWidth = kDepth / kSlabs;
+  static constexpr int kSlabs = std::bit_ceil(ceil_div(unsigned{kDepth}, 64)), kWidth = kDepth / kSlabs;
   static constexpr int kRows = 16 * kWarps / kSlabs, kThreads = kWarps * kWarpSize;
   // The padding spreads eight lines over all banks.
   static constexpr int kLineBytes = 2 * kDepth + 16, kPlaneBytes = kStep * kLineBytes;
-  // A thread copies packs of one column, which are this many rows apart.
-  static constexpr int kLinePacks = kDepth / 4, kCopyRows = kThreads / kLinePacks;
-  static_assert(kThreads % kLinePacks == 0 && kStep % kCopyRows == 0);
+  // A thread copies packs of one row, which are this many columns apart.
+  static constexpr int kCopiers = kThreads / kStep, kApart = 4 * kCopiers;
+  static constexpr int kCopies = ceil_div(kDepth, kApart);
 
   struct Shared {
     char streamed[2][kSplitParts][kPlaneBytes];
     Fragment low_parts[kHeld][kWidth / 16][kThreads];
     float4 scores[kSlabs > 1 ? kHeld * kStep / 8 * kThreads : 1];
-    float4 statistics[kStep];
+    float statistics[3][kStep];
   };
 
   using Held = Fragment[kWidth / 16][2];
-  using Fetched = float4[kStep / kCopyRows];
+  using Fetched = float4[kCopies];
   using Scores = float[kStep / 2];
   using Sums = float[kWidth / 2];
 
@@ -85,38 +86,34 @@ struct Block {
 
   // The lowest part goes to shared memory, for want of registers.
   static __device__ __forceinline__ void hold(Held& held, int tensor, const Lines& lines) {
-    float values[kWidth / 2];
+    float2 pairs[kWidth / 4];
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; i += 2) {
-      const auto pair = lines.load<float2>(row() + lane_row() + 8 * half_of(i),
-                                           column() + lane_column() + column_of(i));
-      values[i] = pair.x, values[i + 1] = pair.y;
+    for (int half = 0; half < 2; ++half) {
+      lines.load<8, 2>(pairs + half, kWidth / 8, row() + lane_row() + 8 * half,
+                       column() + lane_column());
     }
 #pragma unroll
     for (int k = 0; k < kWidth / 16; ++k) {
-      const auto split = SplitFragment::of(&values[8 * k]);
+      const auto split = SplitFragment::of(&pairs[4 * k].x);
       held[k][0] = split.parts[0], held[k][1] = split.parts[1];
       shared().low_parts[tensor][k][threadIdx.x] = split.parts[2];
     }
   }
 
   static __device__ __forceinline__ void fetch(Fetched& packs, const Lines& lines) {
-#pragma unroll
-    for (int i = 0; i < kStep / kCopyRows; ++i) {
-      packs[i] = lines.load<float4>(threadIdx.x / kLinePacks + i * kCopyRows,
-                                    threadIdx.x % kLinePacks * 4);
-    }
+    lines.load<kApart>(packs, kCopies, copied_row(), copied_column());
   }
 
   static __device__ __forceinline__ void publish(const Fetched& packs, int tensor) {
-    const int own = threadIdx.x / kLinePacks * kLineBytes + threadIdx.x % kLinePacks * 8;
+    const int own = copied_row() * kLineBytes + 2 * copied_column();
 #pragma unroll
-    for (int i = 0; i < kStep / kCopyRows; ++i) {
+    for (int i = 0; i < kCopies; ++i) {
+      if ((i + 1) * kApart > kDepth && i * kApart + copied_column() >= kDepth) break;
       const SplitPair first = parts_of(packs[i].x, packs[i].y);
       const SplitPair second = parts_of(packs[i].z, packs[i].w);
 #pragma unroll
       for (int part = 0; part < kSplitParts; ++part) {
-        char* target = &shared().streamed[tensor][part][own + i * kCopyRows * kLineBytes];
+        char* target = &shared().streamed[tensor][part][own + 2 * i * kApart];
         *reinterpret_cast<uint2*>(target) = {first.parts[part], second.parts[part]};
       }
     }
@@ -198,6 +195,15 @@ struct Block {
   }
 
  private:
+  // The rows that half a warp stores at once are spread out, so that they share no bank.
+  static __device__ __forceinline__ int copied_row() {
+    constexpr int kTogether = 16 / kCopiers;
+    const int slot = threadIdx.x / kCopiers;
+    return slot / 8 * 8 + slot % kTogether * (8 / kTogether) + slot % 8 / kTogether;
+  }
+
+  static __device__ __forceinline__ int copied_column() { return threadIdx.x % kCopiers * 4; }
+
   static __device__ __forceinline__ uint32_t address(int tensor, int line, int first) {
     return hpc::sm80::shared_address(shared().streamed[tensor]) + line * kLineBytes +
            2 * (column() + first);

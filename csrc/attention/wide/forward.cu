@@ -46,8 +46,8 @@ void forward(const Context& context, const ForwardParams& params) {
                                                  params.pieces, false) ||
             ...);
   };
-  require(offer(Block<32, 4, 64, 1>(), Block<64, 4, 32, 1>(), Block<64, 8, 64, 1>(),
-                Block<128, 8, 32, 1>(), Block<256, 8, 16, 1>()),
+  require(offer(Block<32, 4, 64, 1>(), Block<64, 4, 32, 1>(), Block<64, 8, 32, 1>(),
+                Block<96, 8, 32, 1>(), Block<128, 8, 32, 1>(), Block<128, 4, 16, 1>(), Block<192, 8, 16, 1>(), Block<256, 8, 16, 1>()),
           "a configuration that was compiled");
 }
 

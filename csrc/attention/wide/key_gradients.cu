@@ -9,21 +9,25 @@ template <class B>
 __device__ __forceinline__ void weigh(typename B::Scores& scores, typename B::Scores& grads,
                                       const Scoring& scoring, const Dropout& dropout, int batch,
                                       ScorePlace place) {
-  const auto* rows = reinterpret_cast<ExactStatistics*>(B::shared().statistics) + lane_column();
+  const auto row_of = [](int value) {
+    const auto& all = B::shared().statistics;
+    const int row = lane_column() + column_of(value);
+    return ExactStatistics{all[0][row], all[1][row], all[2][row]};
+  };
   const Slopes<true> slopes(scoring);
   if (dropout.is_on()) {
 #pragma unroll
-    for (int i = 0; i < B::kStep / 2; ++i) scores[i] = rows[column_of(i)].weight(scores[i]);
+    for (int i = 0; i < B::kStep / 2; ++i) scores[i] = row_of(i).weight(scores[i]);
     drop<true>(scores, dropout, batch, place, [](float weight) { return -weight; });
 #pragma unroll
     for (int i = 0; i < B::kStep / 2; ++i) {
-      grads[i] = slopes.slope(scores[i], grads[i], rows[column_of(i)].delta);
+      grads[i] = slopes.slope(scores[i], grads[i], row_of(i).delta);
       scores[i] = scores[i] < 0.0f ? 0.0f : scores[i];
     }
   } else {
 #pragma unroll
     for (int i = 0; i < B::kStep / 2; ++i) {
-      const ExactStatistics row = rows[column_of(i)];
+      const ExactStatistics row = row_of(i);
       const float cap = slopes.through_cap(scores[i]);
       scores[i] = row.weight(scores[i]);
       grads[i] = scores[i] * cap * (grads[i] - row.delta);
@@ -49,7 +53,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kWarps == 4 ? 2 : 1)
   const Sequence& sequence = tile.sequence;
   const auto key_lines = [&](const Heads& heads, int depth) {
     const int count = sequence.queries ? sequence.keys - tile.first : 0;
-    return Lines(heads, sequence.batch, tile.lane, sequence.key_start + tile.first, count, depth);
+    return Lines{heads, sequence.batch, tile.lane, sequence.key_start + tile.first, count, depth};
   };
   const auto own_keys = [&] {
     return Range{tile.first, min(tile.first + B::kRows, sequence.keys)};
@@ -68,15 +72,17 @@ __global__ void __launch_bounds__(B::kThreads, B::kWarps == 4 ? 2 : 1)
     TileWalk<B::kStep, true> walk(
         sequence.queries_seeing(scoring.band, own_keys().begin, own_keys().end - 1), state);
     typename B::Fetched queries, out_grads;
-    ExactStatistics statistics;
+    float statistic;
     const auto fetch = [&](bool exists) {
       const int first = sequence.query_start + walk.position();
       const int count = exists ? sequence.queries - walk.position() : 0;
       B::fetch(queries, {forward.q, sequence.batch, head, first, count, size.depth});
       B::fetch(out_grads, {call.grad, sequence.batch, head, first, count, size.value_depth});
-      const bool wanted = exists && threadIdx.x < B::kStep;
-      statistics = ExactStatistics::load(call, sequence, head,
-                                         wanted ? walk.position() + threadIdx.x : kFar);
+      // A thread has one of a row's three. Past the last row, the weights are hidden in any case.
+      const int kind = threadIdx.x / B::kStep, row = threadIdx.x % B::kStep;
+      const float* all = kind == 0 ? forward.lse : kind == 1 ? call.deltas : forward.peaks;
+      const bool wanted = kind < 3 && all && row < count;
+      statistic = wanted ? all[sequence.statistic(size, head, walk.position() + row)] : 0.0f;
     };
     fetch(true);
 #pragma unroll 1
@@ -84,8 +90,8 @@ __global__ void __launch_bounds__(B::kThreads, B::kWarps == 4 ? 2 : 1)
       __syncthreads();
       B::publish(queries, 0);
       B::publish(out_grads, 1);
-      if (threadIdx.x < B::kStep) {
-        B::shared().statistics[threadIdx.x] = {statistics.lse, statistics.delta, statistics.peak};
+      if (threadIdx.x < 3 * B::kStep) {
+        B::shared().statistics[threadIdx.x / B::kStep][threadIdx.x % B::kStep] = statistic;
       }
       __syncthreads();
       typename B::Scores scores, grads;
@@ -101,7 +107,8 @@ __global__ void __launch_bounds__(B::kThreads, B::kWarps == 4 ? 2 : 1)
       has_more = walk.advance(state);
       fetch(has_more);
       B::add(value_sums, scores, 1);
-      B::add(key_sums, grads, 0);
+      // As a branch, this keeps ptxas from starting both products at once, and spilling.
+      if (place.key < sequence.keys) B::add(key_sums, grads, 0);
     }
   }
   const auto store = [&](const auto& sums, float factor, const Heads& target, int depth) {

@@ -8,13 +8,12 @@ import torch
 from hpc_ops.attention.dealing import Dealing, deal, piece_count, piece_table
 from hpc_ops.attention.problem import BackwardCall, Call, Problem
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import ceil_div
 from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.plans import Plan
 
 # By depth: the warps of each compiled block, and the rows that it streams in a step.
-_FORWARD_BLOCKS = {32: [(4, 64)], 64: [(4, 32), (8, 64)], 128: [(8, 32)], 256: [(8, 16)]}
-_BACKWARD_BLOCKS = {32: [(4, 32)], 64: [(4, 16), (8, 32)], 128: [(8, 16)], 256: [(8, 16)]}
+_FORWARD_BLOCKS = {32: [(4, 64)], 64: [(4, 32), (8, 32)], 96: [(8, 32)], 128: [(8, 32), (4, 16)], 192: [(8, 16)], 256: [(8, 16)]}
+_BACKWARD_BLOCKS = {32: [(4, 32)], 64: [(4, 16), (8, 32)], 96: [(8, 16)], 128: [(8, 16)], 192: [(8, 16)], 256: [(8, 16)]}
 _REASON = "fp32 as split bf16 products"
 
 
@@ -84,7 +83,7 @@ def _compiled_depth(problem: Problem) -> int:
 
 def _rows(depth: int, warps: int) -> int:
     """A warp has 16 rows of at most 64 columns."""
-    return 16 * warps // ceil_div(depth, 64)
+    return 16 * warps // (1 if depth <= 64 else 2 if depth <= 128 else 4)
 
 
 def _deal(card: Card, problem: Problem, rows: int, heads: int, tokens: int) -> Dealing:

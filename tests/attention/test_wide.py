@@ -1,0 +1,43 @@
+"""Attention in fp32: its plans, and the ends of its range."""
+
+import pytest
+import torch
+
+import hpc_ops
+from hpc_ops.attention.planning import ALGORITHMS, backward_planner, forward_planner
+from hpc_ops.attention.problem import FAR, Band, Problem, Size
+from hpc_ops.profiling.accuracy import assert_accurate, upcast
+from tests.attention import formula
+from tests.contract import Make
+from tests.contract.planning import assert_plans_fit
+
+
+@pytest.mark.parametrize("planner", [forward_planner, backward_planner], ids=lambda each: each.op)
+def test_every_depth_has_plans_on_every_card(planner):
+    sizes = (Size(2, 4, 2, 300, 500, depth, 260 - depth) for depth in range(4, 257, 4))
+    band = Band(FAR, FAR, False)
+    problems = [(Problem(size, torch.float32, band, None, None, False),) for size in sizes]
+    assert_plans_fit(planner, problems)
+
+
+def _results(function, heads, upstream, **options):
+    out = function(*heads, **options)
+    return [out, *torch.autograd.grad(out, heads, upstream.to(out.dtype))]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize(("depth", "power"), [(64, 80), (128, -80), (256, 0)])
+def test_both_algorithms_are_accurate_at_any_magnitude(device, algorithm, depth, power):
+    if algorithm == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    make = Make(device, torch.float32)
+    *heads, upstream = (
+        make.tensor(make(1, 2, 150, depth).detach() * 2.0**exponent)
+        for exponent in (power, -power, power, -power)
+    )
+    assert_accurate(
+        _results(hpc_ops.flash_attention, heads, upstream, algorithm=algorithm),
+        _results(formula.flash, heads, upstream),
+        _results(formula.flash, [upcast(tensor) for tensor in heads], upstream),
+    )
