@@ -14,7 +14,9 @@ sdpa, flash, varlen = (
 
 
 def _positive(make):
-    return Call(*(make.tensor(make(1, 2, length, 64).detach().abs()) for length in (70, 5000, 5000)))
+    return Call(
+        *(make.tensor(make(1, 2, length, 64).detach().abs()) for length in (70, 5000, 5000))
+    )
 
 
 CASES = [
@@ -29,5 +31,7 @@ CASES = [
         for depth in (32, 64, 128)
     ),
     flash("fp32_positive", _positive, large=True),
-    sdpa("fp32_documents", heads(1, 2, 2, 2300, 2300, 64, attn_mask=documents(2300, 300)), large=True),
+    sdpa(
+        "fp32_documents", heads(1, 2, 2, 2300, 2300, 64, attn_mask=documents(2300, 300)), large=True
+    ),
 ]

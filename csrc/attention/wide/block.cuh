@@ -30,7 +30,8 @@ struct Lines {
 #pragma unroll
     for (int i = 0; i < wanted; ++i) {
       values[i * kEvery] = {};
-      if (i * kApart < left) values[i * kEvery] = *reinterpret_cast<const Values*>(source + i * kApart);
+      if (i * kApart < left)
+        values[i * kEvery] = *reinterpret_cast<const Values*>(source + i * kApart);
     }
   }
 };
@@ -54,8 +55,11 @@ struct SplitFragment {
 template <int kHeadDepth, int kBlockWarps, int kStepRows, int kHeld>
 struct Block {
   static constexpr int kDepth = kHeadDepth, kWarps = kBlockWarps, kStep = kStepRows;
-  static constexpr int kSlabs = std::bit_ceil(ceil_div(unsigned{kDepth}, 64)), kWidth = kDepth / kSlabs;
+  static constexpr int kSlabs = std::bit_ceil(ceil_div(unsigned{kDepth}, 64)),
+                       kWidth = kDepth / kSlabs;
   static constexpr int kRows = 16 * kWarps / kSlabs, kThreads = kWarps * kWarpSize;
+  // The blocks that a multiprocessor should have registers for.
+  static constexpr int kResident = kWarps > 4 ? 1 : kHeld * kDepth * kStep > 1024 ? 2 : 3;
   // The padding spreads eight lines over all banks.
   static constexpr int kLineBytes = 2 * kDepth + 16, kPlaneBytes = kStep * kLineBytes;
   // A thread copies packs of one row, which are this many columns apart.
@@ -232,7 +236,8 @@ struct Block {
                                     right[1]);
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] = adds ? sums[i] + fresh[i / 4][i % 4] : fresh[i / 4][i % 4];
+    for (int i = 0; i < 8; ++i)
+      sums[i] = adds ? sums[i] + fresh[i / 4][i % 4] : fresh[i / 4][i % 4];
   }
 };
 
@@ -259,10 +264,10 @@ __device__ __forceinline__ Lines query_lines(const Heads& heads, const Tile& til
 }
 
 // Calls `step(place, is_altered)` for each run of keys that the tile sees, with k and v as the
-// streamed tensors 0 and 1.
-template <class B, class Step>
+// streamed tensors 0 and 1. `prepare()` runs while the first are on their way.
+template <class B, class Prepare, class Step>
 __device__ __forceinline__ void stream_keys(const AttentionCall& call, const Tile& tile,
-                                            Step step) {
+                                            Prepare prepare, Step step) {
   const Sequence& sequence = tile.sequence;
   const Range rows{tile.first, min(tile.first + B::kRows, sequence.queries)};
   const int head = unsigned(tile.lane) / unsigned(call.size.heads / call.size.kv_heads);
@@ -279,6 +284,7 @@ __device__ __forceinline__ void stream_keys(const AttentionCall& call, const Til
     B::fetch(values, {call.v, sequence.batch, head, first, count, call.size.value_depth});
   };
   fetch(true);
+  prepare();
 #pragma unroll 1
   for (bool has_more = true; has_more;) {
     __syncthreads();

@@ -4,7 +4,7 @@ namespace hpc::attention::wide {
 namespace {
 
 template <class B>
-__global__ void __launch_bounds__(B::kThreads, B::kWarps == 4 ? 2 : 1)
+__global__ void __launch_bounds__(B::kThreads, B::kResident)
     forward_kernel(const __grid_constant__ AttentionCall call,
                    const __grid_constant__ Schedule schedule,
                    const __grid_constant__ Dropout dropout) {
@@ -13,10 +13,10 @@ __global__ void __launch_bounds__(B::kThreads, B::kWarps == 4 ? 2 : 1)
   if (!schedule.deal(blockIdx.x, 0, tile)) return;
   const Sequence& sequence = tile.sequence;
   typename B::Held queries;
-  B::hold(queries, 0, query_lines(call.q, tile, call.size.depth));
+  const auto hold = [&] { B::hold(queries, 0, query_lines(call.q, tile, call.size.depth)); };
   typename B::Sums sums = {};
   ExactSoftmax softmax;
-  stream_keys<B>(call, tile, [&](ScorePlace place, bool is_altered) {
+  stream_keys<B>(call, tile, hold, [&](ScorePlace place, bool is_altered) {
     typename B::Scores scores;
     B::template score<false>(scores, queries, 0);
     B::await_slabs();
@@ -46,8 +46,9 @@ void forward(const Context& context, const ForwardParams& params) {
                                                  params.pieces, false) ||
             ...);
   };
-  require(offer(Block<32, 4, 64, 1>(), Block<64, 4, 32, 1>(), Block<64, 8, 32, 1>(),
-                Block<96, 8, 32, 1>(), Block<128, 8, 32, 1>(), Block<128, 4, 16, 1>(), Block<192, 8, 16, 1>(), Block<256, 8, 16, 1>()),
+  require(offer(Block<32, 4, 32, 1>(), Block<64, 4, 16, 1>(), Block<64, 4, 32, 1>(),
+                Block<64, 8, 32, 1>(), Block<96, 8, 32, 1>(), Block<128, 8, 32, 1>(),
+                Block<128, 4, 16, 1>(), Block<192, 8, 16, 1>(), Block<256, 8, 16, 1>()),
           "a configuration that was compiled");
 }
 

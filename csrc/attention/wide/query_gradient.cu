@@ -5,7 +5,7 @@ namespace hpc::attention::wide {
 namespace {
 
 template <class B>
-__global__ void __launch_bounds__(B::kThreads, B::kWarps == 4 ? 2 : 1)
+__global__ void __launch_bounds__(B::kThreads, B::kResident)
     query_gradient_kernel(const __grid_constant__ BackwardCall call,
                           const __grid_constant__ Schedule schedule,
                           const __grid_constant__ Dropout dropout) {
@@ -18,10 +18,12 @@ __global__ void __launch_bounds__(B::kThreads, B::kWarps == 4 ? 2 : 1)
   const ExactStatistics rows[2] = {ExactStatistics::load(call, sequence, tile.lane, row),
                                    ExactStatistics::load(call, sequence, tile.lane, row + 8)};
   typename B::Held queries, out_grads;
-  B::hold(queries, 0, query_lines(forward.q, tile, forward.size.depth));
-  B::hold(out_grads, 1, query_lines(call.grad, tile, forward.size.value_depth));
+  const auto hold = [&] {
+    B::hold(queries, 0, query_lines(forward.q, tile, forward.size.depth));
+    B::hold(out_grads, 1, query_lines(call.grad, tile, forward.size.value_depth));
+  };
   typename B::Sums sums = {};
-  stream_keys<B>(forward, tile, [&](ScorePlace place, bool is_altered) {
+  stream_keys<B>(forward, tile, hold, [&](ScorePlace place, bool is_altered) {
     typename B::Scores scores, grads;
     B::template score<false>(scores, queries, 0);
     B::template score<false>(grads, out_grads, 1);

@@ -113,10 +113,10 @@ void forward_on_hopper(const Context& context, const HopperParams& params) {
                                    {params.call.size.value_depth})) ||
             ...);
   };
-  require(offer(SplitShape<64, 128, false>(), SplitShape<64, 96, false>(),
-                SplitShape<64, 96, true>(), SplitShape<128, 64, false>(),
-                SplitShape<128, 64, true>()),
-          "a configuration that was compiled");
+  require(
+      offer(SplitShape<64, 128, false>(), SplitShape<64, 96, false>(), SplitShape<64, 96, true>(),
+            SplitShape<128, 64, false>(), SplitShape<128, 64, true>()),
+      "a configuration that was compiled");
 }
 
 }  // namespace hpc::attention::wide

@@ -24,8 +24,8 @@ constexpr int kPieceRows = kThreads * kThreadPacks * 4 / kDepth;
 template <int kDepth>
 __global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__ Jobs jobs) {
   constexpr int kLinePacks = kDepth / 4, kStride = kThreads / kLinePacks;
-  const Job& job =
-      jobs.each[(blockIdx.x >= jobs.each[1].first_block) + (blockIdx.x >= jobs.each[2].first_block)];
+  const Job& job = jobs.each[(blockIdx.x >= jobs.each[1].first_block) +
+                             (blockIdx.x >= jobs.each[2].first_block)];
   const unsigned block = blockIdx.x - job.first_block, lane = block / job.pieces;
   const int batch = lane / job.parts.count, head = lane % job.parts.count;
   const int first = block % job.pieces * kPieceRows<kDepth> + threadIdx.x / kLinePacks;

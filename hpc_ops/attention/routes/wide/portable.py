@@ -12,8 +12,22 @@ from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.plans import Plan
 
 # By depth: the warps of each compiled block, and the rows that it streams in a step.
-_FORWARD_BLOCKS = {32: [(4, 64)], 64: [(4, 32), (8, 32)], 96: [(8, 32)], 128: [(8, 32), (4, 16)], 192: [(8, 16)], 256: [(8, 16)]}
-_BACKWARD_BLOCKS = {32: [(4, 32)], 64: [(4, 16), (8, 32)], 96: [(8, 16)], 128: [(8, 16)], 192: [(8, 16)], 256: [(8, 16)]}
+_FORWARD_BLOCKS = {
+    32: [(4, 32)],
+    64: [(4, 32), (8, 32), (4, 16)],
+    96: [(8, 32)],
+    128: [(8, 32), (4, 16)],
+    192: [(8, 16)],
+    256: [(8, 16)],
+}
+_BACKWARD_BLOCKS = {
+    32: [(4, 32), (4, 16)],
+    64: [(4, 16)],
+    96: [(8, 16)],
+    128: [(8, 16)],
+    192: [(8, 16)],
+    256: [(8, 16)],
+}
 _REASON = "fp32 as split bf16 products"
 
 
