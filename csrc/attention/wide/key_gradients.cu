@@ -73,24 +73,20 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
         sequence.queries_seeing(scoring.band, own_keys().begin, own_keys().end - 1), state);
     typename B::Fetched queries, out_grads;
     float statistic;
-    bool has_more = true;
-    const auto count = [&] { return has_more ? sequence.queries - walk.position() : 0; };
-    const auto fetch = [&](auto& packs, const Heads& heads, int depth) {
+    const auto fetch = [&](bool exists) {
       const int first = sequence.query_start + walk.position();
-      B::fetch(packs, {heads, sequence.batch, head, first, count(), depth});
-    };
-    const auto fetch_gradients = [&] {
-      fetch(out_grads, call.grad, size.value_depth);
+      const int count = exists ? sequence.queries - walk.position() : 0;
+      B::fetch(queries, {forward.q, sequence.batch, head, first, count, size.depth});
+      B::fetch(out_grads, {call.grad, sequence.batch, head, first, count, size.value_depth});
       // A thread has one of a row's three. Past the last row, the weights are hidden in any case.
       const int kind = threadIdx.x / B::kStep, row = threadIdx.x % B::kStep;
       const float* all = kind == 0 ? forward.lse : kind == 1 ? call.deltas : forward.peaks;
-      const bool wanted = kind < 3 && all && row < count();
+      const bool wanted = kind < 3 && all && row < count;
       statistic = wanted ? all[sequence.statistic(size, head, walk.position() + row)] : 0.0f;
     };
-    fetch(queries, forward.q, size.depth);
-    fetch_gradients();
+    fetch(true);
 #pragma unroll 1
-    while (has_more) {
+    for (bool has_more = true; has_more;) {
       __syncthreads();
       B::publish(queries, 0);
       B::publish(out_grads, 1);
@@ -107,13 +103,12 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
       const ScorePlace place{head, walk.position(), tile.first + B::row()};
       make_scores<true>(scores, scoring, sequence, place, walk.is_altered());
       weigh<B>(scores, grads, scoring, dropout, sequence.batch, place);
-      // Only now are there registers for the next rows.
-      has_more = walk.advance(state);
+      // Only now, or only after one product, are there registers for the next rows.
       constexpr bool kFetchesLate = B::kCopies > 3;
-      fetch(queries, forward.q, size.depth);
-      if (!kFetchesLate) fetch_gradients();
-      B::add(value_sums, scores, 1);
-      if (kFetchesLate) fetch_gradients();
+      if (kFetchesLate) B::add(value_sums, scores, 1);
+      has_more = walk.advance(state);
+      fetch(has_more);
+      if (!kFetchesLate) B::add(value_sums, scores, 1);
       // As a branch, this keeps ptxas from starting both products at once, and spilling.
       if (place.key < sequence.keys) B::add(key_sums, grads, 0);
     }
