@@ -75,6 +75,26 @@ class ExactSoftmax {
   float peak_[2] = {-INFINITY, -INFINITY}, total_[2] = {};
 };
 
+// As `RowStatistics`, but with the logarithm as it was stored: scaling would round it again.
+struct ExactStatistics {
+  float lse, delta, peak;
+
+  static __device__ __forceinline__ ExactStatistics load(const BackwardCall& call,
+                                                         const Sequence& sequence, int head,
+                                                         int row) {
+    const AttentionCall& forward = call.forward;
+    if (row >= sequence.queries) return {INFINITY, 0.0f, 0.0f};
+    const int64_t index = sequence.statistic(forward.size, head, row);
+    return {forward.lse[index], call.deltas[index], forward.peaks ? forward.peaks[index] : 0.0f};
+  }
+
+  // Forward may have rounded a huge score otherwise, which must not make the weight overflow.
+  __device__ __forceinline__ float weight(float score) const {
+    const float power = score - peak - (lse == -INFINITY ? INFINITY : lse);
+    return fast_exp2(power > 0.0f ? 0.0f : power * kLog2E);
+  }
+};
+
 // As `store_rows`. The offset may include a first column, from which `depth` then counts.
 template <int kCount>
 __device__ __forceinline__ void store_sums(const float (&sums)[kCount], float2 factors,

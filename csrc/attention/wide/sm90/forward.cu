@@ -1,13 +1,8 @@
-// Two warpgroups take turns at the tensor cores. Six products last long enough to hide the other
-// group's softmax, and while both use the keys or the values, the others can be loaded.
-#include "attention/sm90/query_kernel.cuh"
-#include "attention/wide/rows.cuh"
-#include "attention/wide/sm90/forward.h"
+// One stage of keys and one of values suffice: while both groups use one, the other is loaded.
+#include "attention/wide/sm90/products.cuh"
 
 namespace hpc::attention::wide {
 namespace {
-
-using namespace sm90;
 
 template <int kWidth, int kKeys, bool kGeneral>
 struct SplitShape : QueryShape<bf16, kSplitParts * kWidth, 128, kKeys, kGeneral, 1> {
@@ -37,23 +32,14 @@ struct SplitShape : QueryShape<bf16, kSplitParts * kWidth, 128, kKeys, kGeneral,
     }
   }
 
-  template <class Whole>
-  static __device__ __forceinline__ Whole part(const Whole& operand, int index) {
-    return operand.moved(kWidth / kSlabColumns * Whole::kSlabBytes, index);
-  }
-
   // Returns whether the tile has more.
   static __device__ __forceinline__ bool step(Cursor& cursor, const Turns<2>& turns,
                                               ExactSoftmax& softmax, float (&sums)[kWidth / 2]) {
     QueryRings& rings = cursor.rings;
-    float scores[kKeys / 2], fresh[kWidth / 2];
+    float scores[kKeys / 2];
     rings.keys.await_full();
     turns.await();
-#pragma unroll
-    for (int i = 0; i < kSplitTerms; ++i) {
-      start_product<bf16, kWidth>(scores, part(cursor.held(0), split_term(i).a),
-                                  part(cursor.template keys<false>(), split_term(i).b), i > 0);
-    }
+    start_scores<kWidth>(scores, cursor.held(0), cursor.template keys<false>());
     turns.pass();
     cute::warpgroup_wait<0>();
     pin(scores);
@@ -68,43 +54,16 @@ struct SplitShape : QueryShape<bf16, kSplitParts * kWidth, 128, kKeys, kGeneral,
       drop<false>(scores, dropout, cursor.tile().sequence.batch, cursor.place(),
                   [](float) { return 0.0f; });
     }
-    HeldOperand<kKeys> weights[kSplitParts];
-#pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) {
-      const SplitPair pair = parts_of(scores[2 * i], scores[2 * i + 1]);
-#pragma unroll
-      for (int j = 0; j < kSplitParts; ++j) weights[j].words[i] = pair.parts[j];
-    }
-    const auto pin_weights = [&] {
-      pin(weights[0].words), pin(weights[1].words), pin(weights[2].words);
-    };
-
-    pin_weights();
-    rings.values.await_full();
-    turns.await();
-#pragma unroll
-    for (int i = 0; i < kSplitTerms; ++i) {
-      start_product<bf16, kKeys>(fresh, weights[split_term(i).a],
-                                 part(cursor.template values<true>(), split_term(i).b), i > 0);
-    }
-    turns.pass();
-    cute::warpgroup_wait<0>();
-    pin(fresh);
-    pin_weights();
-    release(rings.values);
-#pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) {
-      sums[i] = fmaf(sums[i], half_of(i) ? corrections.y : corrections.x, fresh[i]);
-    }
+    add_rows(sums, scores, cursor.template values<true>(), rings.values, turns, corrections);
     return has_more;
   }
 };
 
 }  // namespace
 
-void forward_on_hopper(const Context& context, const HopperParams& params) {
-  split_heads(context, params);
+void forward_on_hopper(const Context& context, const HopperForwardParams& params) {
   AttentionCall call = params.call;
+  split_heads(context, params.tiling.depth, {{{call.q, params.q, call.size.depth}, {call.k, params.k, call.size.depth}, {call.v, params.v, call.size.value_depth}}});
   call.q = params.q.heads, call.k = params.k.heads, call.v = params.v.heads;
   call.size.depth = call.size.value_depth = kSplitParts * params.tiling.depth;
   const auto offer = [&]<class... Shape>(Shape...) {

@@ -1,5 +1,5 @@
 #include "attention/wide/rows.cuh"
-#include "attention/wide/sm90/forward.h"
+#include "attention/wide/sm90/hopper.h"
 #include "core/launch.cuh"
 
 namespace hpc::attention::wide {
@@ -7,15 +7,12 @@ namespace {
 
 constexpr int kThreads = 256, kThreadPacks = 4;
 
-struct Job {
-  Heads source;
-  Parts parts;
-  int depth;
+struct Job : Splitting {
   unsigned pieces, first_block;
 };
 
 struct Jobs {
-  Job each[3];
+  Job each[4];
 };
 
 template <int kDepth>
@@ -24,10 +21,11 @@ constexpr int kPieceRows = kThreads * kThreadPacks * 4 / kDepth;
 template <int kDepth>
 __global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__ Jobs jobs) {
   constexpr int kLinePacks = kDepth / 4, kStride = kThreads / kLinePacks;
-  const Job& job = jobs.each[(blockIdx.x >= jobs.each[1].first_block) +
-                             (blockIdx.x >= jobs.each[2].first_block)];
+  const auto has_begun = [&](int index) { return blockIdx.x >= jobs.each[index].first_block; };
+  const Job& job = jobs.each[has_begun(1) + has_begun(2) + has_begun(3)];
   const unsigned block = blockIdx.x - job.first_block, lane = block / job.pieces;
   const int batch = lane / job.parts.count, head = lane % job.parts.count;
+  const int source_head = unsigned(head) / job.parts.copies;
   const int first = block % job.pieces * kPieceRows<kDepth> + threadIdx.x / kLinePacks;
   const int column = threadIdx.x % kLinePacks * 4;
   await_prior_kernels();
@@ -36,7 +34,7 @@ __global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__
   for (int i = 0; i < kThreadPacks; ++i) {
     const int row = first + i * kStride;
     if (row < job.parts.rows && column < job.depth) {
-      packs[i] = *reinterpret_cast<float4*>(job.source.row<float>(batch, head, row) + column);
+      packs[i] = *reinterpret_cast<float4*>(job.source.row<float>(batch, source_head, row) + column);
     }
   }
 #pragma unroll
@@ -55,16 +53,15 @@ __global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__
 
 }  // namespace
 
-void split_heads(const Context& context, const HopperParams& params) {
-  const AttentionCall& call = params.call;
-  Jobs jobs{{{call.q, params.q, call.size.depth},
-             {call.k, params.k, call.size.depth},
-             {call.v, params.v, call.size.value_depth}}};
-  dispatch_value<64, 128>(params.tiling.depth, [&]<int kDepth>() {
+void split_heads(const Context& context, int width, const std::array<Splitting, 4>& splittings) {
+  dispatch_value<64, 128>(width, [&]<int kDepth>() {
+    Jobs jobs;
     int64_t blocks = 0;
-    for (Job& job : jobs.each) {
-      job.pieces = ceil_div(job.parts.rows, kPieceRows<kDepth>), job.first_block = blocks;
-      blocks += int64_t{job.parts.batch} * job.parts.count * job.pieces;
+    for (int i = 0; i < 4; ++i) {
+      const Parts& parts = splittings[i].parts;
+      const unsigned pieces = ceil_div(parts.rows, kPieceRows<kDepth>);
+      jobs.each[i] = {splittings[i], pieces, unsigned(blocks)};
+      blocks += int64_t{parts.batch} * parts.count * pieces;
     }
     launch<split_kernel<kDepth>>(context, {blocks, kThreads}, jobs);
   });

@@ -1,6 +1,7 @@
 """Attention in fp32, as six bf16 products for each one."""
 
 from collections.abc import Iterator
+from types import ModuleType
 
 import torch
 
@@ -11,22 +12,25 @@ from hpc_ops.runtime.plans import Plan
 
 
 def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
-    if problem.dtype != torch.float32:
-        return
-    routes = [portable.forward_plans]
-    if card.is_hopper and hopper.takes(problem):
-        routes.insert(0 if hopper.pays(problem) else 1, hopper.forward_plans)
-    for route in routes:
-        yield from route(card, problem)
+    for route in _routes(card, problem, backward=False):
+        yield from route.forward_plans(card, problem)
 
 
 def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
-    if problem.dtype == torch.float32:
-        yield from portable.backward_plans(card, problem)
+    for route in _routes(card, problem, backward=True):
+        yield from route.backward_plans(card, problem)
+
+
+def _routes(card: Card, problem: Problem, backward: bool) -> list[ModuleType]:
+    if problem.dtype != torch.float32:
+        return []
+    if not (card.is_hopper and hopper.takes(problem, backward)):
+        return [portable]
+    return [hopper, portable] if hopper.pays(problem) else [portable, hopper]
 
 
 def serving(algorithm: str | None, problem: Problem, backward: bool = False) -> str | None:
     """The algorithm that runs when this one is named. Not all of fp32 has a Hopper kernel."""
     if algorithm == "wgmma" and problem.dtype == torch.float32:
-        return "mma" if backward or not hopper.takes(problem) else algorithm
+        return algorithm if hopper.takes(problem, backward) else "mma"
     return algorithm
