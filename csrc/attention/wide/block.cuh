@@ -186,15 +186,14 @@ struct Block {
   }
 
   // Runs `kKernel` if the tiling asks for this block, and says so.
-  template <auto kKernel, class Call>
+  template <auto kKernel, class Call, class... More>
   static bool offer(const Context& context, const Call& call, const AttentionCall& forward,
-                    const Tiling& tiling, PieceEntry* pieces, bool holds_keys) {
+                    const Tiling& tiling, PieceEntry* pieces, bool holds_keys, int lanes, More... more) {
     static_assert(sizeof(Shared) <= 99 * 1024);
     if (tiling.depth != kDepth || tiling.warps != kWarps || tiling.step != kStep) return false;
-    const int lanes = holds_keys ? forward.size.kv_heads : forward.size.heads;
     const Schedule schedule(context, forward, {kRows, holds_keys}, lanes, tiling.dealing, pieces);
     launch<kKernel>(context, {tiling.dealing.hands, kThreads, sizeof(Shared)}, call, schedule,
-                    Dropout(forward));
+                    Dropout(forward), more...);
     return true;
   }
 

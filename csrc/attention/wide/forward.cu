@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
 void forward(const Context& context, const ForwardParams& params) {
   const auto offer = [&]<class... B>(B...) {
     return (B::template offer<forward_kernel<B>>(context, params.call, params.call, params.tiling,
-                                                 params.pieces, false) ||
+                                                 params.pieces, false, params.call.size.heads) ||
             ...);
   };
   require(offer(Block<32, 4, 32, 1>(), Block<64, 4, 16, 1>(), Block<64, 4, 32, 1>(),

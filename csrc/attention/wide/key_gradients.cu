@@ -4,6 +4,14 @@
 namespace hpc::attention::wide {
 namespace {
 
+// Parts meet at multiples of kStep. An empty one starts past the rows, where nothing is visible.
+template <int kStep>
+__device__ __forceinline__ Range part_of(Range rows, int part, unsigned parts) {
+  const int first = rows.begin - rows.begin % kStep;
+  const int length = kStep * ceil_div<unsigned>(max(rows.end - first, 0), kStep * parts);
+  return {first + part * length, min(first + (part + 1) * length, rows.end)};
+}
+
 // Leaves the kept weights in `scores`, and their slopes in `grads`.
 template <class B>
 __device__ __forceinline__ void weigh(typename B::Scores& scores, typename B::Scores& grads,
@@ -39,21 +47,29 @@ template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::kResident)
     key_gradients_kernel(const __grid_constant__ BackwardCall call,
                          const __grid_constant__ Schedule schedule,
-                         const __grid_constant__ Dropout dropout) {
+                         const __grid_constant__ Dropout dropout, unsigned head_parts, unsigned row_parts) {
   await_prior_kernels();
-  // Read again where it is needed, which frees registers.
-  __shared__ Tile tile;
-  Tile dealt;
-  if (!schedule.deal(blockIdx.x, 0, dealt)) return;
-  if (threadIdx.x == 0) tile = dealt;
-  __syncthreads();
   const AttentionCall& forward = call.forward;
   const AttentionSize& size = forward.size;
   const Scoring& scoring = forward.scoring;
+  // Read again where they are needed, which frees registers.
+  __shared__ Tile tile;
+  __shared__ Range heads, own_rows;
+  Tile dealt;
+  if (!schedule.deal(blockIdx.x, 0, dealt)) return;
+  if (threadIdx.x == 0) {
+    const int count = size.heads / (size.kv_heads * head_parts), first = dealt.lane / row_parts * count;
+    const int last_key = min(dealt.first + B::kRows, dealt.sequence.keys) - 1;
+    const Range seeing = dealt.sequence.queries_seeing(scoring.band, dealt.first, last_key);
+    tile = dealt, heads = {first, first + count};
+    own_rows = part_of<B::kStep>(seeing, dealt.lane % row_parts, row_parts);
+  }
+  __syncthreads();
   const Sequence& sequence = tile.sequence;
-  const auto key_lines = [&](const Heads& heads, int depth) {
+  const auto key_lines = [&](const Heads& source, int depth) {
+    const int head = tile.lane / (head_parts * row_parts);
     const int count = sequence.queries ? sequence.keys - tile.first : 0;
-    return Lines{heads, sequence.batch, tile.lane, sequence.key_start + tile.first, count, depth};
+    return Lines{source, sequence.batch, head, sequence.key_start + tile.first, count, depth};
   };
   const auto own_keys = [&] {
     return Range{tile.first, min(tile.first + B::kRows, sequence.keys)};
@@ -63,14 +79,12 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
   B::hold(values, 1, key_lines(forward.v, size.value_depth));
   typename B::Sums key_sums = {}, value_sums = {};
 
-  const int group = size.heads / size.kv_heads;
 #pragma unroll 1
-  for (int head = tile.lane * group; head < (tile.lane + 1) * group; ++head) {
+  for (int head = heads.begin; head < heads.end; ++head) {
     const auto state = [&](Range rows) {
       return state_of(scoring.mask, sequence.batch, head, rows, own_keys());
     };
-    TileWalk<B::kStep, true> walk(
-        sequence.queries_seeing(scoring.band, own_keys().begin, own_keys().end - 1), state);
+    TileWalk<B::kStep, true> walk(own_rows, state);
     typename B::Fetched queries, out_grads;
     float statistic;
     const auto fetch = [&](bool exists) {
@@ -124,9 +138,10 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
 }  // namespace
 
 void key_gradients(const Context& context, const BackwardParams& params) {
+  const int lanes = params.call.forward.size.kv_heads * params.head_parts * params.row_parts;
   offer_backward_blocks([&]<class... B>(B...) {
     return (B::template offer<key_gradients_kernel<B>>(context, params.call, params.call.forward,
-                                                       params.keys, params.pieces, true) ||
+                                                       params.keys, params.pieces, true, lanes, params.head_parts, params.row_parts) ||
             ...);
   });
 }

@@ -21,6 +21,8 @@ struct BackwardParams {
   BackwardCall call;  // With `deltas`.
   PieceEntry* pieces;
   Tiling queries, keys;
+  // As in hpc_ops/attention/routes/key_parts.py.
+  int head_parts, row_parts;
 };
 
 void forward(const Context& context, const ForwardParams& params);

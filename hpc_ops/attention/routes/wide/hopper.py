@@ -7,7 +7,7 @@ import torch
 
 from hpc_ops.attention.dealing import piece_table
 from hpc_ops.attention.problem import BackwardCall, Call, Heads, Problem
-from hpc_ops.attention.routes.backward import in_parts
+from hpc_ops.attention.routes.key_parts import sum_parts, with_scratch
 from hpc_ops.attention.routes.query_tiling import QueryTiling, query_tilings
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.library import launch
@@ -44,16 +44,12 @@ class BackwardLaunch(NamedTuple):
         q, k, v = call.forward[:3]
         size, depth = call.forward.size, self.keys.depth
         group = size.heads // size.kv_heads
-        own = call._replace(deltas=torch.empty_like(call.forward.lse)) if call.deltas is None else call
-        if group > 1:
-            own = own._replace(k_grad=in_parts(call.k_grad, group), v_grad=in_parts(call.v_grad, group))
+        own = with_scratch(call, group)
         table = piece_table(call.forward, max(size.queries, size.keys) // _ROWS)
         sources = (q, 1), (k, group), (v, group), (call.grad, 1)
         parts = (_room_for_parts(heads, depth, copies) for heads, copies in sources)
         launch("attention_wide_backward_sm90", device, own, table, *self, *parts)
-        if group > 1:
-            for partial, whole in ((own.k_grad, call.k_grad), (own.v_grad, call.v_grad)):
-                torch.sum(partial[0].unflatten(1, (-1, group)), 2, out=whole[0])
+        sum_parts(call, own, group)
 
 
 def _room_for_parts(source: Heads, depth: int, copies: int = 1) -> tuple[Heads, int, int, int, int]:

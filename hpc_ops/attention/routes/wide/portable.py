@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
 from hpc_ops.attention.dealing import Dealing, deal, piece_count, piece_table
 from hpc_ops.attention.problem import BackwardCall, Call, Problem
+from hpc_ops.attention.routes.key_parts import key_parts, sum_parts, with_scratch
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.plans import Plan
@@ -61,16 +60,18 @@ class ForwardLaunch(NamedTuple):
 class BackwardLaunch(NamedTuple):
     queries: Tiling
     keys: Tiling
+    head_parts: int
+    row_parts: int
 
     def __str__(self) -> str:
-        return str(self.keys)
+        return f"{self.keys}/parts{self.head_parts}x{self.row_parts}"
 
     def run(self, device: int, call: BackwardCall) -> None:
-        size = call.forward.size
-        if call.deltas is None:
-            call = call._replace(deltas=torch.empty_like(call.forward.lse))
+        size, parts = call.forward.size, self.head_parts * self.row_parts
+        own = with_scratch(call, parts)
         table = piece_table(call.forward, max(size.queries, size.keys) // self.keys.rows)
-        launch("attention_wide_backward", device, call, table, self.queries, self.keys)
+        launch("attention_wide_backward", device, own, table, *self)
+        sum_parts(call, own, parts)
 
 
 def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
@@ -83,11 +84,14 @@ def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
 def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     size, depth = problem.size, _compiled_depth(problem)
     for warps, step in _BACKWARD_BLOCKS[depth]:
-        queries, keys = (
-            Tiling(depth, warps, step, _deal(card, problem, _rows(depth, warps), heads, tokens))
-            for heads, tokens in ((size.heads, size.queries), (size.kv_heads, size.keys))
-        )
-        yield Plan("mma", _REASON, BackwardLaunch(queries, keys))
+        rows = _rows(depth, warps)
+        queries = Tiling(depth, warps, step, _deal(card, problem, rows, size.heads, size.queries))
+        tiles = _deal(card, problem, rows, size.kv_heads, size.keys).hands
+        resident = card.multiprocessors * 8 // warps
+        for parts in dict.fromkeys([key_parts(resident, problem, tiles), (1, 1)]):
+            dealing = _deal(card, problem, rows, size.kv_heads * parts[0] * parts[1], size.keys)
+            keys = queries._replace(dealing=dealing)
+            yield Plan("mma", _REASON, BackwardLaunch(queries, keys, *parts))
 
 
 def _compiled_depth(problem: Problem) -> int:
