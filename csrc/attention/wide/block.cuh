@@ -188,7 +188,8 @@ struct Block {
   // Runs `kKernel` if the tiling asks for this block, and says so.
   template <auto kKernel, class Call, class... More>
   static bool offer(const Context& context, const Call& call, const AttentionCall& forward,
-                    const Tiling& tiling, PieceEntry* pieces, bool holds_keys, int lanes, More... more) {
+                    const Tiling& tiling, PieceEntry* pieces, bool holds_keys, int lanes,
+                    More... more) {
     static_assert(sizeof(Shared) <= 99 * 1024);
     if (tiling.depth != kDepth || tiling.warps != kWarps || tiling.step != kStep) return false;
     const Schedule schedule(context, forward, {kRows, holds_keys}, lanes, tiling.dealing, pieces);

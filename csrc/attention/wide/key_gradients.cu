@@ -47,7 +47,8 @@ template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::kResident)
     key_gradients_kernel(const __grid_constant__ BackwardCall call,
                          const __grid_constant__ Schedule schedule,
-                         const __grid_constant__ Dropout dropout, unsigned head_parts, unsigned row_parts) {
+                         const __grid_constant__ Dropout dropout, unsigned head_parts,
+                         unsigned row_parts) {
   await_prior_kernels();
   const AttentionCall& forward = call.forward;
   const AttentionSize& size = forward.size;
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
   Tile dealt;
   if (!schedule.deal(blockIdx.x, 0, dealt)) return;
   if (threadIdx.x == 0) {
-    const int count = size.heads / (size.kv_heads * head_parts), first = dealt.lane / row_parts * count;
+    const int count = size.heads / (size.kv_heads * head_parts),
+              first = dealt.lane / row_parts * count;
     const int last_key = min(dealt.first + B::kRows, dealt.sequence.keys) - 1;
     const Range seeing = dealt.sequence.queries_seeing(scoring.band, dealt.first, last_key);
     tile = dealt, heads = {first, first + count};
@@ -141,7 +143,8 @@ void key_gradients(const Context& context, const BackwardParams& params) {
   const int lanes = params.call.forward.size.kv_heads * params.head_parts * params.row_parts;
   offer_backward_blocks([&]<class... B>(B...) {
     return (B::template offer<key_gradients_kernel<B>>(context, params.call, params.call.forward,
-                                                       params.keys, params.pieces, true, lanes, params.head_parts, params.row_parts) ||
+                                                       params.keys, params.pieces, true, lanes,
+                                                       params.head_parts, params.row_parts) ||
             ...);
   });
 }

@@ -58,7 +58,8 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
 void query_gradient(const Context& context, const BackwardParams& params) {
   offer_backward_blocks([&]<class... B>(B...) {
     return (B::template offer<query_gradient_kernel<B>>(context, params.call, params.call.forward,
-                                                        params.queries, params.pieces, false, params.call.forward.size.heads) ||
+                                                        params.queries, params.pieces, false,
+                                                        params.call.forward.size.heads) ||
             ...);
   });
 }

@@ -63,7 +63,10 @@ struct SplitShape : QueryShape<bf16, kSplitParts * kWidth, 128, kKeys, kGeneral,
 
 void forward_on_hopper(const Context& context, const HopperForwardParams& params) {
   AttentionCall call = params.call;
-  split_heads(context, params.tiling.depth, {{{call.q, params.q, call.size.depth}, {call.k, params.k, call.size.depth}, {call.v, params.v, call.size.value_depth}}});
+  split_heads(context, params.tiling.depth,
+              {{{call.q, params.q, call.size.depth},
+                {call.k, params.k, call.size.depth},
+                {call.v, params.v, call.size.value_depth}}});
   call.q = params.q.heads, call.k = params.k.heads, call.v = params.v.heads;
   call.size.depth = call.size.value_depth = kSplitParts * params.tiling.depth;
   const auto offer = [&]<class... Shape>(Shape...) {

@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__
   for (int i = 0; i < kThreadPacks; ++i) {
     const int row = first + i * kStride;
     if (row < job.parts.rows && column < job.depth) {
-      packs[i] = *reinterpret_cast<float4*>(job.source.row<float>(batch, source_head, row) + column);
+      packs[i] =
+          *reinterpret_cast<float4*>(job.source.row<float>(batch, source_head, row) + column);
     }
   }
 #pragma unroll
