@@ -20,7 +20,7 @@ from hpc_ops.attention.problem import (
     Size,
 )
 from hpc_ops.attention.reference import DROPOUT_LEVELS, Outputs, dropout_rescale
-from hpc_ops.attention.routes.wide import serving
+from hpc_ops.attention.routes.wide import backward_algorithm
 from hpc_ops.runtime.errors import bad_argument, check_dtype
 from hpc_ops.runtime.layout import DTYPE_CODES, round_up
 from hpc_ops.runtime.routing import FLOAT_DTYPES
@@ -38,7 +38,7 @@ def run_forward(outputs: Outputs, inputs: Inputs) -> None:
             lse.copy_(inputs.sinks[:, None])
         return
     device, problem = out.get_device(), _problem(inputs)
-    plan = forward_planner(device, serving(inputs.algorithm, problem), problem)
+    plan = forward_planner(device, inputs.algorithm, problem)
     written = operands.target(out, problem.size.value_depth)
     plan.config.run(device, _call(device, inputs, problem, written, lse, peaks))
     operands.settle(out, written)
@@ -64,7 +64,7 @@ def _run_backward(
 ) -> None:
     device, deterministic = inputs.q.get_device(), torch.are_deterministic_algorithms_enabled()
     problem = _problem(inputs, deterministic, saved.wants_mask_grad)
-    algorithm = serving(inputs.algorithm, problem, backward=True)
+    algorithm = backward_algorithm(inputs.algorithm, problem)
     plan, size = backward_planner(device, algorithm, problem), problem.size
     out, grad = (operands.source(t, size.value_depth) for t in (saved.out, saved.grad))
     peaks = saved.peaks if saved.peaks is None else saved.peaks.contiguous()

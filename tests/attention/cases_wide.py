@@ -30,7 +30,7 @@ CASES = [
         flash(f"fp32_waves_{depth}", heads(3, 24, 6, 700, 700, depth, causal=True), large=True)
         for depth in (32, 64, 128)
     ),
-    flash("fp32_positive", _positive, large=True),
+    sdpa("fp32_positive", _positive, large=True),
     sdpa(
         "fp32_documents", heads(1, 2, 2, 2300, 2300, 64, attn_mask=documents(2300, 300)), large=True
     ),

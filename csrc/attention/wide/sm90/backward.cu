@@ -1,4 +1,4 @@
-// Backward for plain scores, to a depth of 64. The gradients of k and v are those of a problem
+// Backward for plain scores, to a depth of 128. The gradients of k and v are those of a problem
 // whose queries and keys have changed places, so both kernels are the one that holds queries.
 #include "attention/row_passes.h"
 #include "attention/wide/sm90/products.cuh"
@@ -6,10 +6,8 @@
 namespace hpc::attention::wide {
 namespace {
 
-constexpr int kWidth = 64, kStep = 64;
-
-template <bool kHoldsKeys>
-struct GradientShape : QueryShape<bf16, kSplitParts * kWidth, 128, kStep, false, 2> {
+template <int kWidth, int kRows, int kStep, bool kHoldsKeys>
+struct GradientShape : SplitShape<kWidth, kRows, kStep, false, 2> {
   using Cursor = QueryCursor<GradientShape>;
 
   struct Extra {
@@ -32,7 +30,7 @@ struct GradientShape : QueryShape<bf16, kSplitParts * kWidth, 128, kStep, false,
   }
 
   static __device__ __forceinline__ void consume(Cursor cursor) {
-    const Turns<2> turns(cursor.warp / 4);
+    const typename GradientShape::OwnTurns turns(cursor.warp / 4);
     const float scale = cursor.score_unit();
     QueryRings& rings = cursor.rings;
     while (cursor.open_next_tile()) {
@@ -58,10 +56,10 @@ struct GradientShape : QueryShape<bf16, kSplitParts * kWidth, 128, kStep, false,
         cursor.make_scores(scores);
         weigh(scores, grads, own, scale);
         if (kHoldsKeys) {
-          add_rows(value_sums, scores, cursor.template values<true>(), rings.values, turns);
+          add_rows<kHoldsKeys ? 64 : kWidth>(value_sums, scores, cursor.template values<true>(), rings.values, turns);
           pin(grads);
         }
-        add_rows(sums, grads, cursor.template keys<true>(), rings.keys, turns);
+        add_rows<kHoldsKeys ? 64 : kWidth>(sums, grads, cursor.template keys<true>(), rings.keys, turns);
       }
       store(cursor, sums, scale, 0);
       if (kHoldsKeys) store(cursor, value_sums, 1.0f, 1);
@@ -102,9 +100,8 @@ struct GradientShape : QueryShape<bf16, kSplitParts * kWidth, 128, kStep, false,
   }
 };
 
-}  // namespace
-
-void backward_on_hopper(const Context& context, const HopperBackwardParams& params) {
+template <int kWidth, int kRows, int kStep>
+void backward_at(const Context& context, const HopperBackwardParams& params) {
   const auto& [call, pieces, queries, keys, q, k, v, grad] = params;
   AttentionCall own = call.forward;
   const int depth = own.size.depth, value_depth = own.size.value_depth;
@@ -117,17 +114,25 @@ void backward_on_hopper(const Context& context, const HopperBackwardParams& para
   own.q = q.heads, own.k = k.heads, own.v = v.heads;
   own.size.kv_heads = own.size.heads;
   own.size.depth = own.size.value_depth = kSplitParts * kWidth;
-  bool found = launch_queries<GradientShape<false>>(
+  bool found = launch_queries<GradientShape<kWidth, kRows, kStep, false>>(
       context, own, queries, pieces, {call.deltas, {call.q_grad}, {depth}}, grad.heads);
 
   own.q = k.heads, own.k = q.heads, own.v = grad.heads;
   std::swap(own.size.queries, own.size.keys);
   std::swap(own.offsets.queries, own.offsets.keys);
   std::swap(own.scoring.band.left, own.scoring.band.right);
-  found &= launch_queries<GradientShape<true>>(
+  found &= launch_queries<GradientShape<kWidth, kRows, kStep, true>>(
       context, own, keys, pieces, {call.deltas, {call.k_grad, call.v_grad}, {depth, value_depth}},
       v.heads);
   require(found, "a configuration that was compiled");
+}
+
+}  // namespace
+
+void backward_on_hopper(const Context& context, const HopperBackwardParams& params) {
+  dispatch_value<64, 128>(params.keys.depth, [&]<int kWidth>() {
+    backward_at<kWidth, kWidth == 64 ? 128 : 64, kWidth == 64 ? 64 : 32>(context, params);
+  });
 }
 
 }  // namespace hpc::attention::wide

@@ -4,11 +4,10 @@
 namespace hpc::attention::wide {
 namespace {
 
-template <int kWidth, int kKeys, bool kGeneral>
-struct SplitShape : QueryShape<bf16, kSplitParts * kWidth, 128, kKeys, kGeneral, 1> {
-  using Cursor = QueryCursor<SplitShape>;
-  // The cursor works out scores for this type.
-  using T = float;
+template <int kWidth, int kRows, int kKeys, bool kGeneral>
+struct ForwardShape : SplitShape<kWidth, kRows, kKeys, kGeneral, 1> {
+  using Cursor = QueryCursor<ForwardShape>;
+  using OwnTurns = typename ForwardShape::SplitShape::OwnTurns;
 
   struct Extra {
     int value_depth;
@@ -16,7 +15,7 @@ struct SplitShape : QueryShape<bf16, kSplitParts * kWidth, 128, kKeys, kGeneral,
 
   static __device__ __forceinline__ void consume(Cursor cursor) {
     const AttentionCall& call = cursor.arguments.call;
-    const Turns<2> turns(cursor.warp / 4);
+    const OwnTurns turns(cursor.warp / 4);
     while (cursor.open_next_tile()) {
       float sums[kWidth / 2] = {};
       ExactSoftmax softmax;
@@ -33,7 +32,7 @@ struct SplitShape : QueryShape<bf16, kSplitParts * kWidth, 128, kKeys, kGeneral,
   }
 
   // Returns whether the tile has more.
-  static __device__ __forceinline__ bool step(Cursor& cursor, const Turns<2>& turns,
+  static __device__ __forceinline__ bool step(Cursor& cursor, const OwnTurns& turns,
                                               ExactSoftmax& softmax, float (&sums)[kWidth / 2]) {
     QueryRings& rings = cursor.rings;
     float scores[kKeys / 2];
@@ -54,7 +53,7 @@ struct SplitShape : QueryShape<bf16, kSplitParts * kWidth, 128, kKeys, kGeneral,
       drop<false>(scores, dropout, cursor.tile().sequence.batch, cursor.place(),
                   [](float) { return 0.0f; });
     }
-    add_rows(sums, scores, cursor.template values<true>(), rings.values, turns, corrections);
+    add_rows<kWidth % 128 ? 64 : 128>(sums, scores, cursor.template values<true>(), rings.values, turns, corrections);
     return has_more;
   }
 };
@@ -75,10 +74,11 @@ void forward_on_hopper(const Context& context, const HopperForwardParams& params
                                    {params.call.size.value_depth})) ||
             ...);
   };
-  require(
-      offer(SplitShape<64, 128, false>(), SplitShape<64, 96, false>(), SplitShape<64, 96, true>(),
-            SplitShape<128, 64, false>(), SplitShape<128, 64, true>()),
-      "a configuration that was compiled");
+  require(offer(ForwardShape<64, 128, 128, false>(), ForwardShape<64, 128, 96, true>(),
+ ForwardShape<128, 128, 64, false>(), ForwardShape<128, 128, 64, true>(),
+ ForwardShape<192, 128, 32, false>(), ForwardShape<192, 128, 32, true>(),
+ ForwardShape<256, 64, 32, false>(), ForwardShape<256, 64, 32, true>()),
+"a configuration that was compiled");
 }
 
 }  // namespace hpc::attention::wide

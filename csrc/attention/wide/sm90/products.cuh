@@ -1,5 +1,5 @@
 // A warpgroup's products of split factors. Two groups take turns at the tensor cores: six products
-// last long enough to hide the other group's arithmetic.
+// last long enough to hide the other group's arithmetic. Deep heads leave room for one group only.
 #pragma once
 
 #include "attention/sm90/query_kernel.cuh"
@@ -9,6 +9,21 @@
 namespace hpc::attention::wide {
 
 using namespace sm90;
+
+struct NoTurns {
+  __device__ explicit NoTurns(int) {}
+  __device__ __forceinline__ void await() const {}
+  __device__ __forceinline__ void pass() const {}
+};
+
+template <int kWidth, int kRows, int kKeys, bool kGeneral, int kHeld>
+struct SplitShape : QueryShape<bf16, kSplitParts * kWidth, kRows, kKeys, kGeneral, kHeld> {
+  // The cursor works out scores for this type.
+  using T = float;
+  using OwnTurns = std::conditional_t<kRows == 64, NoTurns, Turns<2>>;
+  static constexpr int kProducerRegisters = kRows == 64 ? 64 : kGeneral ? 40 : 24;
+  static constexpr int kConsumerRegisters = kRows == 64 ? 256 : 252 - kProducerRegisters / 2;
+};
 
 template <int kWidth, class Whole>
 __device__ __forceinline__ Whole part_of(const Whole& operand, int index) {
@@ -28,10 +43,10 @@ __device__ __forceinline__ void start_scores(float (&scores)[kCount], const Own&
 }
 
 // sums = sums * corrections + weights * rows, in a turn of its own. The rows are the ring's stage,
-// which is then released.
-template <int kSums, int kCount, class Rows>
+// which is then released. There are registers for kSlice columns of the product at a time.
+template <int kSlice, int kSums, int kCount, class Rows, class OwnTurns>
 __device__ __forceinline__ void add_rows(float (&sums)[kSums], const float (&weights)[kCount],
-                                         const Rows& rows, Pipeline& ring, const Turns<2>& turns,
+                                         const Rows& rows, Pipeline& ring, const OwnTurns& turns,
                                          float2 corrections = {1.0f, 1.0f}) {
   HeldOperand<2 * kCount> parts[kSplitParts];
 #pragma unroll
@@ -44,22 +59,28 @@ __device__ __forceinline__ void add_rows(float (&sums)[kSums], const float (&wei
   pin_parts();
   ring.await_full();
   turns.await();
-  float fresh[kSums];
 #pragma unroll
-  for (int i = 0; i < kSplitTerms; ++i) {
-    const auto [a, b] = split_term(i);
-    start_product<bf16, 2 * kCount>(fresh, parts[a], part_of<2 * kSums>(rows, b), i > 0);
-  }
-  turns.pass();
-  cute::warpgroup_wait<0>();
-  pin(fresh);
-  pin_parts();
-  release(ring);
+  for (int first = 0; first < 2 * kSums; first += kSlice) {
+    const Rows slice = rows.moved(Rows::kSlabBytes, first / kSlabColumns);
+    const bool is_last = first + kSlice == 2 * kSums;
+    float fresh[kSlice / 2];
 #pragma unroll
-  for (int i = 0; i < kSums; ++i) {
-    sums[i] = fmaf(sums[i], half_of(i) ? corrections.y : corrections.x, fresh[i]);
+    for (int i = 0; i < kSplitTerms; ++i) {
+      const auto [a, b] = split_term(i);
+      start_product<bf16, 2 * kCount>(fresh, parts[a], part_of<2 * kSums>(slice, b), i > 0);
+    }
+    if (is_last) turns.pass();
+    cute::warpgroup_wait<0>();
+    pin(fresh);
+    pin_parts();
+    if (is_last) release(ring);
+#pragma unroll
+    for (int i = 0; i < kSlice / 2; ++i) {
+      float& sum = sums[first / 2 + i];
+      sum = fmaf(sum, half_of(i) ? corrections.y : corrections.x, fresh[i]);
+      cute::warpgroup_fence_operand(sum);
+    }
   }
-  pin(sums);
 }
 
 }  // namespace hpc::attention::wide

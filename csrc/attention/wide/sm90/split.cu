@@ -6,6 +6,8 @@ namespace hpc::attention::wide {
 namespace {
 
 constexpr int kThreads = 256, kThreadPacks = 4;
+// A block takes a square of this side.
+constexpr int kSide = 64, kLinePacks = kSide / 4, kStride = kThreads / kLinePacks;
 
 struct Job : Splitting {
   unsigned pieces, first_block;
@@ -15,19 +17,14 @@ struct Jobs {
   Job each[4];
 };
 
-template <int kDepth>
-constexpr int kPieceRows = kThreads * kThreadPacks * 4 / kDepth;
-
-template <int kDepth>
-__global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__ Jobs jobs) {
-  constexpr int kLinePacks = kDepth / 4, kStride = kThreads / kLinePacks;
+__global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__ Jobs jobs, unsigned squares) {
   const auto has_begun = [&](int index) { return blockIdx.x >= jobs.each[index].first_block; };
   const Job& job = jobs.each[has_begun(1) + has_begun(2) + has_begun(3)];
-  const unsigned block = blockIdx.x - job.first_block, lane = block / job.pieces;
+  const unsigned square = blockIdx.x - job.first_block, block = square / squares, lane = block / job.pieces;
   const int batch = lane / job.parts.count, head = lane % job.parts.count;
   const int source_head = unsigned(head) / job.parts.copies;
-  const int first = block % job.pieces * kPieceRows<kDepth> + threadIdx.x / kLinePacks;
-  const int column = threadIdx.x % kLinePacks * 4;
+  const int first = block % job.pieces * kSide + threadIdx.x / kLinePacks;
+  const int column = square % squares * kSide + threadIdx.x % kLinePacks * 4;
   await_prior_kernels();
   float4 packs[kThreadPacks] = {};
 #pragma unroll
@@ -47,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__
     bf16* target = job.parts.heads.row<bf16>(batch, head, row) + column;
 #pragma unroll
     for (int part = 0; part < kSplitParts; ++part) {
-      *reinterpret_cast<uint2*>(target + part * kDepth) = {left.parts[part], right.parts[part]};
+      *reinterpret_cast<uint2*>(target + part * squares * kSide) = {left.parts[part], right.parts[part]};
     }
   }
 }
@@ -55,17 +52,16 @@ __global__ void __launch_bounds__(kThreads) split_kernel(const __grid_constant__
 }  // namespace
 
 void split_heads(const Context& context, int width, const std::array<Splitting, 4>& splittings) {
-  dispatch_value<64, 128>(width, [&]<int kDepth>() {
+  const unsigned squares = width / kSide;
     Jobs jobs;
     int64_t blocks = 0;
     for (int i = 0; i < 4; ++i) {
       const Parts& parts = splittings[i].parts;
-      const unsigned pieces = ceil_div(parts.rows, kPieceRows<kDepth>);
+      const unsigned pieces = ceil_div(parts.rows, kSide);
       jobs.each[i] = {splittings[i], pieces, unsigned(blocks)};
-      blocks += int64_t{parts.batch} * parts.count * pieces;
+      blocks += int64_t{parts.batch} * parts.count * pieces * squares;
     }
-    launch<split_kernel<kDepth>>(context, {blocks, kThreads}, jobs);
-  });
+    launch<split_kernel>(context, {blocks, kThreads}, jobs, squares);
 }
 
 }  // namespace hpc::attention::wide

@@ -24,13 +24,12 @@ def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
 def _routes(card: Card, problem: Problem, backward: bool) -> list[ModuleType]:
     if problem.dtype != torch.float32:
         return []
-    if not (card.is_hopper and hopper.takes(problem, backward)):
+    if not card.is_hopper or (backward and not hopper.takes_backward(problem)):
         return [portable]
-    return [hopper, portable] if hopper.pays(problem) else [portable, hopper]
+    return [hopper, portable] if hopper.pays(card, problem, backward) else [portable, hopper]
 
 
-def serving(algorithm: str | None, problem: Problem, backward: bool = False) -> str | None:
-    """The algorithm that runs when this one is named. Not all of fp32 has a Hopper kernel."""
-    if algorithm == "wgmma" and problem.dtype == torch.float32:
-        return algorithm if hopper.takes(problem, backward) else "mma"
-    return algorithm
+def backward_algorithm(algorithm: str | None, problem: Problem) -> str | None:
+    """Where fp32 has no Hopper kernel for backward, that name is not inherited."""
+    is_missing = problem.dtype == torch.float32 and not hopper.takes_backward(problem)
+    return None if algorithm == "wgmma" and is_missing else algorithm
