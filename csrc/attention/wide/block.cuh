@@ -108,10 +108,14 @@ struct Block {
     lines.load<kApart>(packs, kCopies, copied_row(), copied_column());
   }
 
-  static __device__ __forceinline__ void publish(const Fetched& packs, int tensor) {
+  // Stores one of kShares shares of the packs. The products call this between their instructions
+  // for the tensor that they do not read, so the tensor cores work while it is cut.
+  template <int kShares = 1>
+  static __device__ __forceinline__ void publish(const Fetched& packs, int tensor, int share = 0) {
     const int own = copied_row() * kLineBytes + 2 * copied_column();
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
+      if (i * kShares / kCopies != share) continue;
       if ((i + 1) * kApart > kDepth && i * kApart + copied_column() >= kDepth) break;
       const SplitPair first = parts_of(packs[i].x, packs[i].y);
       const SplitPair second = parts_of(packs[i].z, packs[i].w);
@@ -126,7 +130,7 @@ struct Block {
   // The products of a held tensor's rows with those of the streamed one of the same number, over
   // the warp's slab. `join` must follow, once every tensor has had its turn and a barrier.
   template <bool kTransposed>
-  static __device__ __forceinline__ void score(Scores& scores, const Held& held, int tensor) {
+  static __device__ __forceinline__ void score(Scores& scores, const Held& held, int tensor, const Fetched* other = nullptr) {
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t line = address(tensor, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8);
 #pragma unroll
@@ -136,6 +140,7 @@ struct Block {
       for (int n = 0; n < kStep; n += 16) {
         multiply<false, kTransposed>(&scores[n / 2], a, line + n * kLineBytes + 32 * k, k > 0);
       }
+      if (other) publish<kWidth / 16>(*other, 1 - tensor, k);
     }
 #pragma unroll
     for (int i = 0; kSlabs > 1 && i < kStep / 2; i += 4) {
@@ -163,7 +168,7 @@ struct Block {
   }
 
   // Adds the streamed rows, weighted.
-  static __device__ __forceinline__ void add(Sums& sums, const Scores& weights, int tensor) {
+  static __device__ __forceinline__ void add(Sums& sums, const Scores& weights, int tensor, const Fetched* other = nullptr) {
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t line = address(tensor, lane % 16, lane / 16 * 8);
 #pragma unroll
@@ -172,6 +177,7 @@ struct Block {
 #pragma unroll
       for (int n = 0; n < kWidth; n += 16) {
         multiply<true, false>(&sums[n / 2], a, line + k * kLineBytes + 2 * n, true);
+        if (other) publish<kStep * kWidth / 256>(*other, 1 - tensor, (k * kWidth / 16 + n) / 16);
       }
     }
   }
@@ -263,11 +269,12 @@ __device__ __forceinline__ Lines query_lines(const Heads& heads, const Tile& til
   return {heads, sequence.batch, tile.lane, sequence.query_start + tile.first, count, depth};
 }
 
-// Calls `step(place, is_altered)` for each run of keys that the tile sees, with k and v as the
-// streamed tensors 0 and 1. `prepare()` runs while the first are on their way.
-template <class B, class Prepare, class Step>
+// Streams the keys that the tile sees, with k and v as the tensors 0 and 1. A step has two halves.
+// `open(other)` reads only the tensor kFirst, and `close(place, is_altered, other)` only the second.
+// Each must publish the `other` one. `prepare()` runs while the first rows are on their way.
+template <class B, int kFirst, class Prepare, class Open, class Close>
 __device__ __forceinline__ void stream_keys(const AttentionCall& call, const Tile& tile,
-                                            Prepare prepare, Step step) {
+                                            Prepare prepare, Open open, Close close) {
   const Sequence& sequence = tile.sequence;
   const Range rows{tile.first, min(tile.first + B::kRows, sequence.queries)};
   const int head = unsigned(tile.lane) / unsigned(call.size.heads / call.size.kv_heads);
@@ -276,26 +283,28 @@ __device__ __forceinline__ void stream_keys(const AttentionCall& call, const Til
   };
   TileWalk<B::kStep, true> walk(sequence.keys_seen(call.scoring.band, rows.begin, rows.end - 1),
                                 state);
-  typename B::Fetched keys, values;
-  const auto fetch = [&](bool exists) {
-    const int first = sequence.key_start + walk.position();
-    const int count = exists ? sequence.keys - walk.position() : 0;
-    B::fetch(keys, {call.k, sequence.batch, head, first, count, call.size.depth});
-    B::fetch(values, {call.v, sequence.batch, head, first, count, call.size.value_depth});
+  const auto fetch = [&](typename B::Fetched& packs, int tensor, bool exists) {
+    B::fetch(packs, {tensor ? call.v : call.k, sequence.batch, head,
+                     sequence.key_start + walk.position(),
+                     exists ? sequence.keys - walk.position() : 0,
+                     tensor ? call.size.value_depth : call.size.depth});
   };
-  fetch(true);
+  typename B::Fetched first, second;
+  fetch(first, kFirst, true);
+  fetch(second, 1 - kFirst, true);
   prepare();
+  B::publish(first, kFirst);
 #pragma unroll 1
   for (bool has_more = true; has_more;) {
-    __syncthreads();
-    B::publish(keys, 0);
-    B::publish(values, 1);
     const ScorePlace place{tile.lane, tile.first + B::row(), walk.position()};
-    const bool is_altered = walk.is_altered();
+    const bool is_altered = walk.is_altered(), has_rows = place.row < sequence.queries;
     has_more = walk.advance(state);
-    fetch(has_more);
+    fetch(first, kFirst, has_more);
     __syncthreads();
-    if (place.row < sequence.queries) step(place, is_altered);
+    has_rows ? open(second) : B::publish(second, 1 - kFirst);
+    fetch(second, 1 - kFirst, has_more);
+    __syncthreads();
+    has_rows ? close(place, is_altered, first) : B::publish(first, kFirst);
   }
 }
 

@@ -16,10 +16,9 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
   const auto hold = [&] { B::hold(queries, 0, query_lines(call.q, tile, call.size.depth)); };
   typename B::Sums sums = {};
   ExactSoftmax softmax;
-  stream_keys<B>(call, tile, hold, [&](ScorePlace place, bool is_altered) {
-    typename B::Scores scores;
-    B::template score<false>(scores, queries, 0);
-    B::await_slabs();
+  typename B::Scores scores = {};
+  const auto open = [&](const auto& values) { B::template score<false>(scores, queries, 0, &values); };
+  stream_keys<B, 0>(call, tile, hold, open, [&](ScorePlace place, bool is_altered, const auto& keys) {
     B::join(scores, 0);
     make_scores<false>(scores, call.scoring, sequence, place, is_altered);
     const float2 corrections = softmax.weigh(scores, kLog2E);
@@ -28,7 +27,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
     }
 #pragma unroll
     for (int i = 0; i < B::kWidth / 2; ++i) sums[i] *= half_of(i) ? corrections.y : corrections.x;
-    B::add(sums, scores, 1);
+    B::add(sums, scores, 1, &keys);
   });
   const int row = tile.first + B::row() + lane_row();
   const float2 factors =
@@ -46,10 +45,8 @@ void forward(const Context& context, const ForwardParams& params) {
                                                  params.pieces, false, params.call.size.heads) ||
             ...);
   };
-  require(offer(Block<32, 4, 32, 1>(), Block<64, 4, 16, 1>(), Block<64, 4, 32, 1>(),
-                Block<64, 8, 32, 1>(), Block<96, 8, 32, 1>(), Block<128, 8, 32, 1>(),
-                Block<128, 4, 16, 1>(), Block<192, 8, 16, 1>(), Block<256, 8, 16, 1>()),
-          "a configuration that was compiled");
+  require(offer(Block<32, 4, 32, 1>(), Block<64, 4, 32, 1>(), Block<96, 8, 32, 1>(), Block<128, 8, 32, 1>(), Block<192, 8, 16, 1>(), Block<256, 8, 16, 1>()),
+"a configuration that was compiled");
 }
 
 }  // namespace hpc::attention::wide

@@ -89,29 +89,32 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
     TileWalk<B::kStep, true> walk(own_rows, state);
     typename B::Fetched queries, out_grads;
     float statistic;
-    const auto fetch = [&](bool exists) {
+    bool has_more = true;
+    const auto count = [&] { return has_more ? sequence.queries - walk.position() : 0; };
+    const auto fetch = [&](auto& packs, const Heads& source, int depth) {
       const int first = sequence.query_start + walk.position();
-      const int count = exists ? sequence.queries - walk.position() : 0;
-      B::fetch(queries, {forward.q, sequence.batch, head, first, count, size.depth});
-      B::fetch(out_grads, {call.grad, sequence.batch, head, first, count, size.value_depth});
+      B::fetch(packs, {source, sequence.batch, head, first, count(), depth});
+    };
+    const auto fetch_gradients = [&] {
+      fetch(out_grads, call.grad, size.value_depth);
       // A thread has one of a row's three. Past the last row, the weights are hidden in any case.
       const int kind = threadIdx.x / B::kStep, row = threadIdx.x % B::kStep;
       const float* all = kind == 0 ? forward.lse : kind == 1 ? call.deltas : forward.peaks;
-      const bool wanted = kind < 3 && all && row < count;
+      const bool wanted = kind < 3 && all && row < count();
       statistic = wanted ? all[sequence.statistic(size, head, walk.position() + row)] : 0.0f;
     };
-    fetch(true);
+    fetch(queries, forward.q, size.depth);
+    fetch_gradients();
+    B::publish(queries, 0);
 #pragma unroll 1
-    for (bool has_more = true; has_more;) {
+    while (has_more) {
+      typename B::Scores scores, grads;
       __syncthreads();
-      B::publish(queries, 0);
-      B::publish(out_grads, 1);
+      B::template score<true>(scores, keys, 0, &out_grads);
       if (threadIdx.x < 3 * B::kStep) {
         B::shared().statistics[threadIdx.x / B::kStep][threadIdx.x % B::kStep] = statistic;
       }
       __syncthreads();
-      typename B::Scores scores, grads;
-      B::template score<true>(scores, keys, 0);
       B::template score<true>(grads, values, 1);
       B::await_slabs();
       B::join(scores, 0);
@@ -119,14 +122,13 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
       const ScorePlace place{head, walk.position(), tile.first + B::row()};
       make_scores<true>(scores, scoring, sequence, place, walk.is_altered());
       weigh<B>(scores, grads, scoring, dropout, sequence.batch, place);
-      // Only now, or only after one product, are there registers for the next rows.
-      constexpr bool kFetchesLate = B::kCopies > 3;
-      if (kFetchesLate) B::add(value_sums, scores, 1);
+      // Only now are there registers for the next rows.
       has_more = walk.advance(state);
-      fetch(has_more);
-      if (!kFetchesLate) B::add(value_sums, scores, 1);
-      // As a branch, this keeps ptxas from starting both products at once, and spilling.
-      if (place.key < sequence.keys) B::add(key_sums, grads, 0);
+      fetch(queries, forward.q, size.depth);
+      B::add(key_sums, grads, 0);
+      __syncthreads();
+      fetch_gradients();
+      B::add(value_sums, scores, 1, &queries);
     }
   }
   const auto store = [&](const auto& sums, float factor, const Heads& target, int depth) {

@@ -23,10 +23,11 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
     B::hold(out_grads, 1, query_lines(call.grad, tile, forward.size.value_depth));
   };
   typename B::Sums sums = {};
-  stream_keys<B>(forward, tile, hold, [&](ScorePlace place, bool is_altered) {
-    typename B::Scores scores, grads;
+  typename B::Scores grads = {};
+  const auto open = [&](const auto& keys) { B::template score<false>(grads, out_grads, 1, &keys); };
+  stream_keys<B, 1>(forward, tile, hold, open, [&](ScorePlace place, bool is_altered, const auto& values) {
+    typename B::Scores scores;
     B::template score<false>(scores, queries, 0);
-    B::template score<false>(grads, out_grads, 1);
     B::await_slabs();
     B::join(scores, 0);
     B::join(grads, 1);
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
     if (call.mask_grad.data && B::slab() == 0) {
       add_to_mask_gradient(grads, call.mask_grad, sequence, place);
     }
-    B::add(sums, grads, 0);
+    B::add(sums, grads, 0, &values);
   });
   const float scale = forward.scoring.scale;
   B::store(sums, {scale, scale}, call.q_grad, sequence.batch, tile.lane,

@@ -11,22 +11,8 @@ from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.plans import Plan
 
 # By depth: the warps of each compiled block, and the rows that it streams in a step.
-_FORWARD_BLOCKS = {
-    32: [(4, 32)],
-    64: [(4, 32), (8, 32), (4, 16)],
-    96: [(8, 32)],
-    128: [(8, 32), (4, 16)],
-    192: [(8, 16)],
-    256: [(8, 16)],
-}
-_BACKWARD_BLOCKS = {
-    32: [(4, 32), (4, 16)],
-    64: [(4, 16)],
-    96: [(8, 16)],
-    128: [(8, 16)],
-    192: [(8, 16)],
-    256: [(8, 16)],
-}
+_FORWARD_BLOCKS = {32: (4, 32), 64: (4, 32), 96: (8, 32), 128: (8, 32), 192: (8, 16), 256: (8, 16)}
+_BACKWARD_BLOCKS = _FORWARD_BLOCKS | {64: (4, 16), 96: (8, 16), 128: (8, 16)}
 _REASON = "fp32 as split bf16 products"
 
 
@@ -76,22 +62,22 @@ class BackwardLaunch(NamedTuple):
 
 def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     size, depth = problem.size, _compiled_depth(problem)
-    for warps, step in _FORWARD_BLOCKS[depth]:
-        dealing = _deal(card, problem, _rows(depth, warps), size.heads, size.queries)
-        yield Plan("mma", _REASON, ForwardLaunch(Tiling(depth, warps, step, dealing)))
+    warps, step = _FORWARD_BLOCKS[depth]
+    dealing = _deal(card, problem, _rows(depth, warps), size.heads, size.queries)
+    yield Plan("mma", _REASON, ForwardLaunch(Tiling(depth, warps, step, dealing)))
 
 
 def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     size, depth = problem.size, _compiled_depth(problem)
-    for warps, step in _BACKWARD_BLOCKS[depth]:
-        rows = _rows(depth, warps)
-        queries = Tiling(depth, warps, step, _deal(card, problem, rows, size.heads, size.queries))
-        tiles = _deal(card, problem, rows, size.kv_heads, size.keys).hands
-        resident = card.multiprocessors * 8 // warps
-        for parts in dict.fromkeys([key_parts(resident, problem, tiles), (1, 1)]):
-            dealing = _deal(card, problem, rows, size.kv_heads * parts[0] * parts[1], size.keys)
-            keys = queries._replace(dealing=dealing)
-            yield Plan("mma", _REASON, BackwardLaunch(queries, keys, *parts))
+    warps, step = _BACKWARD_BLOCKS[depth]
+    rows = _rows(depth, warps)
+    queries = Tiling(depth, warps, step, _deal(card, problem, rows, size.heads, size.queries))
+    tiles = _deal(card, problem, rows, size.kv_heads, size.keys).hands
+    resident = card.multiprocessors * 8 // warps
+    for parts in dict.fromkeys([key_parts(resident, problem, tiles), (1, 1)]):
+        dealing = _deal(card, problem, rows, size.kv_heads * parts[0] * parts[1], size.keys)
+        keys = queries._replace(dealing=dealing)
+        yield Plan("mma", _REASON, BackwardLaunch(queries, keys, *parts))
 
 
 def _compiled_depth(problem: Problem) -> int:
