@@ -130,7 +130,8 @@ struct Block {
   // The products of a held tensor's rows with those of the streamed one of the same number, over
   // the warp's slab. `join` must follow, once every tensor has had its turn and a barrier.
   template <bool kTransposed>
-  static __device__ __forceinline__ void score(Scores& scores, const Held& held, int tensor, const Fetched* other = nullptr) {
+  static __device__ __forceinline__ void score(Scores& scores, const Held& held, int tensor,
+                                               const Fetched* other = nullptr) {
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t line = address(tensor, lane % 8 + lane / 16 * 8, lane / 8 % 2 * 8);
 #pragma unroll
@@ -168,7 +169,8 @@ struct Block {
   }
 
   // Adds the streamed rows, weighted.
-  static __device__ __forceinline__ void add(Sums& sums, const Scores& weights, int tensor, const Fetched* other = nullptr) {
+  static __device__ __forceinline__ void add(Sums& sums, const Scores& weights, int tensor,
+                                             const Fetched* other = nullptr) {
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t line = address(tensor, lane % 16, lane / 16 * 8);
 #pragma unroll
@@ -270,8 +272,9 @@ __device__ __forceinline__ Lines query_lines(const Heads& heads, const Tile& til
 }
 
 // Streams the keys that the tile sees, with k and v as the tensors 0 and 1. A step has two halves.
-// `open(other)` reads only the tensor kFirst, and `close(place, is_altered, other)` only the second.
-// Each must publish the `other` one. `prepare()` runs while the first rows are on their way.
+// `open(other)` reads only the tensor kFirst, and `close(place, is_altered, other)` only the
+// second. Each must publish the `other` one. `prepare()` runs while the first rows are on their
+// way.
 template <class B, int kFirst, class Prepare, class Open, class Close>
 __device__ __forceinline__ void stream_keys(const AttentionCall& call, const Tile& tile,
                                             Prepare prepare, Open open, Close close) {
@@ -284,10 +287,10 @@ __device__ __forceinline__ void stream_keys(const AttentionCall& call, const Til
   TileWalk<B::kStep, true> walk(sequence.keys_seen(call.scoring.band, rows.begin, rows.end - 1),
                                 state);
   const auto fetch = [&](typename B::Fetched& packs, int tensor, bool exists) {
-    B::fetch(packs, {tensor ? call.v : call.k, sequence.batch, head,
-                     sequence.key_start + walk.position(),
-                     exists ? sequence.keys - walk.position() : 0,
-                     tensor ? call.size.value_depth : call.size.depth});
+    B::fetch(packs,
+             {tensor ? call.v : call.k, sequence.batch, head, sequence.key_start + walk.position(),
+              exists ? sequence.keys - walk.position() : 0,
+              tensor ? call.size.value_depth : call.size.depth});
   };
   typename B::Fetched first, second;
   fetch(first, kFirst, true);

@@ -17,18 +17,22 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
   typename B::Sums sums = {};
   ExactSoftmax softmax;
   typename B::Scores scores = {};
-  const auto open = [&](const auto& values) { B::template score<false>(scores, queries, 0, &values); };
-  stream_keys<B, 0>(call, tile, hold, open, [&](ScorePlace place, bool is_altered, const auto& keys) {
-    B::join(scores, 0);
-    make_scores<false>(scores, call.scoring, sequence, place, is_altered);
-    const float2 corrections = softmax.weigh(scores, kLog2E);
-    if (dropout.is_on()) {
-      drop<false>(scores, dropout, sequence.batch, place, [](float) { return 0.0f; });
-    }
+  const auto open = [&](const auto& values) {
+    B::template score<false>(scores, queries, 0, &values);
+  };
+  stream_keys<B, 0>(
+      call, tile, hold, open, [&](ScorePlace place, bool is_altered, const auto& keys) {
+        B::join(scores, 0);
+        make_scores<false>(scores, call.scoring, sequence, place, is_altered);
+        const float2 corrections = softmax.weigh(scores, kLog2E);
+        if (dropout.is_on()) {
+          drop<false>(scores, dropout, sequence.batch, place, [](float) { return 0.0f; });
+        }
 #pragma unroll
-    for (int i = 0; i < B::kWidth / 2; ++i) sums[i] *= half_of(i) ? corrections.y : corrections.x;
-    B::add(sums, scores, 1, &keys);
-  });
+        for (int i = 0; i < B::kWidth / 2; ++i)
+          sums[i] *= half_of(i) ? corrections.y : corrections.x;
+        B::add(sums, scores, 1, &keys);
+      });
   const int row = tile.first + B::row() + lane_row();
   const float2 factors =
       softmax.close(call, 1.0f, tile.lane, sequence.statistic(call.size, tile.lane, row),
@@ -45,8 +49,9 @@ void forward(const Context& context, const ForwardParams& params) {
                                                  params.pieces, false, params.call.size.heads) ||
             ...);
   };
-  require(offer(Block<32, 4, 32, 1>(), Block<64, 4, 32, 1>(), Block<96, 8, 32, 1>(), Block<128, 8, 32, 1>(), Block<192, 8, 16, 1>(), Block<256, 8, 16, 1>()),
-"a configuration that was compiled");
+  require(offer(Block<32, 4, 32, 1>(), Block<64, 4, 32, 1>(), Block<96, 8, 32, 1>(),
+                Block<128, 8, 32, 1>(), Block<192, 8, 16, 1>(), Block<256, 8, 16, 1>()),
+          "a configuration that was compiled");
 }
 
 }  // namespace hpc::attention::wide

@@ -25,30 +25,31 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
   typename B::Sums sums = {};
   typename B::Scores grads = {};
   const auto open = [&](const auto& keys) { B::template score<false>(grads, out_grads, 1, &keys); };
-  stream_keys<B, 1>(forward, tile, hold, open, [&](ScorePlace place, bool is_altered, const auto& values) {
-    typename B::Scores scores;
-    B::template score<false>(scores, queries, 0);
-    B::await_slabs();
-    B::join(scores, 0);
-    B::join(grads, 1);
-    make_scores<false>(scores, forward.scoring, sequence, place, is_altered);
-    const Slopes<true> slopes(forward.scoring);
+  stream_keys<B, 1>(
+      forward, tile, hold, open, [&](ScorePlace place, bool is_altered, const auto& values) {
+        typename B::Scores scores;
+        B::template score<false>(scores, queries, 0);
+        B::await_slabs();
+        B::join(scores, 0);
+        B::join(grads, 1);
+        make_scores<false>(scores, forward.scoring, sequence, place, is_altered);
+        const Slopes<true> slopes(forward.scoring);
 #pragma unroll
-    for (int i = 0; i < B::kStep / 2; ++i) {
-      scores[i] = rows[half_of(i)].weight(scores[i]) * slopes.through_cap(scores[i]);
-    }
-    if (dropout.is_on()) {
-      drop<false>(scores, dropout, sequence.batch, place, [](float weight) { return -weight; });
-    }
+        for (int i = 0; i < B::kStep / 2; ++i) {
+          scores[i] = rows[half_of(i)].weight(scores[i]) * slopes.through_cap(scores[i]);
+        }
+        if (dropout.is_on()) {
+          drop<false>(scores, dropout, sequence.batch, place, [](float weight) { return -weight; });
+        }
 #pragma unroll
-    for (int i = 0; i < B::kStep / 2; ++i) {
-      grads[i] = slopes.slope(scores[i], grads[i], rows[half_of(i)].delta);
-    }
-    if (call.mask_grad.data && B::slab() == 0) {
-      add_to_mask_gradient(grads, call.mask_grad, sequence, place);
-    }
-    B::add(sums, grads, 0, &values);
-  });
+        for (int i = 0; i < B::kStep / 2; ++i) {
+          grads[i] = slopes.slope(scores[i], grads[i], rows[half_of(i)].delta);
+        }
+        if (call.mask_grad.data && B::slab() == 0) {
+          add_to_mask_gradient(grads, call.mask_grad, sequence, place);
+        }
+        B::add(sums, grads, 0, &values);
+      });
   const float scale = forward.scoring.scale;
   B::store(sums, {scale, scale}, call.q_grad, sequence.batch, tile.lane,
            sequence.query_start + tile.first, sequence.queries - tile.first, forward.size.depth);

@@ -56,10 +56,12 @@ struct GradientShape : SplitShape<kWidth, kRows, kStep, false, 2> {
         cursor.make_scores(scores);
         weigh(scores, grads, own, scale);
         if (kHoldsKeys) {
-          add_rows<kHoldsKeys ? 64 : kWidth>(value_sums, scores, cursor.template values<true>(), rings.values, turns);
+          add_rows<kHoldsKeys ? 64 : kWidth>(value_sums, scores, cursor.template values<true>(),
+                                             rings.values, turns);
           pin(grads);
         }
-        add_rows<kHoldsKeys ? 64 : kWidth>(sums, grads, cursor.template keys<true>(), rings.keys, turns);
+        add_rows<kHoldsKeys ? 64 : kWidth>(sums, grads, cursor.template keys<true>(), rings.keys,
+                                           turns);
       }
       store(cursor, sums, scale, 0);
       if (kHoldsKeys) store(cursor, value_sums, 1.0f, 1);

@@ -53,7 +53,8 @@ struct ForwardShape : SplitShape<kWidth, kRows, kKeys, kGeneral, 1> {
       drop<false>(scores, dropout, cursor.tile().sequence.batch, cursor.place(),
                   [](float) { return 0.0f; });
     }
-    add_rows<kWidth % 128 ? 64 : 128>(sums, scores, cursor.template values<true>(), rings.values, turns, corrections);
+    add_rows<kWidth % 128 ? 64 : 128>(sums, scores, cursor.template values<true>(), rings.values,
+                                      turns, corrections);
     return has_more;
   }
 };
@@ -75,10 +76,10 @@ void forward_on_hopper(const Context& context, const HopperForwardParams& params
             ...);
   };
   require(offer(ForwardShape<64, 128, 128, false>(), ForwardShape<64, 128, 96, true>(),
- ForwardShape<128, 128, 64, false>(), ForwardShape<128, 128, 64, true>(),
- ForwardShape<192, 128, 32, false>(), ForwardShape<192, 128, 32, true>(),
- ForwardShape<256, 64, 32, false>(), ForwardShape<256, 64, 32, true>()),
-"a configuration that was compiled");
+                ForwardShape<128, 128, 64, false>(), ForwardShape<128, 128, 64, true>(),
+                ForwardShape<192, 128, 32, false>(), ForwardShape<192, 128, 32, true>(),
+                ForwardShape<256, 64, 32, false>(), ForwardShape<256, 64, 32, true>()),
+          "a configuration that was compiled");
 }
 
 }  // namespace hpc::attention::wide
