@@ -41,3 +41,17 @@ def test_both_algorithms_are_accurate_at_any_magnitude(device, algorithm, depth,
         _results(formula.flash, heads, upstream),
         _results(formula.flash, [upcast(tensor) for tensor in heads], upstream),
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [64, 128, 192, 256])
+@pytest.mark.parametrize("masked", [False, True])
+def test_large_scores_agree_between_the_passes_whichever_kernels_run(device, depth, masked):
+    make = Make(device, torch.float32)
+    *heads, upstream = (make(2, 4, length, depth) for length in (333, 917, 917, 333))
+    options = {"scale": 3.0, "attn_mask": make.integers(0, 4, 333, 917) > 0 if masked else None}
+    assert_accurate(
+        _results(hpc_ops.scaled_dot_product_attention, heads, upstream, **options),
+        _results(formula.sdpa, heads, upstream, **options),
+        _results(formula.sdpa, [upcast(tensor) for tensor in heads], upstream, **options),
+    )

@@ -36,12 +36,13 @@ struct ForwardShape : SplitShape<kWidth, kRows, kKeys, kGeneral, 1> {
                                               ExactSoftmax& softmax, float (&sums)[kWidth / 2]) {
     QueryRings& rings = cursor.rings;
     float scores[kKeys / 2];
+    SlabScores<kWidth, kKeys / 2> slabs;
     rings.keys.await_full();
     turns.await();
-    start_scores<kWidth>(scores, cursor.held(0), cursor.template keys<false>());
+    start_scores(slabs, cursor.held(0), cursor.template keys<false>());
     turns.pass();
     cute::warpgroup_wait<0>();
-    pin(scores);
+    join_scores(scores, slabs);
     release(rings.keys);
     const bool has_more = cursor.step();
     if (!has_more) release(rings.held);

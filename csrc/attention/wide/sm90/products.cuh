@@ -30,15 +30,36 @@ __device__ __forceinline__ Whole part_of(const Whole& operand, int index) {
   return operand.moved(kWidth / kSlabColumns * Whole::kSlabBytes, index);
 }
 
+// Each slab has sums of its own. Truncated over a longer run, scores would drift from those of the
+// portable kernels, which may compute the other pass.
+template <int kWidth, int kCount>
+using SlabScores = float[kWidth / kSlabColumns][kCount];
+
 // Starts own * partners^T. Swapping the terms gives transposed scores the same bits.
-template <int kWidth, bool kTransposed = false, int kCount, class Own, class Partners>
-__device__ __forceinline__ void start_scores(float (&scores)[kCount], const Own& own,
+template <bool kTransposed = false, int kSlabs, int kCount, class Own, class Partners>
+__device__ __forceinline__ void start_scores(float (&slabs)[kSlabs][kCount], const Own& own,
                                              const Partners& partners) {
 #pragma unroll
-  for (int i = 0; i < kSplitTerms; ++i) {
-    const auto [a, b] = split_term(i);
-    start_product<bf16, kWidth>(scores, part_of<kWidth>(own, kTransposed ? b : a),
-                                part_of<kWidth>(partners, kTransposed ? a : b), i > 0);
+  for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+    for (int i = 0; i < kSplitTerms; ++i) {
+      const auto [a, b] = split_term(i);
+      start_product<bf16, kSlabColumns>(
+          slabs[slab], own.moved(Own::kSlabBytes, (kTransposed ? b : a) * kSlabs + slab),
+          partners.moved(Partners::kSlabBytes, (kTransposed ? a : b) * kSlabs + slab), i > 0);
+    }
+  }
+}
+
+// Once the products have been waited for.
+template <int kSlabs, int kCount>
+__device__ __forceinline__ void join_scores(float (&scores)[kCount],
+                                            float (&slabs)[kSlabs][kCount]) {
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    pin(slabs[slab]);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] = slab ? scores[i] + slabs[slab][i] : slabs[0][i];
   }
 }
 

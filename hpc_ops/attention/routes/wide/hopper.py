@@ -81,7 +81,7 @@ def pays(card: Card, problem: Problem, backward: bool) -> bool:
         # Too few blocks would hold all the keys.
         return False
     deepest = max(size.depth, size.value_depth)
-    least = 256 if deepest <= 32 else 64 if deepest <= 128 else 32
+    least = 256 if deepest <= 32 else 56 if deepest <= 128 else 32
     return queries * seen >= least * (queries + 2 * keys)
 
 
