@@ -40,14 +40,17 @@ struct GradientShape : SplitShape<kWidth, kRows, kStep, false, 2> {
 #pragma unroll 1
       for (bool has_more = true; has_more;) {
         float scores[kStep / 2], grads[kStep / 2];
-        SlabScores<kWidth, kStep / 2> score_slabs, grad_slabs;
+        SlabScores<kWidth, kStep / 2> score_slabs;
+        float grad_slabs[1][kStep / 2];
         has_more = cursor.step();
         if (kHoldsKeys) own[0] = statistics(cursor, 0), own[1] = statistics(cursor, 1);
         rings.keys.await_full();
         rings.values.await_full();
         turns.await();
-        start_scores<kHoldsKeys>(score_slabs, cursor.held(0), cursor.template keys<false>());
-        start_scores<kHoldsKeys>(grad_slabs, cursor.held(1), cursor.template values<false>());
+        start_scores<kWidth, kHoldsKeys>(score_slabs, cursor.held(0),
+                                         cursor.template keys<false>());
+        start_scores<kWidth, kHoldsKeys>(grad_slabs, cursor.held(1),
+                                         cursor.template values<false>());
         turns.pass();
         cute::warpgroup_wait<0>();
         join_scores(scores, score_slabs);

@@ -39,7 +39,7 @@ struct ForwardShape : SplitShape<kWidth, kRows, kKeys, kGeneral, 1> {
     SlabScores<kWidth, kKeys / 2> slabs;
     rings.keys.await_full();
     turns.await();
-    start_scores(slabs, cursor.held(0), cursor.template keys<false>());
+    start_scores<kWidth>(slabs, cursor.held(0), cursor.template keys<false>());
     turns.pass();
     cute::warpgroup_wait<0>();
     join_scores(scores, slabs);

@@ -36,7 +36,8 @@ template <int kWidth, int kCount>
 using SlabScores = float[kWidth / kSlabColumns][kCount];
 
 // Starts own * partners^T. Swapping the terms gives transposed scores the same bits.
-template <bool kTransposed = false, int kSlabs, int kCount, class Own, class Partners>
+// With a single set of sums, it takes the whole width as one run.
+template <int kWidth, bool kTransposed = false, int kSlabs, int kCount, class Own, class Partners>
 __device__ __forceinline__ void start_scores(float (&slabs)[kSlabs][kCount], const Own& own,
                                              const Partners& partners) {
 #pragma unroll
@@ -44,9 +45,9 @@ __device__ __forceinline__ void start_scores(float (&slabs)[kSlabs][kCount], con
 #pragma unroll
     for (int i = 0; i < kSplitTerms; ++i) {
       const auto [a, b] = split_term(i);
-      start_product<bf16, kSlabColumns>(
-          slabs[slab], own.moved(Own::kSlabBytes, (kTransposed ? b : a) * kSlabs + slab),
-          partners.moved(Partners::kSlabBytes, (kTransposed ? a : b) * kSlabs + slab), i > 0);
+      start_product<bf16, kWidth / kSlabs>(
+          slabs[slab], part_of<kWidth>(own, kTransposed ? b : a).moved(Own::kSlabBytes, slab),
+          part_of<kWidth>(partners, kTransposed ? a : b).moved(Partners::kSlabBytes, slab), i > 0);
     }
   }
 }
