@@ -9,6 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from hpc_ops.attention.execution import run_backward, run_forward
 from hpc_ops.attention.inputs import SCHEMA, Inputs, check_inputs
+from hpc_ops.attention.planning import ALGORITHMS
 from hpc_ops.attention.problem import Gradients, Saved
 from hpc_ops.attention.reference import Outputs, attend
 from hpc_ops.runtime.errors import check_dtype, check_shape
@@ -93,8 +94,8 @@ def _save(ctx: Any, inputs: Any, outputs: Outputs) -> None:
 def _backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None, _: Any) -> tuple[Any, ...]:
     out, lse, peaks, *tensors = ctx.saved_tensors
     algorithm = without_config(ctx.constants[-1])
-    # The decoding kernel has no backward pass.
-    inputs = [*ctx.constants[:-1], None if algorithm == "decode" else algorithm]
+    # A specialist may not take the backward pass of every problem whose forward pass it takes.
+    inputs = [*ctx.constants[:-1], algorithm if algorithm in ALGORITHMS else None]
     for position, tensor in zip(_TENSORS, tensors, strict=True):
         inputs[position] = tensor
     grad = torch.zeros_like(out) if grad is None else grad

@@ -3,13 +3,10 @@
 from itertools import chain
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
-from hpc_ops.gemm import linear
-from hpc_ops.runtime import config, plans, routing
+from hpc_ops.runtime import routing
 
-_PROBE_ROWS = 256
 _FAST_PATH = (
     "TransformerEncoderLayer's fast path can bypass it in eval mode without gradients; "
     "torch.backends.mha.set_fastpath_enabled(False) turns that off"
@@ -46,15 +43,4 @@ def tensor_caveat(module: Module) -> str | None:
     reason = routing.obstacle(tensors)
     if reason is None and tensors[0].dtype not in routing.FLOAT_DTYPES:
         reason = f"there is no kernel for {tensors[0].dtype}"
-    if reason is None and isinstance(module, torch.nn.Linear):
-        reason = _why_vendor_gemm(module.weight.detach())
     return reason and f"as it is now, stock PyTorch does its work, because {reason}"
-
-
-def _why_vendor_gemm(weight: Tensor) -> str | None:
-    x = weight.new_empty(_PROBE_ROWS, weight.shape[1])
-    with config.settings(strict=False):
-        rivals = plans.candidates(linear, x, weight)
-    if not all(plan.vendor for plan in rivals):
-        return None
-    return rivals[0].reason + (" outside autocast" if "float32" in rivals[0].reason else "")

@@ -137,7 +137,7 @@ def test_torchs_encoder_layer(device):
     ("dtype", "linear", "norm"),
     [
         (torch.bfloat16, None, None),
-        (torch.float32, "no kernel for torch.float32 outside autocast", None),
+        (torch.float32, None, None),
         (torch.float64, "no kernel for torch.float64", "no kernel for torch.float64"),
     ],
 )
