@@ -50,7 +50,8 @@ def _case(name, *sizes, large=False, **options):
         same_strides=False,
         large=large,
         backend="inductor" if name == "paged" else None,
-        skip=_SKIP,
+        # An expanded table would have several sequences append to one page.
+        skip=[*_SKIP, "layouts"] if options.get("page") and options.get("new") else _SKIP,
     )
 
 
@@ -72,6 +73,7 @@ CASES = [
         window=(70, None),
         softcap=3.0,
     ),
+    _case("paged_reading", [63, 0, 150], (4, 2), (64, 64), page=16),
     _case("sinks", [0, 130], (3, 3), (256, 256), sinks=True, scale=0.1, return_lse=True),
     _case("odd_depths", [40, 9], (4, 2), (13, 7), new=1),
     _case("skewed", [2500, *range(0, 400, 10)], (16, 4), (128, 128), new=1, page=32, large=True),

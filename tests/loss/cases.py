@@ -40,7 +40,8 @@ CASES = [
     _case("mean", head((70,), 264, 40), backend="inductor"),
     _case("odd_vocabulary", head((3, 11), 1099, 24, reduction="sum", **EVERY_OPTION)),
     _case("none", head((2, 19), 1099, 24, reduction="none", bias=True), backend="aot_eager"),
-    narrow("few_classes", head((33,), 5, 7, label_smoothing=0.2)),
+    # With an expanded weight the input's gradient is zero, and stock's rounding noise can be too.
+    narrow("few_classes", head((33,), 5, 7, label_smoothing=0.2), skip=["layouts"]),
     narrow("one_token", head((), 72, 24, softcap=2.0)),
     narrow("frozen_weight", head((37,), 72, 24, frozen=(1,), reduction="none")),
     narrow("frozen_input", head((37,), 72, 24, frozen=(0,), bias=True)),
