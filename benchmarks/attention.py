@@ -163,7 +163,7 @@ def packed(name: str, lengths: list[int], backward: bool = False) -> Case:
         f"attention {PASSES[backward]} bf16 packed {name} T{starts[-1]} H32/8 D128 causal",
         randn("bf16", *((starts[-1], count, 128) for count in (32, 8, 8)), grad=backward),
         ours,
-        _through("flash", stock),
+        stock,
         backward=backward,
         flops=_WORK[backward] * 2 * 32 * 128 * sum(length**2 for length in lengths),
     )

@@ -94,7 +94,7 @@ UNTUNED = [
     mlp(1, 128, 8, 2048, 768),
     mlp(512, 64, 6, 2048, 1408),
     mlp(4096, 8, 2, 4096, 14336),
-    mlp(4096, 512, 10, 2048, 512, backward=True),
+    mlp(4096, 256, 10, 2048, 512, backward=True),
     route(65536, 8, 2, "bf16"),
     route(4096, 60, 4, "fp16", backward=True, renormalize=False),
     route(8192, 384, 8, backward=True, score="sigmoid"),

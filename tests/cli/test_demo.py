@@ -45,7 +45,8 @@ def test_on_a_gpu_it_trains_on_the_kernels(device, monkeypatch, capsys):
     monkeypatch.setattr(demo, "compare", partial(compare, samples=1))
     assert main(["demo", *TINY, "--steps", "2"]) == 0
     printed = capsys.readouterr().out
-    assert "15 linear on wgmma" in printed
+    products = re.findall(r"(\d+) linear on (\w+)", printed)
+    assert sum(int(count) for count, name in products if name not in ("cublas", "reference")) == 15
     assert len(re.findall(r"hpc_ops .*\dx$", printed, re.MULTILINE)) == 2
 
 

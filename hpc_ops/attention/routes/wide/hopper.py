@@ -81,7 +81,10 @@ def pays(card: Card, problem: Problem, backward: bool) -> bool:
         # Too few blocks would hold all the keys.
         return False
     deepest = max(size.depth, size.value_depth)
-    least = 256 if deepest <= 32 else 56 if deepest <= 128 else 32
+    if deepest > 128:
+        # Backward takes `mma` there, whose large scores round too unlike this forward pass's.
+        return False
+    least = 256 if deepest <= 32 else 56
     return queries * seen >= least * (queries + 2 * keys)
 
 
