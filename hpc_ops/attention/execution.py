@@ -1,12 +1,14 @@
-"""Turns an op's arguments into a problem and a call, and runs that by its plan."""
+"""Turns an op's signature into a problem, and its arguments into a call that runs by its plan."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hpc_ops.attention import masks, operands
-from hpc_ops.attention.inputs import MAX_DEPTH, UNBOUNDED, Inputs
+from hpc_ops.attention.inputs import DROPOUT_KEY, MAX_DEPTH, UNBOUNDED, Inputs
 from hpc_ops.attention.planning import backward_planner, forward_planner
 from hpc_ops.attention.problem import (
     FAR,
@@ -23,67 +25,99 @@ from hpc_ops.attention.reference import DROPOUT_LEVELS, Outputs, dropout_rescale
 from hpc_ops.attention.routes.wide import backward_algorithm
 from hpc_ops.runtime.errors import bad_argument, check_dtype
 from hpc_ops.runtime.layout import DTYPE_CODES, round_up
+from hpc_ops.runtime.prepared import Kernel
 from hpc_ops.runtime.routing import FLOAT_DTYPES
 
 # Counts of tiles are 32-bit.
 _MAX_ROWS = 2**33
+_NOT_PACKED = None, None
+SAVED = len(Saved._fields)
 
 
-def run_forward(outputs: Outputs, inputs: Inputs) -> None:
-    out, lse, peaks = outputs
+def prepare_forward(outputs: Outputs, *args: Any) -> Kernel:
+    inputs = Inputs(*args)
     if not _has_scores(inputs):
-        out.zero_()
-        lse.fill_(-math.inf)
-        if inputs.sinks is not None:
-            lse.copy_(inputs.sinks[:, None])
-        return
-    device, problem = out.get_device(), _problem(inputs)
-    plan = forward_planner(device, inputs.algorithm, problem)
-    written = operands.target(out, problem.size.value_depth)
-    plan.config.run(device, _call(device, inputs, problem, written, lse, peaks))
-    operands.settle(out, written)
+        return _attend_to_nothing
+    device, problem, algorithm = inputs.q.get_device(), _problem(inputs), inputs.algorithm
+    call = _caller(device, inputs, problem)
+    target = operands.target(outputs[0], problem.size.value_depth)
+
+    def kernel(outputs: Outputs, args: tuple[Any, ...]) -> None:
+        out, lse, peaks = outputs
+        plan, written = forward_planner(device, algorithm, problem), target(out)
+        plan.config.run(device, call(args, written, lse, peaks))
+        operands.settle(out, written)
+
+    return kernel
 
 
-def run_backward(gradients: Gradients, saved: Saved, inputs: Inputs) -> None:
-    lse_grad = saved.lse_grad if saved.lse_grad is None else saved.lse_grad.contiguous()
-    deltas = None if inputs.sinks is None else torch.empty_like(saved.lse.contiguous())
-    if _has_scores(inputs):
-        _run_backward(gradients, saved._replace(lse_grad=lse_grad), inputs, deltas)
-    else:
-        for gradient in gradients[:4]:
-            if gradient is not None:
-                gradient.zero_()
-        deltas = torch.zeros_like(saved.lse) if lse_grad is None else -lse_grad
-    if inputs.sinks is not None and gradients.sinks is not None and deltas is not None:
-        shares = (inputs.sinks[:, None] - saved.lse).exp_().mul_(deltas)
-        gradients.sinks.copy_(shares.masked_fill_(saved.lse.isneginf(), 0).sum((0, 2)).neg_())
+def _attend_to_nothing(outputs: Outputs, args: tuple[Any, ...]) -> None:
+    (out, lse, _), sinks = outputs, Inputs(*args).sinks
+    out.zero_()
+    lse.fill_(-math.inf)
+    if sinks is not None:
+        lse.copy_(sinks[:, None])
 
 
-def _run_backward(
-    gradients: Gradients, saved: Saved, inputs: Inputs, deltas: Tensor | None
-) -> None:
-    device, deterministic = inputs.q.get_device(), torch.are_deterministic_algorithms_enabled()
-    problem = _problem(inputs, deterministic, saved.wants_mask_grad)
-    algorithm = backward_algorithm(inputs.algorithm, problem)
-    plan, size = backward_planner(device, algorithm, problem), problem.size
-    out, grad = (operands.source(t, size.value_depth) for t in (saved.out, saved.grad))
-    peaks = saved.peaks if saved.peaks is None else saved.peaks.contiguous()
-    q_grad, k_grad = (operands.target(t, size.depth) for t in (gradients.q, gradients.k))
-    written = q_grad, k_grad, operands.target(gradients.v, size.value_depth)
-    sums = None
-    if gradients.mask is not None:
-        # Atomic sums do not repeat, so each score then gets a place of its own.
-        planes = inputs.q.shape[:3] if deterministic else gradients.mask.shape[:3]
-        sums = saved.lse.new_zeros(*planes, round_up(size.keys, 4))[..., : size.keys]
-    forward = _call(device, inputs, problem, out, saved.lse.contiguous(), peaks)
-    mask_grad = masks.NO_PLANES if sums is None else masks.planes(sums)
-    plan.config.run(
-        device, BackwardCall(forward, grad, saved.lse_grad, *written, mask_grad, deltas)
+def prepare_backward(outputs: tuple[Any, ...], *args: Any) -> Kernel:
+    saved, inputs = Saved(*args[:SAVED]), Inputs(*args[SAVED:])
+    if not _has_scores(inputs):
+        return _differentiate_nothing
+    device, wants_mask_grad = inputs.q.get_device(), saved.wants_mask_grad
+    problems = [_problem(inputs, deterministic, wants_mask_grad) for deterministic in (False, True)]
+    algorithms = [backward_algorithm(inputs.algorithm, problem) for problem in problems]
+    size, call = problems[0].size, _caller(device, inputs, problems[0])
+    out_source, grad_source = (
+        operands.source(t, size.value_depth) for t in (saved.out, saved.grad)
     )
-    for gradient, heads in zip(gradients[:3], written, strict=True):
-        operands.settle(gradient, heads)
-    if sums is not None and gradients.mask is not None:
-        gradients.mask.copy_(sums.sum_to_size(gradients.mask.shape))
+    q_target, k_target = (operands.target(t, size.depth) for t in outputs[:2])
+    v_target = operands.target(outputs[2], size.value_depth)
+
+    def kernel(outputs: tuple[Any, ...], args: tuple[Any, ...]) -> None:
+        q_grad, k_grad, v_grad, mask_grad, sinks_grad = outputs
+        grad, lse_grad, out, lse, peaks, _ = args[:SAVED]
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        plan = backward_planner(device, algorithms[deterministic], problems[deterministic])
+        lse = lse.contiguous()
+        lse_grad = lse_grad if lse_grad is None else lse_grad.contiguous()
+        peaks = peaks if peaks is None else peaks.contiguous()
+        deltas = None if sinks_grad is None else torch.empty_like(lse)
+        sums = None
+        if mask_grad is not None:
+            # Atomic sums do not repeat, so each score then gets a place of its own.
+            rows = lse.shape if deterministic else mask_grad.shape[:3]
+            sums = lse.new_zeros(*rows, round_up(size.keys, 4))[..., : size.keys]
+        planes = masks.NO_PLANES if sums is None else masks.planes(sums)
+        forward = call(args[SAVED:], out_source(out), lse, peaks)
+        q, k, v = q_target(q_grad), k_target(k_grad), v_target(v_grad)
+        plan.config.run(
+            device, BackwardCall(forward, grad_source(grad), lse_grad, q, k, v, planes, deltas)
+        )
+        operands.settle(q_grad, q)
+        operands.settle(k_grad, k)
+        operands.settle(v_grad, v)
+        if sums is not None:
+            mask_grad.copy_(sums.sum_to_size(mask_grad.shape))
+        if deltas is not None:
+            _differentiate_sinks(sinks_grad, args, deltas)
+
+    return kernel
+
+
+def _differentiate_nothing(outputs: tuple[Any, ...], args: tuple[Any, ...]) -> None:
+    for gradient in outputs:
+        if gradient is not None:
+            gradient.zero_()
+    sinks_grad, lse_grad = Gradients(*outputs).sinks, Saved(*args[:SAVED]).lse_grad
+    if sinks_grad is not None and lse_grad is not None:
+        _differentiate_sinks(sinks_grad, args, -lse_grad)
+
+
+def _differentiate_sinks(gradient: Tensor, args: tuple[Any, ...], deltas: Tensor) -> None:
+    lse, sinks = Saved(*args[:SAVED]).lse, Inputs(*args[SAVED:]).sinks
+    assert sinks is not None
+    shares = (sinks[:, None] - lse).exp_().mul_(deltas)
+    gradient.copy_(shares.masked_fill_(lse.isneginf(), 0).sum((0, 2)).neg_())
 
 
 def _has_scores(inputs: Inputs) -> bool:
@@ -126,28 +160,31 @@ def _band(inputs: Inputs, queries: int, keys: int) -> Band:
     )
 
 
-def _call(
-    device: int, inputs: Inputs, problem: Problem, out: Heads, lse: Tensor, peaks: Tensor | None
-) -> Call:
-    size, dropout_p = problem.size, inputs.dropout_p
-    key = inputs.key, inputs.seed, inputs.offset
-    scoring = (
-        inputs.score_scale,
-        inputs.softcap or 0.0,
-        problem.band,
-        masks.NO_MASK if inputs.mask is None else masks.prepared(device, inputs.mask, size),
-        None if inputs.sinks is None else inputs.sinks.float().contiguous(),
-        (key, round(dropout_p * DROPOUT_LEVELS), dropout_rescale(dropout_p)),
-    )
-    return Call(
-        operands.source(inputs.q, size.depth),
-        operands.source(inputs.k, size.depth),
-        operands.source(inputs.v, size.value_depth),
-        out,
-        lse,
-        peaks,
-        size,
-        (operands.offsets(inputs.cu_seqlens_q), operands.offsets(inputs.cu_seqlens_k)),
-        scoring,
-        DTYPE_CODES[problem.dtype],
-    )
+def _caller(device: int, inputs: Inputs, problem: Problem) -> Callable[..., Call]:
+    """Fills a call from the forward op's arguments and outputs."""
+    size, band, dtype = problem.size, problem.band, DTYPE_CODES[problem.dtype]
+    q_source, k_source = (operands.source(t, size.depth) for t in (inputs.q, inputs.k))
+    v_source = operands.source(inputs.v, size.value_depth)
+    scale, softcap = inputs.score_scale, inputs.softcap or 0.0
+    threshold, rescale = round(inputs.dropout_p * DROPOUT_LEVELS), dropout_rescale(inputs.dropout_p)
+
+    def call(args: tuple[Any, ...], out: Heads, lse: Tensor, peaks: Tensor | None) -> Call:
+        q, k, v, mask, sinks, query_offsets, key_offsets = args[:7]
+        scoring = (
+            scale,
+            softcap,
+            band,
+            masks.NO_MASK if mask is None else masks.prepared(device, mask, size),
+            None if sinks is None else sinks.float().contiguous(),
+            (args[DROPOUT_KEY], threshold, rescale),
+        )
+        offsets = (
+            _NOT_PACKED
+            if query_offsets is None
+            else (operands.offsets(query_offsets), operands.offsets(key_offsets))
+        )
+        return Call(
+            q_source(q), k_source(k), v_source(v), out, lse, peaks, size, offsets, scoring, dtype
+        )
+
+    return call

@@ -54,6 +54,10 @@ class Inputs(NamedTuple):
         return self.scale if self.scale is not None else max(self.q.shape[-1], 1) ** -0.5
 
 
+# Where `key`, `seed` and `offset` are among the arguments.
+DROPOUT_KEY = slice(Inputs._fields.index("key"), Inputs._fields.index("offset") + 1)
+
+
 def check_heads(
     op: str, names: tuple[str, str, str], q: Tensor, k: Tensor, v: Tensor, paged: bool = False
 ) -> None:

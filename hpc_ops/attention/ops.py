@@ -7,17 +7,20 @@ from torch import Tensor
 from torch._C import DispatchKey, _SetExcludeDispatchKeyGuard
 from torch.utils.flop_counter import register_flop_formula
 
-from hpc_ops.attention.execution import run_backward, run_forward
-from hpc_ops.attention.inputs import SCHEMA, Inputs, check_inputs
+from hpc_ops.attention.execution import SAVED, prepare_backward, prepare_forward
+from hpc_ops.attention.inputs import DROPOUT_KEY, SCHEMA, Inputs, check_inputs
 from hpc_ops.attention.planning import ALGORITHMS
 from hpc_ops.attention.problem import Gradients, Saved
 from hpc_ops.attention.reference import Outputs, attend
 from hpc_ops.runtime.errors import check_dtype, check_shape
-from hpc_ops.runtime.op import Gradient, Op
+from hpc_ops.runtime.op import Gradient
 from hpc_ops.runtime.planner import without_config
+from hpc_ops.runtime.prepared import PreparedOp
 
-_SAVED = len(Saved._fields)
-_TENSORS = [i for i, field in enumerate(SCHEMA.split(", ")) if field.startswith("Tensor")]
+_VARYING = "seed", "offset"
+# The tensors among the arguments are the first few, and the key.
+_TENSORS, _KEY = Inputs._fields.index("max_seqlen_q"), DROPOUT_KEY.start
+_NO_GRADIENTS = (None,) * (len(Inputs._fields) - len(Gradients._fields))
 
 
 def empty_heads(like: Tensor, depth: int) -> Tensor:
@@ -38,7 +41,7 @@ def _outputs(*args: Any) -> Outputs:
 
 
 def _backward_outputs(*args: Any) -> Gradients:
-    saved, inputs = Saved(*args[:_SAVED]), Inputs(*args[_SAVED:])
+    saved, inputs = Saved(*args[:SAVED]), Inputs(*args[SAVED:])
     q, k, v, mask, sinks = inputs[:5]
     check_inputs("attention_backward", inputs)
     rows = (*q.shape[:3],)
@@ -57,7 +60,7 @@ def _backward_outputs(*args: Any) -> Gradients:
 
 
 def _backward_reference(*args: Any) -> tuple[Tensor | None, ...]:
-    saved, inputs = Saved(*args[:_SAVED]), Inputs(*args[_SAVED:])
+    saved, inputs = Saved(*args[:SAVED]), Inputs(*args[SAVED:])
     twice = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
     # The dispatcher turns autograd off inside an op.
     with _SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False), torch.enable_grad():
@@ -75,39 +78,40 @@ def _backward_reference(*args: Any) -> tuple[Tensor | None, ...]:
     return tuple(gradients.get(name) for name in Gradients._fields)
 
 
-attention_backward = Op(
+attention_backward = PreparedOp(
     "attention_backward(Tensor grad, Tensor? lse_grad, Tensor out, Tensor lse, Tensor? peaks, "
     f"bool wants_mask_grad, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor?, Tensor?)",
     outputs=lambda *args: tuple(_backward_outputs(*args)),
-    kernel=lambda outputs, *args: run_backward(
-        Gradients(*outputs), Saved(*args[:_SAVED]), Inputs(*args[_SAVED:])
-    ),
+    prepare=prepare_backward,
+    varying=_VARYING,
     reference=_backward_reference,
 )
 
 
 def _save(ctx: Any, inputs: Any, outputs: Outputs) -> None:
-    ctx.save_for_backward(*outputs, *(inputs[i] for i in _TENSORS))
-    ctx.constants = [None if i in _TENSORS else value for i, value in enumerate(inputs)]
+    ctx.save_for_backward(*outputs, *inputs[:_TENSORS], inputs[_KEY])
+    ctx.constants = inputs[_TENSORS:_KEY], inputs[_KEY + 1 :]
 
 
 def _backward(ctx: Any, grad: Tensor | None, lse_grad: Tensor | None, _: Any) -> tuple[Any, ...]:
-    out, lse, peaks, *tensors = ctx.saved_tensors
-    algorithm = without_config(ctx.constants[-1])
+    out, lse, peaks, *tensors, key = ctx.saved_tensors
+    options, (seed, offset, algorithm) = ctx.constants
     # A specialist may not take the backward pass of every problem whose forward pass it takes.
-    inputs = [*ctx.constants[:-1], algorithm if algorithm in ALGORITHMS else None]
-    for position, tensor in zip(_TENSORS, tensors, strict=True):
-        inputs[position] = tensor
+    algorithm = without_config(algorithm)
+    algorithm = algorithm if algorithm in ALGORITHMS else None
     grad = torch.zeros_like(out) if grad is None else grad
-    saved = Saved(grad, lse_grad, out, lse, peaks, ctx.needs_input_grad[3])
-    gradients = attention_backward.in_backward(*saved, *inputs)
-    return *gradients, *[None] * (len(inputs) - len(gradients))
+    saved = grad, lse_grad, out, lse, peaks, ctx.needs_input_grad[3]
+    gradients = attention_backward.in_backward(
+        *saved, *tensors, *options, key, seed, offset, algorithm
+    )
+    return *gradients, *_NO_GRADIENTS
 
 
-attention = Op(
+attention = PreparedOp(
     f"attention({SCHEMA}) -> (Tensor, Tensor, Tensor?)",
     outputs=_outputs,
-    kernel=lambda outputs, *args: run_forward(outputs, Inputs(*args)),
+    prepare=prepare_forward,
+    varying=_VARYING,
     reference=lambda *args: attend(Inputs(*args)),
     gradient=Gradient(_save, _backward),
 )
@@ -126,5 +130,5 @@ def _flops(*shapes: Any, **_: Any) -> int:
 
 @register_flop_formula(torch.ops.hpc_ops.attention_backward)
 def _backward_flops(*shapes: Any, **_: Any) -> int:
-    q, k, v, _, _, offsets, _, _, longest = shapes[_SAVED : _SAVED + 9]
+    q, k, v, _, _, offsets, _, _, longest = shapes[SAVED : SAVED + 9]
     return int(2 * _pairs(q, k, offsets, longest) * (3 * q[3] + 2 * v[3]))

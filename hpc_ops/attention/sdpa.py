@@ -78,9 +78,10 @@ def scaled_dot_product_attention(
         return Unsupported(f"the head size is over {MAX_DEPTH}")
     if not 0 <= dropout_p <= 1:
         raise bad_argument(_OP, "dropout_p", "be from 0 to 1", dropout_p)
-    lead = q_shape[:-2]
     is_plain = is_plain and q_shape[0] == k_shape[0] == v_shape[0] and k_shape[1] == v_shape[1]
-    if not (is_plain and (enable_gqa or q_shape[1] == k_shape[1])):
+    if is_plain and (enable_gqa or q_shape[1] == k_shape[1]):
+        lead: tuple[int, ...] = q_shape[0], q_shape[1]
+    else:
         lead, (query, key, value) = _broadcast((query, key, value), enable_gqa)
     check_heads(_OP, _NAMES, query, key, value)
     lower_right = attn_mask is _LOWER_RIGHT
@@ -88,9 +89,10 @@ def scaled_dot_product_attention(
         attn_mask, is_causal = None, True
     if attn_mask is not None:
         check_dtype(_OP, "attn_mask", attn_mask, torch.bool, torch.float32, query.dtype)
-        check_broadcasts(_OP, "attn_mask", attn_mask, (*lead, query.shape[2], key.shape[2]))
-        is_shared = math.prod(attn_mask.shape[:-3]) == 1
-        attn_mask = _in_four_dimensions(attn_mask, attn_mask.shape[:-3] if is_shared else lead[:-1])
+        check_broadcasts(_OP, "attn_mask", attn_mask, (*lead, q_shape[-2], k_shape[-2]))
+        if attn_mask.dim() != 4 or len(lead) != 2:
+            own = attn_mask.shape[:-3]
+            attn_mask = _in_four_dimensions(attn_mask, own if math.prod(own) == 1 else lead[:-1])
     out: Tensor = attention(
         *(query, key, value, attn_mask, None, None, None, 0, 0),
         *(scale, None, UNBOUNDED, 0 if is_causal else UNBOUNDED, lower_right, float(dropout_p)),

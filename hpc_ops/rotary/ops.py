@@ -11,6 +11,7 @@ from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
 from hpc_ops.runtime.layout import PACK_BYTES
 from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.op import Gradient, Op
+from hpc_ops.runtime.prepared import Kernel, PreparedOp
 from hpc_ops.runtime.routing import FLOAT_DTYPES
 
 Pair = tuple[Tensor, Tensor]
@@ -47,21 +48,18 @@ def _outputs(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *_: Any) -> Pair:
     return torch.empty_like(q), torch.empty_like(k)
 
 
-def _kernel(
-    outputs: Pair,
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
-    transposed: bool,
-    algorithm: str | None,
-) -> None:
+def _prepare(outputs: Pair, *args: Any) -> Kernel:
+    q, k, cos, sin, interleaved, transposed, algorithm = args
     device, layout = q.get_device(), layout_of(q, k, *outputs, cos, sin, interleaved)
-    address = (q.data_ptr() | k.data_ptr()) % PACK_BYTES
-    table_address = (cos.data_ptr() | sin.data_ptr()) % PACK_BYTES
-    walk = planner(device, algorithm, layout, address, table_address).config
-    launch("rope", device, q, k, cos, sin, *outputs, transposed, layout, walk)
+
+    def kernel(outputs: Pair, args: tuple[Any, ...]) -> None:
+        q, k, cos, sin = args[:4]
+        address = (q.data_ptr() | k.data_ptr()) % PACK_BYTES
+        table_address = (cos.data_ptr() | sin.data_ptr()) % PACK_BYTES
+        walk = planner(device, algorithm, layout, address, table_address).config
+        launch("rope", device, q, k, cos, sin, *outputs, transposed, layout, walk)
+
+    return kernel
 
 
 def _table_outputs(
@@ -120,11 +118,11 @@ def _backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
     return tuple(results)
 
 
-rotation: Op = Op(
+rotation: Op = PreparedOp(
     "rope(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved, bool transposed,"
     " str? algorithm) -> (Tensor, Tensor)",
     outputs=_outputs,
-    kernel=_kernel,
+    prepare=_prepare,
     reference=reference.rotate,
     gradient=Gradient(_save, _backward),
 )

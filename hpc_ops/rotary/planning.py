@@ -1,7 +1,6 @@
 """How the rope kernel's threads cover the heads."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -68,34 +67,20 @@ def layout_of(
     sin: Tensor,
     interleaved: bool,
 ) -> Layout:
-    return _layout(
-        *(q.dtype, cos.dtype, q.shape, k.shape, cos.shape, interleaved),
-        *(q.stride(), q_second.stride(), k.stride(), k_second.stride(), cos.stride(), sin.stride()),
-    )
-
-
-@lru_cache(1024)
-def _layout(
-    dtype: torch.dtype,
-    table_dtype: torch.dtype,
-    q_shape: torch.Size,
-    k_shape: torch.Size,
-    table_shape: torch.Size,
-    interleaved: bool,
-    *strides: Strides,
-) -> Layout:
-    def used(shape: tuple[int, ...], strides: Strides) -> Strides:
+    def used(tensor: Tensor) -> Strides:
         """A dimension of size 1 may have any stride, and a table's broadcasts."""
-        return tuple(stride if size > 1 else 0 for size, stride in zip(shape, strides, strict=True))
+        return tuple(s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True))
 
-    q, k = (
-        Heads(shape[1], used(shape, own), used(shape, second))
-        for shape, own, second in ((q_shape, *strides[:2]), (k_shape, *strides[2:4]))
+    batch, _, length, depth = q.shape
+    return Layout(
+        DTYPE_CODES[q.dtype],
+        cos.dtype == torch.float32,
+        *(batch, length, depth, cos.shape[-1], interleaved),
+        Heads(q.shape[1], used(q), used(q_second)),
+        Heads(k.shape[1], used(k), used(k_second)),
+        (0, *used(cos))[-3:],
+        (0, *used(sin))[-3:],
     )
-    cos, sin = ((0, *used(table_shape, own))[-3:] for own in strides[4:])
-    sizes = q_shape[0], q_shape[2], q_shape[3], table_shape[-1]
-    fp32_tables = table_dtype == torch.float32
-    return Layout(DTYPE_CODES[dtype], fp32_tables, *sizes, interleaved, q, k, cos, sin)
 
 
 def _has_runs(run: int, itemsize: int, address: int, *tensors: Strides) -> bool:

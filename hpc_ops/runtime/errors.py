@@ -47,9 +47,12 @@ def check_shape(op: str, argument: str, tensor: Tensor, shape: tuple[int, ...]) 
 
 
 def check_broadcasts(op: str, argument: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > len(shape) or any(size != full and size != 1 for size, full in pairs):
-        raise bad_argument(op, argument, f"broadcast to {list(shape)}", list(tensor.shape))
+    own = tensor.shape
+    fits = len(own) <= len(shape)
+    for back in range(-len(own), 0):
+        fits = fits and (own[back] == shape[back] or own[back] == 1)
+    if not fits:
+        raise bad_argument(op, argument, f"broadcast to {list(shape)}", list(own))
 
 
 def check_choice(op: str, argument: str, value: object, choices: Collection[object]) -> None:

@@ -5,9 +5,12 @@ from unittest import mock
 
 import torch
 
+from hpc_ops.runtime import allocation
+
 _ALLOCATORS = {
     torch: ("empty", "empty_like", "empty_strided"),
     torch.Tensor: ("new_empty", "new_empty_strided"),
+    allocation: ("empty",),
 }
 
 

@@ -1,6 +1,6 @@
 """Turns a step of decoding into a launch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from hpc_ops.runtime.errors import bad_argument, check_dtype
 from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES
 from hpc_ops.runtime.planner import Planner
 from hpc_ops.runtime.plans import Plan
+from hpc_ops.runtime.prepared import Kernel
 from hpc_ops.runtime.routing import FLOAT_DTYPES
 
 ALGORITHM = "decode"
@@ -42,57 +43,55 @@ def _propose(card: Card, size: Size, dtype: torch.dtype, band: Band) -> Iterator
 _planner = Planner(OP, _propose)
 
 
-def run(out: Tensor, lse: Tensor, step: Step) -> None:
-    q, k_cache, v_cache, lengths, k, v, page_table, sinks = step[:8]
+def prepare(outputs: tuple[Tensor, Tensor], *args: Any) -> Kernel:
+    step = Step(*args)
+    q, k_cache, v_cache, lengths, k, v, page_table = step[:7]
     check_dtype(OP, "q", q, *FLOAT_DTYPES)
     batch, heads, queries, _ = q.shape
     if not (batch and heads and queries):
-        return reference.append(step)
+        return lambda _, args: reference.append(Step(*args))
     pages, kv_heads, page_size, _ = k_cache.shape
-    device, capacity, count = q.get_device(), step.capacity, step.appended
+    device, dtype, algorithm, count = q.get_device(), q.dtype, step.algorithm, step.appended
     depth, value_depth = operands.packed_depth(q), operands.packed_depth(v_cache)
     band = Band(_side(step.left), _side(step.right), True)
-    most = Size(batch, heads, kv_heads, queries, capacity + count, depth, value_depth)
-    plan = _planner(device, step.algorithm, most, q.dtype, band)
+    size = Size(batch, heads, kv_heads, queries, step.capacity, depth, value_depth)
+    most = Size(batch, heads, kv_heads, queries, step.capacity + count, depth, value_depth)
 
-    table = launches.NO_PAGES if page_table is None else (page_table, *page_table.stride())
-    cache = (
-        _cache_side(k_cache),
-        _cache_side(v_cache),
-        (*table, pages, page_size),
-        (lengths, lengths.stride(0), lengths.dtype == torch.int64),
-    )
-    appended: tuple[Any, ...] = launches.NOTHING_APPENDED
-    if k is not None and v is not None and count:
-        appended = operands.source(k, depth), operands.source(v, value_depth), count
-    scoring = (
-        max(q.shape[3], 1) ** -0.5 if step.scale is None else step.scale,
-        step.softcap or 0.0,
-        band,
-        masks.NO_MASK,
-        None if sinks is None else sinks.float().contiguous(),
-        _NO_DROPOUT,
-    )
-    size = Size(batch, heads, kv_heads, queries, capacity, depth, value_depth)
-    source, written = operands.source(q, depth), operands.target(out, value_depth)
-    plan.config.decode(
-        device,
-        launches.DecodeCall(
-            source, written, lse, cache, appended, size, scoring, DTYPE_CODES[q.dtype]
-        ),
-    )
-    return operands.settle(out, written)
+    q_source, target = operands.source(q, depth), operands.target(outputs[0], value_depth)
+    k_side, v_side = _cache_side(k_cache), _cache_side(v_cache)
+    if k is not None and v is not None:
+        k_source, v_source = operands.source(k, depth), operands.source(v, value_depth)
+    paging = *((0, 0) if page_table is None else page_table.stride()), pages, page_size
+    counting = lengths.stride(0), lengths.dtype == torch.int64
+    scale = max(q.shape[3], 1) ** -0.5 if step.scale is None else step.scale
+    softcap, code = step.softcap or 0.0, DTYPE_CODES[dtype]
+
+    def kernel(outputs: tuple[Tensor, Tensor], args: tuple[Any, ...]) -> None:
+        out, lse = outputs
+        q, k_cache, v_cache, lengths, k, v, page_table, sinks = args[:8]
+        plan = _planner(device, algorithm, most, dtype, band)
+        cache = k_side(k_cache), v_side(v_cache), (page_table, *paging), (lengths, *counting)
+        appended = (k_source(k), v_source(v), count) if count else launches.NOTHING_APPENDED
+        sinks = None if sinks is None else sinks.float().contiguous()
+        scoring = scale, softcap, band, masks.NO_MASK, sinks, _NO_DROPOUT
+        written = target(out)
+        plan.config.decode(
+            device, (q_source(q), written, lse, cache, appended, size, scoring, code)
+        )
+        operands.settle(out, written)
+
+    return kernel
 
 
 def _side(keys: int) -> int:
     return FAR if keys == UNBOUNDED else min(max(keys, 0), FAR)
 
 
-def _cache_side(cache: Tensor) -> tuple[Any, ...]:
-    """Fills a `CacheSide`."""
-    pages, heads, slots, depth = cache.shape
-    page_stride, head_stride, slot_stride, step = cache.stride()
+def _cache_side(like: Tensor) -> Callable[[Tensor], tuple[Any, ...]]:
+    """Fills a `CacheSide`, from any cache that is laid out like this one."""
+    pages, heads, slots, depth = like.shape
+    page, head, slot, step = like.stride()
     # The stride of a lone element can be anything.
-    strides = page_stride * (pages > 1), head_stride * (heads > 1), slot_stride * (slots > 1)
-    bits = cache.data_ptr() | (strides[0] | strides[1] | strides[2] | depth) * cache.itemsize
-    return (cache, *strides), step, depth, step == 1 and bits % PACK_BYTES == 0
+    page, head, slot = page * (pages > 1), head * (heads > 1), slot * (slots > 1)
+    bits = (page | head | slot | depth) * like.itemsize | (step != 1)
+    return lambda t: ((t, page, head, slot), step, depth, (t.data_ptr() | bits) % PACK_BYTES == 0)

@@ -55,7 +55,7 @@ def _decode(
         k, v = (new if new is None else new.to(k_cache.dtype) for new in (k, v))
     scoring = scale, checked_softcap(OP, softcap), *band_sides(OP, causal, window)
     step = Step(q, k_cache, v_cache, lengths, k, v, page_table, sinks, *scoring, algorithm)
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and (is_traced() or torch._C._any_requires_grad(*step)):
         _refuse_gradients(step)
     if q.dim() == v_cache.dim() == 4:
         check_depths(OP, q, v_cache, "v_cache")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from hpc_ops.attention.problem import FAR, Band, Heads, Size
+from hpc_ops.attention.problem import FAR, Band, Size
+from hpc_ops.runtime import allocation
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div
 from hpc_ops.runtime.library import launch
@@ -28,22 +28,8 @@ _MOST_SUMS_TO_MERGE = 32768
 _RIVALS = 4
 _TOKEN = secrets.randbits(62) | 2**62 | 2**31
 
-NO_PAGES = None, 0, 0
 FULL = None, 0, False
 NOTHING_APPENDED = (None, 0, 0, 0), (None, 0, 0, 0), 0
-
-
-class DecodeCall(NamedTuple):
-    """Fills a `DecodeCall`."""
-
-    q: Heads
-    out: Heads
-    lse: Tensor
-    cache: tuple[Any, ...]
-    appended: tuple[Any, ...]
-    size: Size
-    scoring: tuple[Any, ...]
-    dtype: int
 
 
 class DecodeShape(NamedTuple):
@@ -66,8 +52,10 @@ class DecodeLaunch(NamedTuple):
     def __str__(self) -> str:
         return f"{self.shape.warps}x{self.shape.stages}/{self.shape.hands}"
 
-    def decode(self, device: int, call: DecodeCall) -> None:
-        workspace = call.lse.new_empty(self.workspace_words, dtype=torch.int64)
+    def decode(self, device: int, call: tuple[Any, ...]) -> None:
+        """`call` fills a `DecodeCall`."""
+        words = self.workspace_words
+        workspace = allocation.scratch(device, words, torch.int64) if words else None
         launch("attention_decode", device, call, self.shape, (workspace, _TOKEN))
 
 

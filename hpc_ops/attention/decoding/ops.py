@@ -10,10 +10,10 @@ from hpc_ops.attention.decoding import execution, reference
 from hpc_ops.attention.decoding.step import Step, check_step
 from hpc_ops.attention.ops import empty_heads
 from hpc_ops.runtime.errors import bad_argument
-from hpc_ops.runtime.op import Op
+from hpc_ops.runtime.prepared import PreparedOp
 
 
-def _define(name: str, caches: str, appends: bool) -> Op:
+def _define(name: str, caches: str, appends: bool) -> PreparedOp:
     def outputs(*args: Any) -> tuple[Tensor, Tensor]:
         step = Step(*args)
         check_step(step)
@@ -22,12 +22,12 @@ def _define(name: str, caches: str, appends: bool) -> Op:
         lse = step.q.new_empty(*step.q.shape[:3], dtype=torch.float32)
         return empty_heads(step.q, step.v_cache.shape[3]), lse
 
-    return Op(
+    return PreparedOp(
         f"{name}(Tensor q, {caches}, Tensor lengths, Tensor? k, Tensor? v, Tensor? page_table, "
         "Tensor? sinks, float? scale, float? softcap, int left, int right, str? algorithm) "
         "-> (Tensor, Tensor)",
         outputs=outputs,
-        kernel=lambda results, *args: execution.run(results[0], results[1], Step(*args)),
+        prepare=execution.prepare,
         reference=lambda *args: reference.decode(Step(*args)),
     )
 

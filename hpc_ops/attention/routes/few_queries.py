@@ -23,11 +23,11 @@ class FewQueriesLaunch(NamedTuple):
         cache = (
             (call.k, 1, size.depth, True),
             (call.v, 1, size.value_depth, True),
-            (*launches.NO_PAGES, size.batch, size.keys),
+            (None, 0, 0, size.batch, size.keys),
             launches.FULL,
         )
         fields = cache, launches.NOTHING_APPENDED, size, call.scoring, call.dtype
-        self.launch.decode(device, launches.DecodeCall(call.q, call.out, call.lse, *fields))
+        self.launch.decode(device, (call.q, call.out, call.lse, *fields))
 
 
 def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
