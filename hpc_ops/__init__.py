@@ -5,6 +5,7 @@ from hpc_ops import nn, profiling, random
 from hpc_ops._version import __version__
 from hpc_ops.attention import *
 from hpc_ops.channel_norm import *
+from hpc_ops.conv import *
 from hpc_ops.elementwise import *
 from hpc_ops.gemm import *
 from hpc_ops.loss import *

@@ -1,0 +1,8 @@
+"""`winograd`: F(2x2, 3x3)."""
+
+from hpc_ops.conv.problem import Offer, Problem
+from hpc_ops.runtime.cards import Card
+
+
+def offers(card: Card, problem: Problem) -> list[Offer]:
+    return []
