@@ -1,0 +1,1 @@
+"""The ways to compute a quantized product. Each offers plans for the problems that it takes."""
