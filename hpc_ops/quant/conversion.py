@@ -210,7 +210,8 @@ def _save_faked(ctx: Any, inputs: Any, _: Tensor) -> None:
 
 
 def _through_faked(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    return _where_unsaturated(grad, *ctx.saved_tensors, ctx.storage, ctx.block), *[None] * 5
+    x, scale, zero_point = ctx.saved_tensors
+    return _where_unsaturated(grad, x, scale, zero_point, ctx.storage, ctx.block), *[None] * 5
 
 
 fake_quantize_op = Op(

@@ -60,7 +60,10 @@ def quantize_both(
     plan = cuts.planner(x.get_device(), None, rows, columns, x.itemsize, block, True, True)
     twice = plan.workspace_bytes or not cuts.takes_one_pass(columns, rows, block)
     first, second = (
-        (_coded(target, target[0].shape[-1], *shape, block, dtype), _ranges(target) if twice else None)
+        (
+            _coded(target, target[0].shape[-1], *shape, block, dtype),
+            _ranges(target) if twice else None,
+        )
         for target, shape in ((straight, (rows, columns)), (turned, (columns, rows)))
     )
     return _launch_tiles(x, rows, columns, first, second, True)

@@ -14,7 +14,9 @@ from hpc_ops.runtime.plans import Plan
 _ROUTES = eight, weights, general
 
 
-def ranked_offers(card: Card, m: int, n: int, k: int, x: Any, weight: Any, *rest: Any) -> list[Offer]:
+def ranked_offers(
+    card: Card, m: int, n: int, k: int, x: Any, weight: Any, *rest: Any
+) -> list[Offer]:
     """Takes a `Problem`'s fields, with plain tuples for the factors."""
     if max(m, n, k) > SIZE_LIMIT:
         raise bad_argument("quant.linear", "input", "make sides under 2^31", f"M, N, K = {m, n, k}")

@@ -85,7 +85,9 @@ def _outputs(
 
 def _check_output_scale(out_scale: Tensor | None, out_dtype: torch.dtype) -> None:
     if out_dtype not in EIGHT_BIT_DTYPES:
-        raise bad_argument(NAME, "out_dtype", "be int8 or a float8, to go with `out_scale`", out_dtype)
+        raise bad_argument(
+            NAME, "out_dtype", "be int8 or a float8, to go with `out_scale`", out_dtype
+        )
     if out_scale is None:
         raise bad_argument(NAME, "out_scale", f"be given for an output of {out_dtype}", None)
     check_dtype(NAME, "out_scale", out_scale, torch.float32)

@@ -65,7 +65,9 @@ class QuantizedTensor:
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, by default in the dtype that they were quantized from."""
         parts = self.data, self.scale, self.zero_point, self.block, self.padding
-        return run("quant.dequantize", dequantize_op, dtype or self.dtype, *parts, dtype or self.dtype)
+        return run(
+            "quant.dequantize", dequantize_op, dtype or self.dtype, *parts, dtype or self.dtype
+        )
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         device = torch.device(device)

@@ -62,10 +62,12 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
     if out_dtype.itemsize == 1:
         passes.append((m * n, 4 * m * n))
         out_dtype = torch.float32
-    placements = (((rows, k), (k, 1), True) for rows in (m, n))
+    left, right = (((rows, k), (k, 1), True) for rows in (m, n))
     dense = dense_planning.ranked_offers(
-        card, *placements, None, dtype, out_dtype, False, biased, activated
+        card, left, right, None, dtype, out_dtype, False, biased, activated
     )[0]
     time = dense.microseconds + sum(_LAUNCH_US + sum(moved) / _BYTES_PER_US for moved in passes)
     scratch = sum(wide for _, wide in passes) + dense.plan.workspace_bytes
-    yield Offer(time, Plan("dequantize", f"modelled at {time:.1f} us", Dequantized(problem), scratch))
+    yield Offer(
+        time, Plan("dequantize", f"modelled at {time:.1f} us", Dequantized(problem), scratch)
+    )
