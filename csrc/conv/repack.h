@@ -26,8 +26,7 @@ struct Repack {
   Axes axes;
   int64_t offset;
   int itemsize;
-  int lane_axis;  // The axis that adjacent threads walk.
-  int elements;
+  int64_t elements;
 };
 
 struct RepackParams {

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hpc_ops.conv.formats import NHWC
-from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES
+from hpc_ops.runtime.layout import DTYPE_CODES
 from hpc_ops.runtime.library import launch
 
 _AXES = 5
@@ -42,8 +42,6 @@ class Repack(NamedTuple):
     # The element of torch's tensor at which all the axes start.
     offset: int
     itemsize: int
-    # The axis that adjacent threads walk.
-    lane_axis: int
     elements: int
 
     @property
@@ -61,13 +59,8 @@ class Repack(NamedTuple):
 
 
 def repack(axes: Sequence[Axis], itemsize: int, offset: int = 0) -> Repack:
-    """For fewer than 2^31 elements. It is fastest if the last axis is padded to whole packs."""
-    axes = _filled(axes)
-    pack = PACK_BYTES // itemsize
-    # Threads read side by side where the source has a long dense run across the target's grain.
-    across = [i for i, (size, stride, _) in enumerate(axes[:-1]) if stride == 1 and size >= pack]
-    lane_axis = across[-1] if across else _AXES - 1
-    return Repack(axes, offset, itemsize, lane_axis, math.prod(each.padded for each in axes))
+    """A thread writes a pack if the last axis is whole packs, or else one element: under 2^31."""
+    return Repack(_filled(axes), offset, itemsize, math.prod(each.padded for each in axes))
 
 
 def weight_axes(shape: Sequence[int], strides: Sequence[int], format: int) -> list[Axis]:
