@@ -8,9 +8,7 @@ from torch.nn import Module
 from hpc_ops import nn
 from hpc_ops.models import caveats
 from hpc_ops.models.report import ConversionReport, Outcome
-from hpc_ops.runtime.errors import bad_argument
-
-Selector = str | type[Module]
+from hpc_ops.runtime.modules import Selector, change_class, check_module, selected
 
 _CONTAINERS = (
     torch.nn.Sequential,
@@ -40,10 +38,9 @@ def convert(
             other masks from the same seed.
         verbose: print the report, besides returning it.
     """
-    if not isinstance(model, Module):
-        raise bad_argument("convert", "model", "be an nn.Module", type(model).__name__, TypeError)
+    check_module("convert", model)
     ours = counterparts()
-    spared = _selected(model, skip)
+    spared = selected("convert", model, skip)
     never_called = caveats.never_called(model)
     bypassed = caveats.sometimes_bypassed(model)
 
@@ -64,7 +61,7 @@ def convert(
                 chosen.append(module)
     # Only now, so that an error above leaves the model as it was.
     for module in chosen:
-        _change_class(module, ours[type(module)])
+        change_class(module, ours[type(module)])
 
     report = ConversionReport(tuple(outcomes))
     if verbose:
@@ -80,12 +77,6 @@ def counterparts() -> dict[type[Module], type[Module]]:
         for stock, ours in pairs
         if isinstance(stock, type) and isinstance(ours, type) and stock in ours.__mro__[1:]
     }
-
-
-def _change_class(module: Module, kind: type[Module]) -> None:
-    module.__class__ = kind
-    # Compiled code skips its guards while no dict has changed, and would keep its old graph.
-    vars(module)["training"] = vars(module).pop("training")
 
 
 def _why_irreplaceable(
@@ -123,23 +114,6 @@ def _computes(module: Module) -> bool:
     is_leaf = next(module.children(), None) is None
     has_weights = next(module.parameters(recurse=False), None) is not None
     return (is_leaf or has_weights) and not isinstance(module, _CONTAINERS)
-
-
-def _selected(model: Module, skip: Selector | Iterable[Selector]) -> set[Module]:
-    named = dict(model.named_modules(remove_duplicate=False))
-    roots: list[Module] = []
-    for selector in [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else skip:
-        if isinstance(selector, type) and issubclass(selector, Module):
-            roots += [module for module in named.values() if isinstance(module, selector)]
-        elif not isinstance(selector, str):
-            got = type(selector).__name__
-            raise bad_argument("convert", "skip", "hold module names or classes", got, TypeError)
-        elif selector in named:
-            roots.append(named[selector])
-        else:
-            expected = "hold names from model.named_modules()"
-            raise bad_argument("convert", "skip", expected, repr(selector), ValueError)
-    return {module for root in roots for module in root.modules()}
 
 
 def _joined(*notes: str | None) -> str | None:

@@ -182,28 +182,6 @@ def _fake(
     launches.quantize(x, parts, block, dtype, measures=scale is None)
 
 
-def _where_unsaturated(
-    values: Tensor,
-    x: Any,
-    scale: Tensor | None,
-    zero_point: Tensor | None,
-    dtype: torch.dtype,
-    block: Sequence[int],
-) -> Tensor:
-    """The values, with zeros where `x` saturates, which it cannot under scales found from it."""
-    if scale is None:
-        return values
-    format = STORED_AS[dtype]
-    steps = reference.steps(x.detach().float(), scale, zero_point, format, block)
-    return torch.where((steps >= format.lowest) & (steps <= format.highest), values, 0)
-
-
-def _fake_reference(x: Tensor, *request: Any) -> Tensor:
-    parts = reference.quantize(x, *request)
-    rounded = reference.dequantize(*parts, request[3], x.shape[-1], x.dtype)
-    return rounded + _where_unsaturated(x - x.detach(), x, *request[:4])
-
-
 def _save_faked(ctx: Any, inputs: Any, _: Tensor) -> None:
     x, scale, zero_point, ctx.storage, ctx.block, _ = inputs
     ctx.save_for_backward(None if scale is None else x, scale, zero_point)
@@ -211,13 +189,15 @@ def _save_faked(ctx: Any, inputs: Any, _: Tensor) -> None:
 
 def _through_faked(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, scale, zero_point = ctx.saved_tensors
-    return _where_unsaturated(grad, x, scale, zero_point, ctx.storage, ctx.block), *[None] * 5
+    return reference.where_unsaturated(grad, x, scale, zero_point, ctx.storage, ctx.block), *[
+        None
+    ] * 5
 
 
 fake_quantize_op = Op(
     f"fake_quantize(Tensor x, {REQUEST}) -> Tensor",
     outputs=_faked_outputs,
     kernel=_fake,
-    reference=_fake_reference,
+    reference=reference.fake_quantize,
     gradient=Gradient(_save_faked, _through_faked),
 )

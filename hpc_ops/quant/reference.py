@@ -1,6 +1,7 @@
 """Quantization in stock torch. The kernels give the same bits."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -56,6 +57,28 @@ def dequantize(
     middle = STORED_AS[data.dtype].middle
     values = values - (middle if zero_point is None else spread(zero_point, block, values))
     return (values * spread(scale, block, values)).to(dtype).contiguous()
+
+
+def where_unsaturated(
+    values: Tensor,
+    x: Any,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+    dtype: torch.dtype,
+    block: Sequence[int],
+) -> Tensor:
+    """The values, with zeros where `x` saturates, which it cannot under scales found from it."""
+    if scale is None:
+        return values
+    format = STORED_AS[dtype]
+    codes = steps(x.detach().float(), scale, zero_point, format, block)
+    return torch.where((codes >= format.lowest) & (codes <= format.highest), values, 0)
+
+
+def fake_quantize(x: Tensor, *request: Any) -> Tensor:
+    parts = quantize(x, *request)
+    rounded = dequantize(*parts, request[3], x.shape[-1], x.dtype)
+    return rounded + where_unsaturated(x - x.detach(), x, *request[:4])
 
 
 def spread(per_block: Tensor, block: Sequence[int], like: Tensor) -> Tensor:

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kThreads)
   const Coded& in = params.in;
   const int lane = threadIdx.x & ((1 << lane_bits) - 1);
   const int column = ((blockIdx.x % spans << lane_bits) + lane) * kOctet;
-  const int top = (blockIdx.x / spans * (kThreads >> lane_bits) + (threadIdx.x >> lane_bits)) * kLines;
+  const int top =
+      (blockIdx.x / spans * (kThreads >> lane_bits) + (threadIdx.x >> lane_bits)) * kLines;
   const int count = params.columns - column, lines = params.rows - top;
   const unsigned across = column / unsigned(in.block_columns);
   unsigned down = top / unsigned(in.block_rows), within = top - down * in.block_rows;

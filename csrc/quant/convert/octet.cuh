@@ -19,27 +19,30 @@ __device__ __forceinline__ bool moves_at_once(const void* address, int count) {
   return count >= kOctet && reinterpret_cast<uintptr_t>(address) % alignof(Whole) == 0;
 }
 
-// Zeros past the row's end.
-template <class T>
-__device__ __forceinline__ Octet<T> load_octet(const T* address, int count) {
-  if (moves_at_once<Octet<T>>(address, count)) return Octet<T>::load(address);
-  if (count <= 0) return {};
-  return Octet<T>::from([&](int i) { return i < count ? static_cast<float>(address[i]) : 0.0f; });
+// Loads from each `address(index)`, with zeros past a row's end. The addresses lie whole octets and
+// whole `stride`s apart in rows of `columns`, so one test serves for all.
+template <class T, int kCount, class Address, class Count>
+__device__ __forceinline__ void load_octets(Octet<T> (&octets)[kCount], int64_t stride, int columns,
+                                            Address address, Count count) {
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(address(0)) | stride * sizeof(T);
+  if (bits % alignof(Octet<T>) == 0 && columns % kOctet == 0) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      octets[index] = count(index) > 0 ? Octet<T>::load(address(index)) : Octet<T>{};
+    }
+    return;
+  }
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) {
+    const T* source = address(index);
+    octets[index] = Octet<T>::from(
+        [&](int i) { return i < count(index) ? static_cast<float>(source[i]) : 0.0f; });
+  }
 }
 
 template <class T>
 __device__ __forceinline__ void store_octet(T* address, int count, const Octet<T>& values) {
-  if (moves_at_once<Octet<T>>(address, count)) {
-    struct Vectors {
-      uint4 each[sizeof(Octet<T>) / 16];
-    };
-    const Vectors vectors = bits_as<Vectors>(values);
-#pragma unroll
-    for (int i = 0; i < sizeof(Vectors) / 16; ++i) {
-      __stwb(reinterpret_cast<uint4*>(address) + i, vectors.each[i]);
-    }
-    return;
-  }
+  if (moves_at_once<Octet<T>>(address, count)) return values.store(address);
 #pragma unroll
   for (int i = 0; i < kOctet; ++i) {
     if (i < count) address[i] = static_cast<T>(values[i]);
@@ -57,7 +60,10 @@ __device__ __forceinline__ Codes load_codes(const uint8_t* address, int count) {
 }
 
 __device__ __forceinline__ void store_codes(uint8_t* address, int count, Codes codes) {
-  if (moves_at_once<Codes>(address, count)) return __stwb(reinterpret_cast<Codes*>(address), codes);
+  if (moves_at_once<Codes>(address, count)) {
+    *reinterpret_cast<Codes*>(address) = codes;
+    return;
+  }
   uint64_t bytes = bits_as<uint64_t>(codes);
 #pragma unroll 1
   for (int i = 0; i < min(count, kOctet); ++i, bytes >>= 8) address[i] = bytes;

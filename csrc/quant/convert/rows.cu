@@ -26,14 +26,14 @@ __global__ void __launch_bounds__(2048 / sizeof(T))
     }
   };
   const auto load = [&](const T* source, Octet<T>(&octets)[kSlots]) {
-    each_slot([&](int slot) { octets[slot] = load_octet(source + column(slot), count(slot)); });
+    load_octets(octets, 0, columns, [&](int slot) { return source + column(slot); }, count);
   };
 
   const RowTiling tiling{.threads = threads, .exchange = Exchange::kNone};
   const RowMeeting meeting{};
   RowReducer reducer(tiling, meeting);
   await_prior_kernels();
-  Octet<T> values[kSlots] = {}, others[kSlots] = {};
+  Octet<T> values[kSlots], others[kSlots] = {};
   load(params.x.row<T>(row), values);
 
   // A norm or a gate is rounded to T, as if it had been an op of its own.

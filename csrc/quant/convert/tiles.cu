@@ -137,12 +137,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : 2)
 
   await_prior_kernels();
   Octet<T> patch[kOctet];
-#pragma unroll
-  for (int line = 0; line < kOctet; ++line) {
-    const int row = rows.start + line;
-    patch[line] = load_octet(params.x.row<T>(row) + columns.start,
-                             row < rows.size ? columns.size - columns.start : 0);
-  }
+  load_octets(
+      patch, params.x.stride, columns.size,
+      [&](int line) { return params.x.row<T>(rows.start + line) + columns.start; },
+      [&](int line) { return rows.start + line < rows.size ? columns.size - columns.start : 0; });
 #pragma unroll 1
   for (bool turned = false;; turned = true) {
     const Target& target = turned ? params.turned : params.straight;

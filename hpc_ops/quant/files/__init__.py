@@ -1,0 +1,1 @@
+"""Quantized models on disk: our own files, and GPTQ and AWQ checkpoints."""
