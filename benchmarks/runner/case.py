@@ -32,6 +32,7 @@ class Case:
     flops: float = 0
     nbytes: float | None = None
     peak_scale: float = 1
+    copies: int | None = None
     check: Callable[[list[Tensor], Args], None] | None = None
     upstream: Callable[[Args], list[Tensor]] | None = None
     clock: Literal["device", "wall", "host"] = "device"

@@ -71,7 +71,7 @@ def _fill(row: Row, case: Case, options: Options) -> None:
         samples=options.samples,
         sample_ms=options.sample_ms,
         wall=not on_device,
-        copies=None if on_device else 1,
+        copies=case.copies if on_device else 1,
         contexts=contexts,
     )
     for name, result in measured.items():

@@ -20,7 +20,7 @@ from hpc_ops.runtime.modules import Selector, check_module, selected
 
 _NAME = "quant.quantize_model"
 # A subclass of these has behaviour of its own, which would be lost.
-PLAIN_LAYERS = torch.nn.Linear, nn.Linear, Fp8Linear  # type: ignore[attr-defined]
+PLAIN_LAYERS = torch.nn.Linear, nn.Linear, Fp8Linear
 
 
 class _Scheme(NamedTuple):
@@ -100,7 +100,7 @@ def _owners(model: Module) -> dict[Any, list[str]]:
     owners = defaultdict(list)
     for name, module in model.named_modules():
         own = {"prefix": name, "recurse": False, "remove_duplicate": False}
-        for key, tensor in chain(module.named_parameters(**own), module.named_buffers(**own)):  # type: ignore[arg-type]
+        for key, tensor in chain(module.named_parameters(**own), module.named_buffers(**own)):
             owners[_place(tensor)].append(key)
     return owners
 

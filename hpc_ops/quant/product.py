@@ -68,7 +68,9 @@ def _outputs(
     elif dtype != x.dtype and dtype != torch.float32 and input_storage is None:
         raise bad_argument(NAME, "out_dtype", f"be {x.dtype}, torch.float32 or 8-bit", dtype)
     if input_storage is not None:
-        check_choice(NAME, "input_format", input_storage, STORED_AS if x_scale is None else [None])
+        if x_scale is not None:
+            raise bad_argument(NAME, "input_format", "be None for a quantized input", input_storage)
+        check_choice(NAME, "input_format", input_storage, STORED_AS)
         check_block(NAME, "input_granularity", x_block)
     if dtype.itemsize == 1 or not dtype.is_floating_point:
         raise bad_argument(NAME, "out_dtype", "be a float or an 8-bit dtype", dtype)

@@ -188,7 +188,7 @@ RuntimeError: hpc_ops.quant.linear: expected `input` to be a float tensor or a Q
 RuntimeError: hpc_ops.quant.linear: expected `bias` to have shape [2], got [64]
 RuntimeError: hpc_ops.quant.linear: expected `out_scale` to be given for an output of torch.int8, got None
 RuntimeError: hpc_ops.quant.linear: expected `out_dtype` to be int8 or a float8, to go with `out_scale`, got torch.float32
-ValueError: hpc_ops.quant.linear: expected `input_format` to be one of None, got torch.float8_e4m3fn
+RuntimeError: hpc_ops.quant.linear: expected `input_format` to be None for a quantized input, got torch.float8_e4m3fn
 ValueError: hpc_ops.quant.fp8_linear: expected `scaling` to be one of 'row', 'tensor', 'block', got 'column'""",
     )
 

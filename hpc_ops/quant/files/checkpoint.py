@@ -65,7 +65,7 @@ def _settings(folder: Path) -> dict[str, Any]:
         raise refusal(folder, "it is not a folder")
     settings: dict[str, Any] = {}
     for name, method in _SETTINGS_FILES.items():
-        found = _json_object(folder / name)
+        found: Any = _json_object(folder / name)
         found = found.get("quantization_config") if method is None else found
         if found and isinstance(found, dict):
             settings = {"quant_method": method} | found | settings
