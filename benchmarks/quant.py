@@ -43,7 +43,9 @@ def _check_product(results: list[Tensor], args: Args, input_format: str | None =
     assert_accurate(results[0][rows], product(BF16), product(torch.float32).double())
 
 
-def _product_case(name: str, size: tuple[int, int, int], widths: tuple[float, float], **fields: Any) -> Case:
+def _product_case(
+    name: str, size: tuple[int, int, int], widths: tuple[float, float], **fields: Any
+) -> Case:
     """`widths` are the bytes of an element of the input and of the weight."""
     m, n, k = size
     nbytes = (m * widths[0] + n * widths[1]) * k + 2 * m * n
@@ -58,7 +60,9 @@ def _product_case(name: str, size: tuple[int, int, int], widths: tuple[float, fl
     )
 
 
-def _ours(x: Tensor | QuantizedTensor, weight: QuantizedTensor, *_: Tensor, **options: Any) -> Tensor:
+def _ours(
+    x: Tensor | QuantizedTensor, weight: QuantizedTensor, *_: Tensor, **options: Any
+) -> Tensor:
     return quant.linear(x, weight, **options)
 
 
@@ -86,7 +90,9 @@ def _autotuned_int_mm() -> Callable[..., Tensor]:
     return torch.compile(_int_mm, mode="max-autotune-no-cudagraphs", dynamic=False)
 
 
-def _on_parts(function: Callable[..., Tensor], x: QuantizedTensor, weight: QuantizedTensor) -> Tensor:
+def _on_parts(
+    function: Callable[..., Tensor], x: QuantizedTensor, weight: QuantizedTensor
+) -> Tensor:
     return function(x.data, weight.data, x.scale, weight.scale)
 
 
@@ -111,9 +117,7 @@ def _tinygemm_parts(weight: QuantizedTensor) -> tuple[Tensor, Tensor]:
     return packed, torch.rand(k // 128, n, 2, dtype=BF16)
 
 
-def layer(
-    scheme: str, m: int, n: int, k: int, target: float | None = None, **fields: Any
-) -> Case:
+def layer(scheme: str, m: int, n: int, k: int, target: float | None = None, **fields: Any) -> Case:
     """What `quantize_model` makes of a bf16 layer, against that layer."""
     format, granularity, symmetric, input_format = SCHEMES[scheme]
     with_tinygemm = scheme == "w4a16" and m <= 64 and k % 1024 == 0

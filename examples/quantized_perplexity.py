@@ -44,7 +44,9 @@ def main() -> None:
     count = min(len(ids), options.tokens) // options.window
     if not count:
         parser.error(f"expected {options.window} tokens or more in {options.text}, got {len(ids)}")
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device, dtype = (
+        ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    )
     windows = torch.tensor(ids[: count * options.window], device=device).view(count, -1)
     dense = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype).to(device).eval()
 

@@ -112,7 +112,9 @@ def test_a_file_that_does_not_fit_is_refused_and_changes_nothing(path):
             quant.load(model, path)
         torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
         messages.append(str(caught.value).removeprefix(f"hpc_ops.quant: cannot load {path}: "))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 it is truncated in tensor `up.weight`, and lacks 5 bytes
 it is truncated inside its header, at 50 bytes
 it is not a safetensors file; it starts b''
@@ -126,7 +128,8 @@ it lacks the model's tensor `up.bias`
 the model has no place for its tensor `extra`
 its tensor `down.weight_scale` should be torch.float32 [24, 3], and is torch.float32 [1]
 it has version 2, and this release 1
-its description of `up.weight` is damaged (KeyError: 'int5')""")
+its description of `up.weight` is damaged (KeyError: 'int5')""",
+    )
 
 
 def words(nibbles, places=range(8)):
@@ -176,8 +179,12 @@ def write_checkpoint(folder, method, settings):
     dense = Tiny()
     tensors = {"embed.weight": dense.embed.weight, "up.bias": dense.up.bias}
     for name, layer in (("up", dense.up), ("down", dense.down)):
-        parts, layer.weight.data = foreign_layer(method, *layer.weight.shape[::-1], 8, method != "awq")
-        save_file({f"{name}.{k}": part for k, part in parts.items()}, folder / f"{name}.safetensors")
+        parts, layer.weight.data = foreign_layer(
+            method, *layer.weight.shape[::-1], 8, method != "awq"
+        )
+        save_file(
+            {f"{name}.{k}": part for k, part in parts.items()}, folder / f"{name}.safetensors"
+        )
     save_file(tensors | {"down.bias": torch.zeros(24)}, folder / "rest.safetensors")
     settings = {"quantization_config": {"bits": 4, "group_size": 8} | settings}
     (folder / "config.json").write_text(json.dumps(settings), encoding="utf-8-sig")

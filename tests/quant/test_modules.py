@@ -54,13 +54,16 @@ def test_the_report_says_what_was_left_and_why():
     model = nn.ModuleDict(parts | {"again": parts["plain"]})
     model.head.weight = model.embed.weight
     model.broken.weight.data[0, 0] = float("nan")
-    assert_expected_inline(str(quant.quantize_model(model, "w4a16", skip="spared")), """\
+    assert_expected_inline(
+        str(quant.quantize_model(model, "w4a16", skip="spared")),
+        """\
 hpc_ops.quant: w4a16 on 1 of 5 linear layers, 65.5 kB -> 9.5 kB
   plain        256 x 64   65.5 kB ->    9.5 kB  error 6.62%
   head is left: its weight is tied to `embed.weight`
   gated is left: it is a Gated, whose own behaviour would be lost
   spared is left: it is covered by `skip`
-  broken is left: its weight holds NaN or infinity""")
+  broken is left: its weight holds NaN or infinity""",
+    )
     assert type(model.head) is nn.Linear and type(model.again) is quant.Linear
 
 
