@@ -52,6 +52,10 @@ class Problem(NamedTuple):
     keeps: bool
 
     @property
+    def precision(self) -> str:
+        return "half" if self.dtype.itemsize == 2 else "tf32" if self.tf32 else "fp32"
+
+    @property
     def weight_grad_strides(self) -> tuple[int, ...]:
         """A result is always dense."""
         return dense_strides(self.geometry.weight_shape, NHWC if self.weight_grad == NHWC else NCHW)

@@ -1,8 +1,127 @@
-"""`pointwise`: a 1x1 convolution as a dense product."""
+"""`pointwise`: a 1x1 convolution is a dense product, in either memory format."""
 
-from hpc_ops.conv.problem import Offer, Problem
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from hpc_ops.conv import staging
+from hpc_ops.conv.formats import NCHW, NHWC
+from hpc_ops.conv.problem import FORWARD, GRADIENTS, INPUT_GRADIENT, Call, Offer, Problem
+from hpc_ops.conv.repacking import PartialSum, axis, partial_sum
+from hpc_ops.conv.routes.products import Matrix, best_products
+from hpc_ops.gemm.problem import Product
 from hpc_ops.runtime.cards import Card
 
+MOST_OFFERS = 3
+_X, _WEIGHT, _Y, _BIAS, _RESIDUAL, _, _, _X_GRAD, _WEIGHT_GRAD = range(len(Call._fields))
 
-def offers(card: Card, problem: Problem) -> list[Offer]:
-    return []
+
+class Operand(NamedTuple):
+    # The tensor's place in the `Call`.
+    place: int
+    matrix: Matrix
+
+
+class Form(NamedTuple):
+    """out = left @ right.mT + addend"""
+
+    out: Operand
+    left: Operand
+    right: Operand
+    addend: Operand | None = None
+    has_bias: bool = False
+    # If `out` is a batch of sums that remain to be added up.
+    partials: PartialSum | None = None
+
+
+class Multiplication(NamedTuple):
+    form: Form
+    name: str
+    product: Any
+
+    def run(self, device: int, call: Call) -> None:
+        tensors: Any = call
+        out, left, right, addend, has_bias, partials = self.form
+        result = partials.empty(call.y) if partials else tensors[out.place]
+        product = Product(
+            out.matrix.of(result),
+            None if call.kept is None else out.matrix.of(call.kept),
+            left.matrix.of(tensors[left.place]),
+            right.matrix.of(tensors[right.place]),
+            call.bias if has_bias else None,
+            None if addend is None else addend.matrix.of(tensors[addend.place]),
+            1.0,
+            1.0,
+            call.activation,
+        )
+        self.product.run(device, product)
+        if partials:
+            partials(device, result, tensors[out.place], None)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def offers(card: Card, problem: Problem) -> Iterator[Offer]:
+    g, dtype = problem.geometry, problem.dtype
+    if problem.kind == GRADIENTS or not g.is_pointwise or g.groups > 1:
+        return
+    formats = problem.x_grad if problem.kind == INPUT_GRADIENT else problem.y
+    form = _planar(problem) if formats == NCHW else None
+    format, form = (NCHW, form) if form else (NHWC, _channels_last(problem))
+    _, left, right, addend, has_bias, partials = form
+    factors = left.matrix, right.matrix, addend.matrix if addend else None
+    kinds = dtype, torch.float32 if partials else dtype, problem.tf32, has_bias, problem.activated
+    for time, plan in best_products(card, *factors, *kinds)[:MOST_OFFERS]:
+        yield staging.offer(
+            problem,
+            "pointwise",
+            Multiplication(form, plan.name, plan.config),
+            time + (partials.microseconds if partials else 0),
+            x=format,
+            y=format,
+            weight=NCHW,
+            workspace_bytes=plan.workspace_bytes + (partials.workspace_bytes if partials else 0),
+            shared_bytes=plan.shared_bytes,
+        )
+
+
+def _channels_last(problem: Problem) -> Form:
+    g = problem.geometry
+    x, y = Matrix.dense(1, g.pixels, g.channels), Matrix.dense(1, g.pixels, g.filters)
+    weight = Matrix.dense(1, g.filters, g.channels)
+    if problem.kind == FORWARD:
+        addend = None if problem.residual is None else Operand(_RESIDUAL, y)
+        return Form(
+            Operand(_Y, y), Operand(_X, x), Operand(_WEIGHT, weight), addend, problem.biased
+        )
+    if problem.kind == INPUT_GRADIENT:
+        return Form(Operand(_X_GRAD, x), Operand(_Y, y), Operand(_WEIGHT, weight.transposed))
+    return Form(Operand(_WEIGHT_GRAD, weight), Operand(_Y, y.transposed), Operand(_X, x.transposed))
+
+
+def _planar(problem: Problem) -> Form | None:
+    """A product for each image."""
+    g = problem.geometry
+    batch, plane = g.batch, g.height * g.width
+    x, y = Matrix.dense(batch, g.channels, plane), Matrix.dense(batch, g.filters, plane)
+    weight = Matrix.dense(batch, g.filters, g.channels, shared=True)
+    if problem.kind == INPUT_GRADIENT:
+        factors = Operand(_WEIGHT, weight.transposed), Operand(_Y, y.transposed)
+        return Form(Operand(_X_GRAD, x), *factors)
+    if problem.kind != FORWARD:
+        partials = None
+        if batch > 1:
+            if 2 * g.weight_elements > plane * (g.channels + g.filters):
+                return None  # The images' own sums would outweigh the images.
+            partials = partial_sum([axis(g.weight_elements, 1)], batch, problem.dtype)
+        out = Operand(_WEIGHT_GRAD, Matrix.dense(batch, g.filters, g.channels))
+        return Form(out, Operand(_Y, y), Operand(_X, x), partials=partials)
+    addend = None if problem.residual is None else Operand(_RESIDUAL, y)
+    if problem.biased:
+        if addend:
+            return None
+        # The product's own bias runs the other way.
+        addend = Operand(_BIAS, Matrix(y.shape, (0, 1, 0)[-len(y.shape) :]))
+    return Form(Operand(_Y, y), Operand(_WEIGHT, weight), Operand(_X, x.transposed), addend)

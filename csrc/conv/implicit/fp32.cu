@@ -1,0 +1,3 @@
+#include "conv/implicit/tiles.cuh"
+
+template struct hpc::conv::portable::Passes<float>;
