@@ -47,5 +47,7 @@ def device(monkeypatch):
     torch.manual_seed(0)
     on_gpu = torch.cuda.is_available()
     monkeypatch.setattr(routing, "ops_take_cpu_tensors", not on_gpu)
+    # cuDNN may use TF32 by default, but does so for some shapes only, and it sets the tolerances.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with hpc_ops.settings(strict=on_gpu):
         yield "cuda" if on_gpu else "cpu"

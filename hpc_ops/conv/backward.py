@@ -14,7 +14,7 @@ from hpc_ops.conv.geometry import Geometry, checked_geometry, is_empty
 from hpc_ops.conv.problem import GRADIENTS, INPUT_GRADIENT, WEIGHT_GRADIENT, Call
 from hpc_ops.conv.reference import Gradients
 from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
-from hpc_ops.runtime.op import Op
+from hpc_ops.runtime.prepared import Kernel, PreparedOp
 from hpc_ops.runtime.routing import FLOAT_DTYPES
 
 Sizes = Sequence[int]
@@ -56,20 +56,25 @@ def _empty(like: Tensor, shape: Sizes, channels_last: bool) -> Tensor:
     return like.new_empty_strided(shape, dense_strides(shape, NHWC if channels_last else NCHW))
 
 
-def _kernel(
-    outputs: Gradients, grad: Tensor, x: Tensor | None, weight: Tensor | None, *rest: Any
-) -> None:
+def _prepare(
+    _: Gradients, grad: Tensor, x: Tensor | None, weight: Tensor | None, *rest: Any
+) -> Kernel:
     check_dtype(_NAME, "grad", grad, *FLOAT_DTYPES)
-    geometry = _geometry(*rest[:6])
-    if is_empty(_NAME, geometry):
-        for output in outputs:
-            if output is not None:
-                output.zero_()
-        return
-    x_grad, weight_grad, bias_grad = outputs
+    device, geometry, preferred = grad.get_device(), _geometry(*rest[:6]), rest[-1]
     kind = INPUT_GRADIENT if x is None else WEIGHT_GRADIENT if weight is None else GRADIENTS
-    call = Call(x, weight, grad, bias_grad, None, None, None, x_grad, weight_grad)
-    planning.run(grad.get_device(), kind, geometry, call, None, rest[-1])
+
+    def kernel(outputs: Gradients, args: tuple[Any, ...]) -> None:
+        x_grad, weight_grad, bias_grad = outputs
+        call = Call(args[1], args[2], args[0], bias_grad, None, None, None, x_grad, weight_grad)
+        planning.run(device, kind, geometry, call, None, preferred)
+
+    return _fill_zeros if is_empty(_NAME, geometry) else kernel
+
+
+def _fill_zeros(outputs: Gradients, _: tuple[Any, ...]) -> None:
+    for output in outputs:
+        if output is not None:
+            output.zero_()
 
 
 def _reference(grad: Tensor, x: Tensor | None, weight: Tensor | None, *rest: Any) -> Gradients:
@@ -80,12 +85,12 @@ def _reference(grad: Tensor, x: Tensor | None, weight: Tensor | None, *rest: Any
     return reference.gradients(grad, x, weight, stride, padding, dilation, groups, wanted)
 
 
-backward = Op(
+backward = PreparedOp(
     f"{_NAME}(Tensor grad, Tensor? input, Tensor? weight, SymInt[] input_size, "
     f"SymInt[] weight_size, {WINDOW_SCHEMA}, bool channels_last, bool weight_channels_last, "
     "bool sums, str? algorithm) -> (Tensor?, Tensor?, Tensor?)",
     outputs=_outputs,
-    kernel=_kernel,
+    prepare=_prepare,
     reference=_reference,
 )
 

@@ -21,8 +21,9 @@ from hpc_ops.conv.problem import FORWARD, Call
 from hpc_ops.runtime.activations import ACTIVATIONS, activation_named
 from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
 from hpc_ops.runtime.layout import aligned_copy
-from hpc_ops.runtime.op import Gradient, Op
+from hpc_ops.runtime.op import Gradient
 from hpc_ops.runtime.planner import without_config
+from hpc_ops.runtime.prepared import Kernel, PreparedOp
 from hpc_ops.runtime.routing import FLOAT_DTYPES
 
 # The second is the activation's input, if `keep` asks for it.
@@ -94,28 +95,19 @@ def _outputs(
     ) if keep else None
 
 
-def _kernel(
-    outputs: Outputs,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    groups: int,
-    activation: str | None,
-    keep: bool,
-    caller: str,
-    algorithm: str | None,
-) -> None:
+def _prepare(results: Outputs, x: Tensor, weight: Tensor, *rest: Any) -> Kernel:
     check_dtype("conv2d", "input", x, *FLOAT_DTYPES)
-    geometry = _layer(caller, x, weight, stride, padding, dilation, groups).geometry
+    _, _, *window, activation, _, caller, algorithm = rest
+    device, geometry = x.get_device(), _layer(caller, x, weight, *window).geometry
     if is_empty("conv2d", geometry):
-        return
-    bias = bias if bias is None else aligned_copy(bias)
-    call = Call(x, weight, outputs[0], bias, residual, outputs[1], activation)
-    planning.run(x.get_device(), FORWARD, geometry, call, algorithm)
+        return lambda outputs, args: None
+
+    def kernel(outputs: Outputs, args: tuple[Any, ...]) -> None:
+        bias = None if args[2] is None else aligned_copy(args[2])
+        call = Call(args[0], args[1], outputs[0], bias, args[3], outputs[1], activation)
+        planning.run(device, FORWARD, geometry, call, algorithm)
+
+    return kernel
 
 
 def _reference(
@@ -182,11 +174,11 @@ def _backward(ctx: Any, grad: Any, kept_grad: Tensor | None) -> tuple[Any, ...]:
     return x_grad, weight_grad, bias_grad, grad if needs_residual else None, *(None,) * 8
 
 
-convolution = Op(
+convolution = PreparedOp(
     f"conv2d(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, {WINDOW_SCHEMA}, "
     "str? activation, bool keep, str caller, str? algorithm) -> (Tensor, Tensor?)",
     outputs=_outputs,
-    kernel=_kernel,
+    prepare=_prepare,
     reference=_reference,
     gradient=Gradient(_save, _backward),
 )

@@ -49,8 +49,12 @@ def _stock_conv1d(
     groups: int = 1,
 ) -> Tensor:
     if isinstance(padding, str) and padding == "causal":
+        _is_batched("conv1d", input, weight, 3)
         (step,) = _sizes("conv1d", "dilation", dilation, 1)
-        input, padding = F.pad(input, (step * (weight.shape[-1] - 1), 0)), 0
+        # In two dimensions, where torch keeps the input's format.
+        x = F.pad(input.unsqueeze(-2), (step * (weight.shape[-1] - 1), 0))
+        window = (1, *_sizes("conv1d", "stride", stride, 1)), 0, (1, step), groups
+        return F.conv2d(x, weight.unsqueeze(-2), bias, *window).squeeze(-2)
     return F.conv1d(input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -143,6 +147,12 @@ def _check_rank(op: str, residual: Tensor, x: Tensor) -> None:
         raise bad_argument(op, "residual", expected, f"shape {list(residual.shape)}")
 
 
+def _check_residual(op: str, residual: Tensor, shape: tuple[int, ...]) -> None:
+    if op == "conv1d" and residual.dim():  # The message leaves out the height that was added.
+        residual, shape = residual.squeeze(-2), (*shape[:2], shape[3])
+    check_broadcasts(op, "residual", residual, shape)
+
+
 def _integer(op: str, argument: str, value: Any) -> int:
     if type(value) is int or isinstance(value, torch.SymInt):
         return value  # type: ignore[return-value]
@@ -190,10 +200,11 @@ def _fused(
     if residual is not None:
         if residual.dtype != x.dtype:  # Such as an fp32 residual stream under autocast.
             plain = _fused(caller, x, weight, bias, None, window, None, algorithm)
+            _check_residual(op, residual, plain.shape)
             return _finished(op, plain, residual, activation)
         shape = checked_geometry(op, x.shape, weight.shape, *window).y_shape
         if residual.shape != shape:
-            check_broadcasts(op, "residual", residual, shape)
+            _check_residual(op, residual, shape)
             residual = residual.expand(shape)
     keep = (
         activation is not None

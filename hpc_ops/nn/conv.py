@@ -126,7 +126,10 @@ class DepthwiseSeparableConv2d(torch.nn.Module):
         activation: str | None = None,
     ) -> None:
         super().__init__()
-        for argument, count in (("in_channels", in_channels), ("depth_multiplier", depth_multiplier)):
+        for argument, count in (
+            ("in_channels", in_channels),
+            ("depth_multiplier", depth_multiplier),
+        ):
             if count < 1:
                 op = "nn.DepthwiseSeparableConv2d"
                 raise bad_argument(op, argument, "be positive", count, ValueError)

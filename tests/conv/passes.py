@@ -20,7 +20,11 @@ def random_geometry(draw):
     widths = (1, 3, 8, 20, 64, 136) if groups == 1 else (1, 1, 1, 2, 4, 8, 12)
     channels, filters = draw.choice(widths), draw.choice(widths)
     if is_common:
-        kernel, stride, dilation = [draw.choice((1, 3, 3, 5, 7))] * 2, [draw.choice((1, 2))] * 2, [1, 1]
+        kernel, stride, dilation = (
+            [draw.choice((1, 3, 3, 5, 7))] * 2,
+            [draw.choice((1, 2))] * 2,
+            [1, 1],
+        )
         padding, filters = [kernel[0] // 2] * 4, channels if groups > 1 else filters
     else:
         kernel, stride, dilation = ([draw.randint(1, most) for _ in range(2)] for most in (5, 4, 3))
@@ -37,7 +41,9 @@ def random_call(draw, kind, g, dtype, device):
 
     def make(shape, scale=1.0):
         tensor = (torch.randn(shape, device=device) * scale).to(dtype)
-        return channels_last(tensor) if len(shape) > 1 and is_last != (draw.random() < 0.1) else tensor
+        return (
+            channels_last(tensor) if len(shape) > 1 and is_last != (draw.random() < 0.1) else tensor
+        )
 
     def maybe(shape, scale=1.0):
         return make(shape, scale) if draw.random() < 0.5 else None
