@@ -123,8 +123,9 @@ def causal(batch: int, channels: int, length: int, taps: int, layout: str, backw
     def stock(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.silu(F.conv1d(x, weight, bias, padding=taps - 1, groups=channels)[..., :length])
 
+    sizes = f"N{batch} C{channels} L{length} x{taps}"
     return Case(
-        f"causal conv1d+silu {PASSES[backward]} bfloat16 {layout} N{batch} C{channels} L{length} x{taps}",
+        f"causal conv1d+silu {PASSES[backward]} bfloat16 {layout} {sizes}",
         inputs,
         partial(hpc_ops.conv1d, padding="causal", groups=channels, activation="silu"),
         stock,

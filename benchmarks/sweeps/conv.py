@@ -43,7 +43,7 @@ def run(layer: Layer, batch: int, backward: bool, dtype: str, layout: str, devic
 def summary(results: dict[tuple[int, bool], dict[Layer, Times]]) -> str:
     """`results` is by batch, and by whether backward is included."""
     lines = [
-        f"| Network | Batch | Pass | Sum, us | Speed-up | Layers under {_SLOWEST_ALLOWED}x | Worst |",
+        f"| Network | Batch | Pass | Sum, us | Speed-up | Under {_SLOWEST_ALLOWED}x | Worst |",
         "|---|--:|---|--:|--:|--:|---|",
     ]
     for name, network in NETWORKS.items():
