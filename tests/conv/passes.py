@@ -59,6 +59,9 @@ def random_call(draw, kind, g, dtype, device):
     if kind != INPUT_GRADIENT:
         results = {"bias": maybe([g.filters], torch.nan), "weight_grad": weight * torch.nan}
         call = call._replace(x=x, **results)
+        if call.bias is not None:
+            # Its few sums say nothing of stock's usual error, so they are made exact in fp32.
+            call.y.mul_(64).round_().div_(64)
     return call
 
 
@@ -93,12 +96,11 @@ def plans_of(card, kind, g, call):
 
 def judge(kind, g, call):
     """Returns a function that runs a plan, and asserts that its results are right."""
-    exact = _stock(kind, g, _changed(call, torch.Tensor.double))
-    rounded = call
+    rounded = _changed(call, torch.Tensor.cpu)
+    exact = _stock(kind, g, _changed(rounded, torch.Tensor.double))
     if Problem(*planning.problem_of(kind, g, call)).tf32:
-        # cuDNN may round its factors, and does so for some shapes only.
-        factors = {"x": call.x, "weight": call.weight, "y": call.y}
-        rounded = call._replace(**{k: _to_tf32(t) for k, t in factors.items() if t is not None})
+        factors = {"x": rounded.x, "weight": rounded.weight, "y": rounded.y}
+        rounded = rounded._replace(**{k: _to_tf32(t) for k, t in factors.items() if t is not None})
     stock = _stock(kind, g, rounded)
 
     def check(plan):
@@ -108,6 +110,6 @@ def judge(kind, g, call):
         with noting(f"{kind} by {plan.name} in {call.y.dtype} for {g}"):
             with poisoned_allocations():
                 plan.config.run(call.y.get_device(), call)
-            assert_accurate(_results(kind, call), stock, exact)
+            assert_accurate([r if r is None else r.cpu() for r in _results(kind, call)], stock, exact)
 
     return check

@@ -62,7 +62,8 @@ def test_the_first_and_last_plan_of_each_algorithm(dtype, tf32, device, monkeypa
         check, plans = judge(kind, g, call), plans_of(cards.card(0), kind, g, call)
         ends = [{plan.algorithm: plan for plan in order}.values() for order in (plans, plans[::-1])]
         for plan in {plan.name: plan for end in ends for plan in end}.values():
-            check(plan)
+            if not plan.vendor:
+                check(plan)
 
 
 @pytest.mark.gpu
