@@ -110,6 +110,8 @@ def judge(kind, g, call):
         with noting(f"{kind} by {plan.name} in {call.y.dtype} for {g}"):
             with poisoned_allocations():
                 plan.config.run(call.y.get_device(), call)
-            assert_accurate([r if r is None else r.cpu() for r in _results(kind, call)], stock, exact)
+            assert_accurate(
+                [r if r is None else r.cpu() for r in _results(kind, call)], stock, exact
+            )
 
     return check
