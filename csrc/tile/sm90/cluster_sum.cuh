@@ -14,12 +14,15 @@
 
 #include <cstdint>
 #include <cuda/ptx>
+#include <type_traits>
 
 #include "device/math.cuh"
 
 namespace hpc {
 
-__device__ __forceinline__ void operator+=(float4& sum, const float4& term) {
+template <class Quad>
+  requires std::is_same_v<Quad, float4> || std::is_same_v<Quad, uint4>
+__device__ __forceinline__ void operator+=(Quad& sum, const Quad& term) {
   sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
 }
 
@@ -76,19 +79,19 @@ class ClusterSum {
     __syncthreads();
   }
 
-  // `quads` count from the block's first line.
-  template <int kCount>
-  __device__ __forceinline__ void sum(const int (&quads)[kCount], float4 (&sums)[kCount]) const {
+  // `quads` count from the block's first line. The tiles may as well hold integers.
+  template <int kCount, class Quad>
+  __device__ __forceinline__ void sum(const int (&quads)[kCount], Quad (&sums)[kCount]) const {
     constexpr int kRanks = kCount == 1 ? 4 : 1;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] = share_of(0)[quads[i]];
+    for (int i = 0; i < kCount; ++i) sums[i] = share_of<Quad>(0)[quads[i]];
 #pragma unroll 1
     for (int first = 1; first < size_; first += kRanks) {
-      float4 terms[kRanks * kCount] = {};
+      Quad terms[kRanks * kCount] = {};
 #pragma unroll
       for (int i = 0; i < kRanks * kCount; ++i) {
         const int rank = first + i / kCount;
-        if (i < kCount || rank < size_) terms[i] = share_of(rank)[quads[i % kCount]];
+        if (i < kCount || rank < size_) terms[i] = share_of<Quad>(rank)[quads[i % kCount]];
       }
 #pragma unroll
       for (int i = 0; i < kRanks * kCount; ++i) sums[i % kCount] += terms[i];
@@ -100,8 +103,10 @@ class ClusterSum {
     return memory_.inbox + (sender - (sender > owner)) * share_quads_;
   }
 
-  __device__ __forceinline__ const float4* share_of(int sender) const {
-    return sender == rank_ ? memory_.tile + rank_ * share_quads_ : slot(sender, rank_);
+  template <class Quad>
+  __device__ __forceinline__ const Quad* share_of(int sender) const {
+    return reinterpret_cast<Quad*>(sender == rank_ ? memory_.tile + rank_ * share_quads_
+                                                   : slot(sender, rank_));
   }
 
 #if __CUDA_ARCH__ >= 900

@@ -1,0 +1,148 @@
+// The general end of every 8-bit product: any activation, into any type, at any width.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "device/activation.cuh"
+#include "quant/eight/terms.cuh"
+
+namespace hpc::eight {
+
+constexpr int kRunLength = 8;
+
+struct Place {
+  int row, column;
+};
+
+// Where a thread's values go. Only the first `count` are inside the matrix.
+struct Run {
+  int64_t offset;
+  int step, count;
+  bool is_whole;  // Whether they are all inside, neighbours, and aligned together.
+};
+
+class RunWriter {
+ public:
+  using Values = float[kRunLength];
+
+  // After await_prior_kernels().
+  __device__ __forceinline__ explicit RunWriter(const Output& output)
+      : output_(output), scale_(output.scale ? *output.scale : 1.0f) {}
+
+  __device__ __forceinline__ void write(const Run& run, Values& values) const {
+    if (output_.activation != Activation::kNone) activate_all(values);
+    if (output_.type == Type::kBf16) return store(run, rounded<bf16>(values));
+    if (output_.type == Type::kFp16) return store(run, rounded<fp16>(values));
+    if (output_.type == Type::kFp32) return store(run, bits_as<Pack<uint32_t, 8>>(values));
+    store(run, narrowed(values));
+  }
+
+ private:
+  __device__ __forceinline__ void activate_all(Values& values) const {
+    if (output_.type != Type::kFp32) {
+      return with_activation(output_.activation, [&]<Activation kKind>() {
+#pragma unroll
+        for (float& value : values) value = activate<kKind, fp16>(value);
+      });
+    }
+    // fp32's formulas are too long to unroll, so the values pass by two at a time.
+#pragma unroll 1
+    for (int done = 0; done < kRunLength; done += 2) {
+      float pair[2];
+      with_activation(output_.activation, [&]<Activation kKind>() {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) pair[i] = activate<kKind, float>(values[i]);
+      });
+#pragma unroll
+      for (int i = 0; i < kRunLength; ++i) {
+        values[i] = i + 2 < kRunLength ? values[(i + 2) % kRunLength] : pair[i % 2];
+      }
+    }
+  }
+
+  template <class T>
+  static __device__ __forceinline__ Pack<uint32_t, 4> rounded(const Values& values) {
+    return bits_as<Pack<uint32_t, 4>>(Pack<T>::from([&](int i) { return values[i]; }));
+  }
+
+  __device__ __forceinline__ Pack<uint32_t, 2> narrowed(Values& values) const {
+#pragma unroll
+    for (float& value : values) value = __fdividef(value, scale_);
+    Pack<uint32_t, 2> bits;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float4 four = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+      if (output_.type == Type::kE4m3) bits.words[i] = __nv_fp8x4_e4m3(four).__x;
+      else if (output_.type == Type::kE5m2) bits.words[i] = __nv_fp8x4_e5m2(four).__x;
+      else {
+        asm("{ .reg .b32 t; cvt.pack.sat.s8.s32.b32 t, %4, %3, 0; cvt.pack.sat.s8.s32.b32 %0, %2, %1, t; }" : "=r"(bits.words[i]) : "r"(__float2int_rn(four.x)), "r"(__float2int_rn(four.y)), "r"(__float2int_rn(four.z)), "r"(__float2int_rn(four.w)));
+      }
+    }
+    return bits;
+  }
+
+  template <int kWords>
+  __device__ __forceinline__ void store(const Run& run, const Pack<uint32_t, kWords>& bits) const {
+    constexpr int kBytes = 4 * kWords / kRunLength;
+    using Element = std::conditional_t<kBytes == 1, uint8_t,
+                                       std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+    Element* first = static_cast<Element*>(output_.out) + run.offset;
+    const uint32_t* words = bits.words;
+    if (!run.is_whole) {
+#pragma unroll
+      for (int i = 0; i < kRunLength; ++i) {
+        const Element element = words[i * kBytes / 4] >> i * kBytes % 4 * 8;
+        if (i < run.count) first[int64_t{i} * run.step] = element;
+      }
+    } else if constexpr (kWords == 2) {
+      __stwb(reinterpret_cast<uint2*>(first), {words[0], words[1]});
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        __stwb(reinterpret_cast<uint4*>(first) + i / 4,
+               {words[i], words[i + 1], words[i + 2], words[i + 3]});
+      }
+    }
+  }
+
+  const Output& output_;
+  const float scale_;
+};
+
+// For a block that has one tile, whose sums pass through shared memory.
+template <int kRows, int kColumns>
+struct TileEnd {
+  Terms<kRows, kColumns> terms;
+  ZeroTerms<kRows, kColumns> zeros;
+
+  // For a whole warp.
+  __device__ __forceinline__ void load(const Product& product, int row, int column) {
+    terms.load(product, row, column);
+    if (product.has_zero_points()) zeros.load(product, row, column);
+  }
+
+  // Finishes neighbouring sums, from `place` in a tile that starts at `corner`. Both are inside.
+  template <class Sum>
+  __device__ __forceinline__ void finish(const Product& product, const RunWriter& writer,
+                                         Place corner, Place place,
+                                         Pack<Sum, kRunLength> sums) const {
+    if constexpr (std::is_integral_v<Sum>) {
+      if (product.has_zero_points()) {
+#pragma unroll
+        for (int i = 0; i < kRunLength; ++i) sums.words[i] -= zeros.excess(place.row, place.column + i);
+      }
+    }
+    const auto scales = Pack<float, kRunLength>::load(&terms.column_scales[place.column]);
+    const auto bias = Pack<float, kRunLength>::load(&terms.bias[place.column]);
+    RunWriter::Values values;
+#pragma unroll
+    for (int i = 0; i < kRunLength; ++i) {
+      values[i] = scaled(sums.words[i], terms.row_scales[place.row], scales[i], bias[i]);
+    }
+    const int n = product.n(), column = corner.column + place.column;
+    writer.write({int64_t{corner.row + place.row} * n + column, 1, n - column, n % kRunLength == 0},
+                 values);
+  }
+};
+
+}  // namespace hpc::eight

@@ -1,0 +1,58 @@
+// What Python tells every product of two 8-bit factors: out = activation(x @ weight.T + bias).
+#pragma once
+
+#include <cstdint>
+
+#include "core/activation.h"
+#include "core/matrices.h"
+
+namespace hpc::eight {
+
+// In the order of TYPE_CODES in hpc_ops/quant/routes/eight/factors.py.
+enum class Type : int { kBf16, kFp16, kFp32, kInt8, kE4m3, kE5m2 };
+
+// The depth of a step, which is also the width of a block of scales.
+constexpr int kStepDepth = 128;
+
+// Filled from `FactorLayout` in the same file.
+struct FactorLayout {
+  Type type;
+  int rows;
+  int64_t stride;  // Between rows: a multiple of 16, as the address is.
+  // A scale, and a zero point, is at (row >> row_shift) * scale_stride + step * step_stride.
+  int row_shift, scale_stride, step_stride;
+};
+
+// [rows, K], standing for (data - zero point) * scale.
+struct Factor {
+  const void* data;
+  const float* scales;
+  const int8_t* zero_points;  // May be null.
+  const int* row_sums;        // Of `data`, if the other factor has zero points.
+  FactorLayout layout;
+
+  Matrices matrices() const { return {data, {layout.stride, 0, true}}; }
+};
+
+struct Output {
+  void* out;           // Dense, and aligned to 16 bytes.
+  const void* bias;    // May be null.
+  const float* scale;  // What an 8-bit output is divided by.
+  Activation activation;
+  Type type, bias_type;
+};
+
+// No side is zero.
+struct Product {
+  Factor x, weight;
+  Output output;
+  int depth;
+
+  // Whether scales change along K. Those of both factors are then applied step by step.
+  constexpr bool is_stepwise() const { return x.layout.step_stride | weight.layout.step_stride; }
+  constexpr bool has_zero_points() const { return x.zero_points || weight.zero_points; }
+  constexpr int m() const { return x.layout.rows; }
+  constexpr int n() const { return weight.layout.rows; }
+};
+
+}  // namespace hpc::eight
