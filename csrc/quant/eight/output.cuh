@@ -1,9 +1,8 @@
 // The general end of every 8-bit product: any activation, into any type, at any width.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "device/activation.cuh"
+#include "quant/convert/coder.cuh"
 #include "quant/eight/terms.cuh"
 
 namespace hpc::eight {
@@ -27,7 +26,11 @@ class RunWriter {
 
   // After await_prior_kernels().
   __device__ __forceinline__ explicit RunWriter(const Output& output)
-      : output_(output), scale_(output.scale ? *output.scale : 1.0f) {}
+      : output_(output) {
+    if (!output.scale) return;
+    scale_ = *output.scale;
+    reciprocal_ = 1.0f / scale_;
+  }
 
   __device__ __forceinline__ void write(const Run& run, Values& values) const {
     if (output_.activation != Activation::kNone) activate_all(values);
@@ -65,20 +68,13 @@ class RunWriter {
     return bits_as<Pack<uint32_t, 4>>(Pack<T>::from([&](int i) { return values[i]; }));
   }
 
-  __device__ __forceinline__ Pack<uint32_t, 2> narrowed(Values& values) const {
-#pragma unroll
-    for (float& value : values) value = __fdividef(value, scale_);
-    Pack<uint32_t, 2> bits;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float4 four = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
-      if (output_.type == Type::kE4m3) bits.words[i] = __nv_fp8x4_e4m3(four).__x;
-      else if (output_.type == Type::kE5m2) bits.words[i] = __nv_fp8x4_e5m2(four).__x;
-      else {
-        asm("{ .reg .b32 t; cvt.pack.sat.s8.s32.b32 t, %4, %3, 0; cvt.pack.sat.s8.s32.b32 %0, %2, %1, t; }" : "=r"(bits.words[i]) : "r"(__float2int_rn(four.x)), "r"(__float2int_rn(four.y)), "r"(__float2int_rn(four.z)), "r"(__float2int_rn(four.w)));
-      }
-    }
-    return bits;
+  __device__ __forceinline__ Pack<uint32_t, 2> narrowed(const Values& values) const {
+    using enum quant::convert::Format;
+    const Type type = output_.type;
+    const auto format = type == Type::kInt8 ? kInt8 : type == Type::kE4m3 ? kFp8 : kFp8E5m2;
+    const quant::convert::Coder coder{scale_, 0};
+    return bits_as<Pack<uint32_t, 2>>(
+        coder.encode(bits_as<Pack<float, kRunLength>>(values), reciprocal_, format));
   }
 
   template <int kWords>
@@ -106,7 +102,7 @@ class RunWriter {
   }
 
   const Output& output_;
-  const float scale_;
+  float scale_ = 1, reciprocal_ = 1;
 };
 
 // For a block that has one tile, whose sums pass through shared memory.

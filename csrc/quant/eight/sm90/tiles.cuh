@@ -30,11 +30,12 @@ struct alignas(1024) TilesShared {
 
 template <Summing kSumming, int kTileN, Pieces kPieces>
 class TilesBlock : sm90::PatchWalk {
-  using Shared = TilesShared<kTileN>;
   using Zeros = ZeroTerms<kMostRows, kTileN>;
   using Sum = std::conditional_t<kSumming == Summing::kInteger, uint32_t, float>;
 
  public:
+  using Shared = TilesShared<kTileN>;
+
   __device__ __forceinline__ TilesBlock(const TilesArguments& arguments, Shared& shared)
       : PatchWalk(arguments.scheduler),
         arguments_(arguments),
@@ -185,14 +186,13 @@ class TilesBlock : sm90::PatchWalk {
   Pipeline ring_, terms_ring_;
 };
 
-template <Summing kSumming, int kTileN, Pieces kPieces>
+template <class Block>
 __global__ void __launch_bounds__(3 * kGroupWarps * kWarpSize, 1)
     tiles_kernel(const __grid_constant__ TilesArguments arguments) {
   extern __shared__ __align__(1024) char tiles_shared[];
   // A shuffled value is known to be the same in the whole warp.
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
-  auto& shared = *reinterpret_cast<TilesShared<kTileN>*>(tiles_shared);
-  TilesBlock<kSumming, kTileN, kPieces>(arguments, shared).run(warp);
+  Block(arguments, *reinterpret_cast<typename Block::Shared*>(tiles_shared)).run(warp);
 }
 
 inline StepScales step_scales(const Product& product) {
@@ -232,7 +232,7 @@ void launch_tiles(const Context& context, const TilesParams& params) {
   const LaunchShape shape{
       tiling.clusters * scheduler.cluster_size(), (warps + kGroupWarps) * kWarpSize,
       int{sizeof(TilesShared<kTileN>)} + extras_offset + extra_bytes, scheduler.cluster_size()};
-  launch<tiles_kernel<kSumming, kTileN, kPieces>>(context, shape, arguments);
+  launch<tiles_kernel<TilesBlock<kSumming, kTileN, kPieces>>>(context, shape, arguments);
 }
 
 }  // namespace hpc::eight

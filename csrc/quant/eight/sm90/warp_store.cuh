@@ -131,9 +131,12 @@ class WarpStore {
 #pragma unroll 1
     for (int piece = 0; piece < pieces; ++piece) {
       char* buffer = free_buffer();
+      // Given a comparison with `piece`, the compiler would index the sums, in local memory.
+      unsigned chosen = 1 << piece * kGroups;
+      asm("" : "+r"(chosen));
 #pragma unroll
       for (int first = 0; first < kTileN / 8; first += kGroups) {
-        if (first != piece * kGroups) continue;
+        if (!(chosen >> first & 1)) continue;
         float4 fours[kGroups];
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) fours[group] = values(sums, first + group);
