@@ -48,7 +48,6 @@ struct FewRowsBlock {
     const ByteSource& source = kIsWeight ? arguments.weight : arguments.x;
     const thin::Flow& flow = arguments.flow;
     const int row = kIsWeight ? piece.row : piece.token;
-    __builtin_assume(source.k_major());
     // Of the blocks that share these rows, one asks for them.
     const bool prefetches = (kIsWeight ? piece.token : piece.row) == 0;
 #pragma unroll 1

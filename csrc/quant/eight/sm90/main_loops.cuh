@@ -74,6 +74,7 @@ template <class A, class B, class Sum, int kValues, class Before>
 __device__ __forceinline__ void sum_plainly(Sum (&sums)[kValues], Pipeline& ring,
                                             const Stages& stages, int warp, int steps,
                                             Before before) {
+  __builtin_assume(steps > 0);
   const auto a = TileAddress::of(stages.tiles).offset(sm90::kSquareBytes, warp / kGroupWarps);
   const auto b = TileAddress::of(stages.tiles).offset(stages.a_bytes);
 #pragma unroll 1
@@ -142,6 +143,7 @@ __device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& r
                                              Before before) {
   constexpr int kFresh = kPieces.columns / 2, kCount = kValues / kFresh;
   constexpr int kLag = kPieces.in_flight - 1;
+  __builtin_assume(steps > 0);
   const auto a = TileAddress::of(stages.tiles).offset(sm90::kSquareBytes, warp / kGroupWarps);
   const auto b = TileAddress::of(stages.tiles).offset(stages.a_bytes);
   HeldRows held;

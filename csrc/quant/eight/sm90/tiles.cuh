@@ -96,7 +96,6 @@ class TilesBlock : sm90::PatchWalk {
   __device__ __forceinline__ void load_factor() {
     const ByteSource& source = kIsX ? arguments_.x : arguments_.weight;
     const sm90::Share share = kIsX ? a_share() : b_share();
-    __builtin_assume(source.k_major());
     for_each_tile([&](const Work& work) {
       source.stream<kMostRows>(0, kIsX ? work.row : work.column, share, [&](auto load) {
         fill_tiles(ring_, stages_, kIsX, source.tile_bytes(), 0, work.steps, load);

@@ -127,6 +127,9 @@ class WarpStore {
   __device__ __forceinline__ void store_floats(const Sum (&sums)[kTileN / 2], Place corner) {
     constexpr int kGroups = kFloatColumns / 8;
     const RunWriter writer(product_.output);
+    float4 fours[kTileN / 8];
+#pragma unroll
+    for (int group = 0; group < kTileN / 8; ++group) fours[group] = values(sums, group);
     const int pieces = ceil_div(min(product_.n() - corner.column, kTileN), kFloatColumns);
 #pragma unroll 1
     for (int piece = 0; piece < pieces; ++piece) {
@@ -137,14 +140,11 @@ class WarpStore {
 #pragma unroll
       for (int first = 0; first < kTileN / 8; first += kGroups) {
         if (!(chosen >> first & 1)) continue;
-        float4 fours[kGroups];
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) fours[group] = values(sums, first + group);
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           float* upper = at(buffer, lane_ / 4, 8 * group + lane_ % 4 * 2);
-          sm90::store_shared(upper, fours[group].x, fours[group].y);
-          sm90::store_shared(upper + 8 * kFloatColumns, fours[group].z, fours[group].w);
+          sm90::store_shared(upper, fours[first + group].x, fours[first + group].y);
+          sm90::store_shared(upper + 8 * kFloatColumns, fours[first + group].z, fours[first + group].w);
         }
       }
       const int column = corner.column + piece * kFloatColumns;
