@@ -158,7 +158,8 @@ class TilesBlock : sm90::PatchWalk {
     WarpStore<kTileN> store(product_, arguments_.destination, shared_.terms,
                             start_ + arguments_.buffers_offset, warp);
     for_each_tile([&](const Work& work) {
-      Sum sums[kTileN / 2];
+      // Left undefined, the last tile's sums would keep their registers while it is stored.
+      Sum sums[kTileN / 2] = {};
       sum(sums, warp, work.steps);
       terms_ring_.await_full();
       if constexpr (kSumming == Summing::kInteger) {
