@@ -7,8 +7,12 @@ from torch import Tensor
 
 from hpc_ops.gemm.problem import Offer
 from hpc_ops.quant.formats import WHOLE, Block
+from hpc_ops.runtime.layout import DTYPE_CODES
 
 __all__ = ["WHOLE", "Block", "Factor", "Offer", "Problem", "Product", "Stored"]
+
+# As `Type` in csrc/quant/output.h numbers them.
+TYPE_CODES = {**DTYPE_CODES, torch.int8: 3, torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 
 
 class Factor(NamedTuple):

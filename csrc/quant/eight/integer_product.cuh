@@ -50,7 +50,8 @@ class WarpProduct<Shape<int8_t, kCut>> {
     for (int i = 0; i < 2 * kDown * kAcross; ++i) {
       const int eighth = i / kAcross, across = i % kAcross;
       const uint32_t* pair = sums_[eighth / 2][across] + eighth % 2 * 2;
-      *reinterpret_cast<uint2*>(first + 8 * (eighth * S::kLineFloats + across)) = {pair[0], pair[1]};
+      *reinterpret_cast<uint2*>(first + 8 * (eighth * S::kLineFloats + across)) = {pair[0],
+                                                                                   pair[1]};
     }
   }
 

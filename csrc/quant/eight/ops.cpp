@@ -1,10 +1,10 @@
 #include "binding/export.h"
 #include "quant/eight/portable.h"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 namespace {
 
 const binding::Export<portable_product> export_portable("eight_portable");
 
 }  // namespace
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

@@ -3,18 +3,15 @@
 
 #include <cstdint>
 
-#include "core/activation.h"
 #include "core/matrices.h"
+#include "quant/output.h"
 
-namespace hpc::eight {
-
-// In the order of TYPE_CODES in hpc_ops/quant/routes/eight/factors.py.
-enum class Type : int { kBf16, kFp16, kFp32, kInt8, kE4m3, kE5m2 };
+namespace hpc::quant::eight {
 
 // The depth of a step, which is also the width of a block of scales.
 constexpr int kStepDepth = 128;
 
-// Filled from `FactorLayout` in the same file.
+// Filled from `FactorLayout` in hpc_ops/quant/routes/eight/factors.py.
 struct FactorLayout {
   Type type;
   int rows;
@@ -34,14 +31,6 @@ struct Factor {
   Matrices matrices() const { return {data, {layout.stride, 0, true}}; }
 };
 
-struct Output {
-  void* out;           // Dense, and aligned to 16 bytes.
-  const void* bias;    // May be null.
-  const float* scale;  // What an 8-bit output is divided by.
-  Activation activation;
-  Type type, bias_type;
-};
-
 // No side is zero.
 struct Product {
   Factor x, weight;
@@ -55,4 +44,4 @@ struct Product {
   constexpr int n() const { return weight.layout.rows; }
 };
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

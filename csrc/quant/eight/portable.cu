@@ -1,10 +1,10 @@
 #include "quant/eight/portable.h"
 
 #include "quant/eight/integer_product.cuh"
-#include "quant/eight/output.cuh"
+#include "quant/eight/tile_end.cuh"
 #include "tile/sm80/main_loop.cuh"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 namespace {
 
 // In the order of _TILES in hpc_ops/quant/routes/eight/portable.py.
@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kCut.blocks)
     portable_kernel(const __grid_constant__ Product product) {
   using Sums = Pack<uint32_t, kRunLength>;
   extern __shared__ __align__(128) char portable_memory[];
-  auto& end = *reinterpret_cast<TileEnd<S::kRows, S::kColumns>*>(portable_memory + S::shared_bytes());
+  auto& end =
+      *reinterpret_cast<TileEnd<S::kRows, S::kColumns>*>(portable_memory + S::shared_bytes());
   const Place corner = own_corner<S>(product);
   const sm80::TileTask task{
       k_major(product.x), k_major(product.weight), {}, corner.row, corner.column, 0, product.depth};
@@ -50,7 +51,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kCut.blocks)
 
   constexpr int kLineRuns = S::kColumns / kRunLength;
   const int column = threadIdx.x % kLineRuns * kRunLength;
-  const int rows = corner.column + column < product.n() ? min(product.m() - corner.row, S::kRows) : 0;
+  const int rows =
+      corner.column + column < product.n() ? min(product.m() - corner.row, S::kRows) : 0;
 #pragma unroll 1
   for (int row = threadIdx.x / kLineRuns; row < rows; row += S::kThreads / kLineRuns) {
     Sums sums = {};
@@ -77,4 +79,4 @@ void portable_product(const Context& context, const PortableParams& params) {
   });
 }
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

@@ -4,7 +4,7 @@
 #include "core/context.h"
 #include "quant/eight/params.h"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 
 struct PortableParams {
   Product product;
@@ -13,4 +13,4 @@ struct PortableParams {
 
 void portable_product(const Context& context, const PortableParams& params);
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

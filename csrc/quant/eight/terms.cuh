@@ -6,7 +6,11 @@
 #include "device/pack.cuh"
 #include "quant/eight/params.h"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
+
+struct Place {
+  int row, column;
+};
 
 // Calls body(turn, index) for the lane's share of kCount indices.
 template <int kCount, class Body>
@@ -127,4 +131,4 @@ __device__ __forceinline__ float scaled(float sum, float row_scale, float column
   return fmaf(sum * row_scale, column_scale, bias);
 }
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

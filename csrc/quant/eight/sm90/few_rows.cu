@@ -2,11 +2,11 @@
 // weight, which go on wgmma's 64-row side, and the blocks of a cluster add up their ranges.
 #include "core/launch.cuh"
 #include "gemm/thin/staged_tile.cuh"
-#include "quant/eight/output.cuh"
 #include "quant/eight/sm90/main_loops.cuh"
 #include "quant/eight/sm90/products.h"
+#include "quant/eight/tile_end.cuh"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 namespace {
 
 // They load the weight, x, and the scales and terms.
@@ -83,13 +83,11 @@ struct FewRowsBlock {
     if constexpr (std::is_integral_v<Sum>) {
       sum_plainly<int8_t, int8_t>(sums, ring, stages, warp, piece.steps, admit);
     } else {
-      constexpr Pieces kPieces{kTokens, 1, false};
       with_fp8_types(product.weight, product.x, [&]<class A, class B>() {
         if (product.is_stepwise()) {
-          sum_promoted<A, B, kStepwise, kPieces>(sums, ring, stages, warp, piece.steps, admit);
+          sum_promoted<A, B, kStepwise>(sums, ring, stages, warp, piece.steps, admit);
         } else {
-          sum_promoted<A, B, StepScales::kNone, kPieces>(sums, ring, stages, warp, piece.steps,
-                                                         admit);
+          sum_promoted<A, B, StepScales::kNone>(sums, ring, stages, warp, piece.steps, admit);
         }
       });
     }
@@ -131,7 +129,8 @@ struct FewRowsBlock {
 };
 
 template <class Sum, int kTokens>
-__global__ void __launch_bounds__((2 * kGroupWarps + kProducerWarps) * kWarpSize, kTokens > 32 ? 1 : 2)
+__global__ void __launch_bounds__((2 * kGroupWarps + kProducerWarps) * kWarpSize,
+                                  kTokens > 32 ? 1 : 2)
     few_rows_kernel(const __grid_constant__ FewRowsArguments arguments) {
   using Block = FewRowsBlock<Sum, kTokens>;
   extern __shared__ __align__(1024) char few_rows_shared[];
@@ -152,13 +151,13 @@ __global__ void __launch_bounds__((2 * kGroupWarps + kProducerWarps) * kWarpSize
                reinterpret_cast<float*>(start + arguments.scales_offset),
                step_scale_floats(Block::kStepwise, kTokens)},
               {shared.ring, arguments.flow.stages, 1, piece.rank}};
-  block.ring.initialize(
-      warp, full_arrivals(product.is_stepwise() ? Block::kStepwise : StepScales::kNone),
-      consumer_warps);
-  const ClusterSum cluster({reinterpret_cast<float4*>(start),
-                            reinterpret_cast<float4*>(start + arguments.inbox_offset), &shared.inbox},
-                           arguments.grid.cut().cluster, piece.rank, piece.tokens,
-                           arguments.layout.line / thin::kQuad);
+  block.ring.initialize(warp,
+                        full_arrivals(product.is_stepwise() ? Block::kStepwise : StepScales::kNone),
+                        consumer_warps);
+  const ClusterSum cluster(
+      {reinterpret_cast<float4*>(start), reinterpret_cast<float4*>(start + arguments.inbox_offset),
+       &shared.inbox},
+      arguments.grid.cut().cluster, piece.rank, piece.tokens, arguments.layout.line / thin::kQuad);
   if (kTokens <= kTokensOfOwnInbox || producer >= 0) cluster.open();
 
   if (producer < 0) {
@@ -195,7 +194,8 @@ void few_rows_product(const Context& context, const FewRowsParams& params) {
   const int tile_bytes = layout.floats * sizeof(float);
   const int inbox_offset =
       cut.tile_tokens <= kTokensOfOwnInbox ? std::max(ring_bytes, tile_bytes) : tile_bytes;
-  const int scales_offset = std::max<int>(ring_bytes, inbox_offset + layout.inbox_floats * sizeof(float));
+  const int scales_offset =
+      std::max<int>(ring_bytes, inbox_offset + layout.inbox_floats * sizeof(float));
   const int scale_bytes = product.is_stepwise() * flow.stages * sizeof(float) *
                           step_scale_floats(StepScales::kColumns, cut.tile_tokens);
   const FewRowsArguments arguments{{product.weight.matrices(), 1, n, k, cut.tile_rows, 1},
@@ -220,4 +220,4 @@ void few_rows_product(const Context& context, const FewRowsParams& params) {
   });
 }
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

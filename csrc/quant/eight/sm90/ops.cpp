@@ -1,7 +1,7 @@
 #include "binding/export.h"
 #include "quant/eight/sm90/products.h"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 namespace {
 
 void tiles_product(const Context& context, const TilesParams& params) {
@@ -14,4 +14,4 @@ const binding::Export<tiles_product> export_tiles("eight_tiles");
 const binding::Export<few_rows_product> export_few_rows("eight_few_rows");
 
 }  // namespace
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

@@ -1,6 +1,6 @@
 #include "quant/eight/sm90/tiles.cuh"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 
 template <>
 void tiles_in<Summing::kInteger>(const Context& context, const TilesParams& params) {
@@ -16,4 +16,4 @@ void tiles_in<Summing::kFast>(const Context& context, const TilesParams& params)
   });
 }
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

@@ -5,7 +5,7 @@
 #include "gemm/few_rows/sm90/few_rows.h"
 #include "quant/eight/params.h"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 
 // FP8 tensor cores keep only about 13 bits of a sum. So, unless it is to be fast, each step's sum
 // is promoted: added to one in fp32 registers.
@@ -16,7 +16,6 @@ struct TilesParams {
   Tiling tiling;  // With no split.
   int buffers;    // Of each warp, for the output: 1, 2 or 4.
   bool is_fast;
-  int variant;
 };
 
 // Compiled once for each way to sum.
@@ -31,4 +30,4 @@ struct FewRowsParams {
 
 void few_rows_product(const Context& context, const FewRowsParams& params);
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

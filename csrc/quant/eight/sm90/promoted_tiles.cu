@@ -1,20 +1,12 @@
 #include "quant/eight/sm90/tiles.cuh"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 
 template <>
 void tiles_in<Summing::kPromoted>(const Context& context, const TilesParams& params) {
-  constexpr Summing kP = Summing::kPromoted;
-  switch (params.tiling.tile_n + params.variant) {
-    case 64: return launch_tiles<kP, 64, Pieces{64, 1, false}>(context, params);
-    case 128: return launch_tiles<kP, 128, Pieces{128, 1, false}>(context, params);
-    case 129: return launch_tiles<kP, 128, Pieces{64, 2, true}>(context, params);
-    case 192: return launch_tiles<kP, 192, Pieces{192, 1, false}>(context, params);
-    case 256: return launch_tiles<kP, 256, Pieces{128, 1, true}>(context, params);
-    case 257: return launch_tiles<kP, 256, Pieces{64, 2, true}>(context, params);
-    case 258: return launch_tiles<kP, 256, Pieces{128, 1, false}>(context, params);
-  }
-  require(false, "variant");
+  dispatch_value<64, 128, 192, 256>(params.tiling.tile_n, [&]<int kTileN>() {
+    launch_tiles<Summing::kPromoted, kTileN>(context, params);
+  });
 }
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

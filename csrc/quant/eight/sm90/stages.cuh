@@ -1,12 +1,13 @@
 // The stages of an 8-bit product, and the producers that fill them. A stage holds one step: the
-// tile of A, whose rows go on wgmma's 64-row side, then that of B, whose rows are the sum's columns.
+// tile of A, whose rows go on wgmma's 64-row side, then that of B, whose rows are the sum's
+// columns.
 #pragma once
 
 #include "quant/eight/terms.cuh"
 #include "tile/sm90/mma.cuh"
 #include "tile/sm90/pipeline.cuh"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 
 using sm90::Pipeline, sm90::TileAddress;
 using ByteSource = sm90::BasicTileSource<1>;
@@ -43,7 +44,8 @@ __device__ __forceinline__ void fill_tiles(Pipeline& ring, const Stages& stages,
   char* first = stages.tiles + (is_a ? 0 : stages.a_bytes);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
-    load(first + ring.stage() * stages.bytes, ring.acquire(bytes), (first_step + step) * kStepDepth);
+    load(first + ring.stage() * stages.bytes, ring.acquire(bytes),
+         (first_step + step) * kStepDepth);
   }
 }
 
@@ -70,4 +72,4 @@ __device__ __forceinline__ uint32_t fragment_offset(int bytes) {
   return (lane % 16 * kBoxBytes + (lane / 16 ^ lane % 8) * 16) ^ bytes;
 }
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

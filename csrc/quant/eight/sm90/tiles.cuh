@@ -9,7 +9,7 @@
 #include "quant/eight/sm90/warp_store.cuh"
 #include "tile/sm90/patch_walk.cuh"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 
 struct TilesArguments {
   ByteSource x, weight;
@@ -21,14 +21,15 @@ struct TilesArguments {
   int a_bytes, stage_bytes, buffers_offset, extras_offset, scale_floats;
 };
 
-// The stages, the buffers and the extras follow. hpc_ops/quant/routes/eight/tiles.py knows the sizes.
+// The stages, the buffers and the extras follow. hpc_ops/quant/routes/eight/tiles.py knows the
+// sizes.
 template <int kTileN>
 struct alignas(1024) TilesShared {
   Terms<kMostRows, kTileN> terms;
   sm90::PipelineBarriers ring, terms_ring;
 };
 
-template <Summing kSumming, int kTileN, Pieces kPieces>
+template <Summing kSumming, int kTileN>
 class TilesBlock : sm90::PatchWalk {
   using Zeros = ZeroTerms<kMostRows, kTileN>;
   using Sum = std::conditional_t<kSumming == Summing::kInteger, uint32_t, float>;
@@ -138,7 +139,7 @@ class TilesBlock : sm90::PatchWalk {
           sum_plainly<A, B>(sums, ring_, stages_, warp, steps, nothing);
         } else {
           with_step_scales([&]<StepScales kScales>() {
-            sum_promoted<A, B, kScales, kPieces>(sums, ring_, stages_, warp, steps, nothing);
+            sum_promoted<A, B, kScales>(sums, ring_, stages_, warp, steps, nothing);
           });
         }
       });
@@ -201,17 +202,17 @@ inline StepScales step_scales(const Product& product) {
   return strips_share ? StepScales::kStrips : StepScales::kColumns;
 }
 
-template <Summing kSumming, int kTileN, Pieces kPieces = Pieces{}>
+template <Summing kSumming, int kTileN>
 void launch_tiles(const Context& context, const TilesParams& params) {
-  const auto& [product, tiling, buffers, is_fast, variant] = params;
+  const auto& [product, tiling, buffers, is_fast] = params;
   const int m = product.m(), n = product.n(), k = product.depth;
   const StepScales scales = step_scales(product);
   require(tiling.stages >= 2 && tiling.stages <= sm90::kMaxStages, "from 2 to 12 stages");
   require(kSumming == Summing::kPromoted || scales == StepScales::kNone, "a promoted sum");
   // A tile that moves back from an edge must keep to whole warps and whole strips.
   const Scheduler scheduler(
-      {1, ceil_div(m, kWarpRows) * kWarpRows, ceil_div(n, kStripColumns) * kStripColumns, k}, tiling,
-      kStepDepth);
+      {1, ceil_div(m, kWarpRows) * kWarpRows, ceil_div(n, kStripColumns) * kStripColumns, k},
+      tiling, kStepDepth);
   const int warps = tiling.tile_m / kWarpRows, stage_bytes = (tiling.tile_m + kTileN) * kBoxBytes;
   const int buffers_offset = tiling.stages * stage_bytes;
   const int extras_offset = buffers_offset + warps * buffers * kBufferBytes;
@@ -232,7 +233,7 @@ void launch_tiles(const Context& context, const TilesParams& params) {
   const LaunchShape shape{
       tiling.clusters * scheduler.cluster_size(), (warps + kGroupWarps) * kWarpSize,
       int{sizeof(TilesShared<kTileN>)} + extras_offset + extra_bytes, scheduler.cluster_size()};
-  launch<tiles_kernel<TilesBlock<kSumming, kTileN, kPieces>>>(context, shape, arguments);
+  launch<tiles_kernel<TilesBlock<kSumming, kTileN>>>(context, shape, arguments);
 }
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

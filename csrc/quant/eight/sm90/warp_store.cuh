@@ -6,10 +6,10 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "gemm/wide/sm90/epilogue.cuh"
-#include "quant/eight/output.cuh"
 #include "quant/eight/sm90/stages.cuh"
+#include "quant/output.cuh"
 
-namespace hpc::eight {
+namespace hpc::quant::eight {
 
 constexpr int kBufferBytes = kWarpRows * kBoxBytes;
 
@@ -22,8 +22,8 @@ struct Destination {
   Destination(const Product& product, int buffers) : map{}, buffers(buffers) {
     const Output& output = product.output;
     const int bytes = output.type == Type::kFp32 ? 4 : 2;
-    is_copied = !output.scale && output.activation == Activation::kNone &&
-                product.n() % (16 / bytes) == 0;
+    is_copied =
+        !output.scale && output.activation == Activation::kNone && product.n() % (16 / bytes) == 0;
     if (!is_copied) return;
     map = tensor_map({output.out, {product.n(), 0, true}}, bytes, 1, product.m(), product.n(),
                      kWarpRows);
@@ -144,7 +144,8 @@ class WarpStore {
         for (int group = 0; group < kGroups; ++group) {
           float* upper = at(buffer, lane_ / 4, 8 * group + lane_ % 4 * 2);
           sm90::store_shared(upper, fours[first + group].x, fours[first + group].y);
-          sm90::store_shared(upper + 8 * kFloatColumns, fours[first + group].z, fours[first + group].w);
+          sm90::store_shared(upper + 8 * kFloatColumns, fours[first + group].z,
+                             fours[first + group].w);
         }
       }
       const int column = corner.column + piece * kFloatColumns;
@@ -179,7 +180,8 @@ class WarpStore {
 #pragma unroll
       for (int i = 0; i < kRunLength; ++i) values[i] = *at(lines, i, lane_);
     }
-    if (row < m && column < n) writer.write({int64_t{row} * n + column, n, m - row, across}, values);
+    if (row < m && column < n)
+      writer.write({int64_t{row} * n + column, n, m - row, across}, values);
   }
 
   const Product& product_;
@@ -191,4 +193,4 @@ class WarpStore {
   float row_scales_[2];
 };
 
-}  // namespace hpc::eight
+}  // namespace hpc::quant::eight

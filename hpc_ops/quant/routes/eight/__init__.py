@@ -41,4 +41,6 @@ def _offer(algorithm: str, factors: Factors, kernel: Kernel) -> Offer:
     reason = f"modelled at {microseconds:.1f} us" + ", with a repacking" * bool(factors.copies)
     sizes = factors.workspace_bytes, kernel.shared_bytes
     launch = factors.launch(kernel)
-    return Offer(microseconds, Plan(algorithm, reason, launch, *sizes, on_request=algorithm == FAST))
+    return Offer(
+        microseconds, Plan(algorithm, reason, launch, *sizes, on_request=algorithm == FAST)
+    )

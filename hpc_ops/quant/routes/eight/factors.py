@@ -6,14 +6,13 @@ import torch
 
 from hpc_ops.gemm.operands import Layout, Operand, describe, repack_time, repacked
 from hpc_ops.gemm.problem import Size
-from hpc_ops.quant.problem import WHOLE, Factor, Problem, Product
+from hpc_ops.quant.problem import TYPE_CODES, WHOLE, Factor, Problem, Product
 from hpc_ops.quant.sums import row_sums
 from hpc_ops.runtime.activations import ACTIVATIONS
-from hpc_ops.runtime.layout import DTYPE_CODES, ceil_div
+from hpc_ops.runtime.layout import ceil_div
 from hpc_ops.runtime.library import launch
 
-# These mirror csrc/quant/eight/params.h.
-TYPE_CODES = {**DTYPE_CODES, torch.int8: 3, torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
+# As in csrc/quant/eight/params.h.
 STEP_DEPTH = 128
 
 _ALL_ROWS_SHIFT = 31
@@ -125,7 +124,9 @@ def factors_of(problem: Problem) -> Factors | None:
     """None if the kernels cannot take the problem."""
     m, n, k, x, weight = problem[:5]
     if x.dtype == weight.dtype == torch.int8:
-        largest_term = (255 if x.has_zero_points else 128) * (255 if weight.has_zero_points else 128)
+        largest_term = (255 if x.has_zero_points else 128) * (
+            255 if weight.has_zero_points else 128
+        )
         if k * largest_term >= 2**31 or _across(x, k) > 1 or _across(weight, k) > 1:
             return None
     elif not all(f.dtype.itemsize == 1 and f.dtype.is_floating_point for f in (x, weight)):
@@ -134,7 +135,9 @@ def factors_of(problem: Problem) -> Factors | None:
     for factor, rows in ((x, m), (weight, n)):
         (height, width), across = factor.block, _across(factor, k)
         shift = _ALL_ROWS_SHIFT if height == WHOLE or height >= rows else height.bit_length() - 1
-        if (shift < _ALL_ROWS_SHIFT and height != 1 << shift) or (across > 1 and width != STEP_DEPTH):
+        if (shift < _ALL_ROWS_SHIFT and height != 1 << shift) or (
+            across > 1 and width != STEP_DEPTH
+        ):
             return None
         placement = (rows, k), (factor.stride, 1), factor.aligned
         operands.append(describe(*placement, (1, rows, k), itemsize=1, transposable=False))

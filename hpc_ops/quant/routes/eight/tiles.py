@@ -24,22 +24,30 @@ _BARRIER_BYTES = 384
 
 def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]:
     _, m, n, _ = size = factors.in_pairs
-    x_penalty, weight_penalty = (load_penalty(f.in_pairs, f.rows) for f in (factors.x, factors.weight))
+    x_penalty, weight_penalty = (
+        load_penalty(f.in_pairs, f.rows) for f in (factors.x, factors.weight)
+    )
     traits = Traits(x_penalty, weight_penalty)
     found = []
     for tile_m, tile_n in _TILES:
         if is_fast and tile_n not in _FAST_WIDTHS:
             continue
-        stages, buffers, shared_bytes = _memory(card.shared_bytes, tile_m, tile_n, *_extras(factors, tile_n))
+        stages, buffers, shared_bytes = _memory(
+            card.shared_bytes, tile_m, tile_n, *_extras(factors, tile_n)
+        )
         for cluster_m, cluster_n in _CLUSTERS:
             if m <= tile_m * (cluster_m - 1) or n <= tile_n * (cluster_n - 1):
                 continue
             patches = ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n)
             resident = card.clusters(cluster_m * cluster_n)
-            tiling = unsplit(Grid(tile_m, tile_n, cluster_m, cluster_n, stages, resident, patches), size)
+            tiling = unsplit(
+                Grid(tile_m, tile_n, cluster_m, cluster_n, stages, resident, patches), size
+            )
             time = kernel_time(size, tiling, patches, traits)
             label = f"{tiling}{'/fast' * is_fast}"
-            found.append(Kernel(time, "eight_tiles", (tiling, buffers, is_fast, 0), label, shared_bytes))
+            found.append(
+                Kernel(time, "eight_tiles", (tiling, buffers, is_fast), label, shared_bytes)
+            )
     return found
 
 
@@ -53,10 +61,15 @@ def _extras(factors: Factors, tile_n: int) -> tuple[int, int]:
 
 
 @cache
-def _memory(room: int, tile_m: int, tile_n: int, zero_bytes: int, scale_bytes: int) -> tuple[int, int, int]:
+def _memory(
+    room: int, tile_m: int, tile_n: int, zero_bytes: int, scale_bytes: int
+) -> tuple[int, int, int]:
     """The stages, each warp's buffers, and the block's shared memory."""
     fixed = round_up(4 * (_MOST_ROWS + 2 * tile_n) + _BARRIER_BYTES, 1024) + zero_bytes
-    stage, buffer = (tile_m + tile_n) * STEP_DEPTH + scale_bytes, tile_m // _WARP_ROWS * _BUFFER_BYTES
+    stage, buffer = (
+        (tile_m + tile_n) * STEP_DEPTH + scale_bytes,
+        tile_m // _WARP_ROWS * _BUFFER_BYTES,
+    )
     stages = min((room - fixed - buffer) // stage, _MOST_STAGES)
     buffers = max(count for count in (1, 2, 4) if fixed + stages * stage + count * buffer <= room)
     return stages, buffers, fixed + stages * stage + buffers * buffer

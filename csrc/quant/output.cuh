@@ -1,17 +1,13 @@
-// The general end of every 8-bit product: any activation, into any type, at any width.
+// The general end of every quantized product: any activation, into any type, at any width.
 #pragma once
 
 #include "device/activation.cuh"
 #include "quant/convert/coder.cuh"
-#include "quant/eight/terms.cuh"
+#include "quant/output.h"
 
-namespace hpc::eight {
+namespace hpc::quant {
 
 constexpr int kRunLength = 8;
-
-struct Place {
-  int row, column;
-};
 
 // Where a thread's values go. Only the first `count` are inside the matrix.
 struct Run {
@@ -25,8 +21,7 @@ class RunWriter {
   using Values = float[kRunLength];
 
   // After await_prior_kernels().
-  __device__ __forceinline__ explicit RunWriter(const Output& output)
-      : output_(output) {
+  __device__ __forceinline__ explicit RunWriter(const Output& output) : output_(output) {
     if (!output.scale) return;
     scale_ = *output.scale;
     reciprocal_ = 1.0f / scale_;
@@ -69,10 +64,10 @@ class RunWriter {
   }
 
   __device__ __forceinline__ Pack<uint32_t, 2> narrowed(const Values& values) const {
-    using enum quant::convert::Format;
+    using enum convert::Format;
     const Type type = output_.type;
     const auto format = type == Type::kInt8 ? kInt8 : type == Type::kE4m3 ? kFp8 : kFp8E5m2;
-    const quant::convert::Coder coder{scale_, 0};
+    const convert::Coder coder{scale_, 0};
     return bits_as<Pack<uint32_t, 2>>(
         coder.encode(bits_as<Pack<float, kRunLength>>(values), reciprocal_, format));
   }
@@ -105,40 +100,4 @@ class RunWriter {
   float scale_ = 1, reciprocal_ = 1;
 };
 
-// For a block that has one tile, whose sums pass through shared memory.
-template <int kRows, int kColumns>
-struct TileEnd {
-  Terms<kRows, kColumns> terms;
-  ZeroTerms<kRows, kColumns> zeros;
-
-  // For a whole warp.
-  __device__ __forceinline__ void load(const Product& product, int row, int column) {
-    terms.load(product, row, column);
-    if (product.has_zero_points()) zeros.load(product, row, column);
-  }
-
-  // Finishes neighbouring sums, from `place` in a tile that starts at `corner`. Both are inside.
-  template <class Sum>
-  __device__ __forceinline__ void finish(const Product& product, const RunWriter& writer,
-                                         Place corner, Place place,
-                                         Pack<Sum, kRunLength> sums) const {
-    if constexpr (std::is_integral_v<Sum>) {
-      if (product.has_zero_points()) {
-#pragma unroll
-        for (int i = 0; i < kRunLength; ++i) sums.words[i] -= zeros.excess(place.row, place.column + i);
-      }
-    }
-    const auto scales = Pack<float, kRunLength>::load(&terms.column_scales[place.column]);
-    const auto bias = Pack<float, kRunLength>::load(&terms.bias[place.column]);
-    RunWriter::Values values;
-#pragma unroll
-    for (int i = 0; i < kRunLength; ++i) {
-      values[i] = scaled(sums.words[i], terms.row_scales[place.row], scales[i], bias[i]);
-    }
-    const int n = product.n(), column = corner.column + place.column;
-    writer.write({int64_t{corner.row + place.row} * n + column, 1, n - column, n % kRunLength == 0},
-                 values);
-  }
-};
-
-}  // namespace hpc::eight
+}  // namespace hpc::quant
