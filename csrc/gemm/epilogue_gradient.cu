@@ -84,7 +84,8 @@ void epilogue_gradient(const Context& context, const EpilogueGradientParams& par
     });
   });
   if (params.partials) {
-    column_sum(context, {params.partials, chunks, params.width, params.sums, params.dtype});
+    column_sum(context, {params.partials, chunks * params.fold, params.width / params.fold,
+                         params.sums, params.dtype});
   }
 }
 

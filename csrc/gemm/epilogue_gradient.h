@@ -16,6 +16,7 @@ struct EpilogueGradientParams {
   float* partials;  // A row of sums for each chunk; absent if there is only one, or no sums.
   int64_t rows, width;
   int64_t chunk_rows;
+  int fold;  // Of the sums' width, how many a row holds. With several, there must be `partials`.
   DType dtype;
   Activation activation;
   bool packed;  // Whether all rows are whole, aligned packs.

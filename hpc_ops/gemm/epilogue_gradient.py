@@ -1,5 +1,7 @@
 """Backward of the epilogue, in one pass: through the activation, and summed for the bias."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -53,16 +55,27 @@ def _kernel(
     device, width = grad.get_device(), grad.shape[-1]
     rows = grad.numel() // width
     operands = as_rows(grad, 1, width), as_rows(saved, 1, width)
+    fold = _fold(rows, width * grad.itemsize) if all(s == width for _, s in operands) else 1
+    if fold > 1:
+        rows, width = rows // fold, width * fold
+        operands = (operands[0][0], width), (operands[1][0], width)
     packed = rows_are_packed(width, grad.itemsize, *operands)
     packs = width * grad.itemsize // PACK_BYTES if packed else width
     chunk_rows = _chunk_rows(device, rows, packs, 1 if saved is None else 2)
     partials = None
-    if sums is not None and chunk_rows < rows:
+    if sums is not None and (chunk_rows < rows or fold > 1):
         partials = grad.new_empty(ceil_div(rows, chunk_rows) * width, dtype=torch.float32)
     kinds = DTYPE_CODES[grad.dtype], ACTIVATIONS[activation].code, packed
-    launch(
-        "epilogue_gradient", device, *operands, *outputs, partials, rows, width, chunk_rows, *kinds
-    )
+    sizes = rows, width, chunk_rows, fold
+    launch("epilogue_gradient", device, *operands, *outputs, partials, *sizes, *kinds)
+
+
+def _fold(rows: int, row_bytes: int) -> int:
+    """How many short, dense rows to take as one, so that they keep a block's lanes busy."""
+    strip_bytes = _BLOCK_LANES * PACK_BYTES
+    if rows <= _SINGLE_PASS_ROWS or row_bytes > 4 * strip_bytes:
+        return 1
+    return math.gcd(rows, strip_bytes // math.gcd(strip_bytes, row_bytes))
 
 
 def _chunk_rows(device: int, rows: int, packs_per_row: int, operands: int) -> int:

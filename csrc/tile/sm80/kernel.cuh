@@ -42,7 +42,7 @@ __device__ __forceinline__ void compute_tile(const TileTask& task, char* memory,
   WarpProduct<S> product;
   const auto sum = [&](auto meanwhile) {
     with_major_orders(task, [&]<bool kAKMajor, bool kBKMajor>() {
-      MainLoop<S, kAKMajor, kBKMajor> loop(task, memory);
+      auto loop = main_loop<S, kAKMajor, kBKMajor>(task, memory);
       inbox.await_other_blocks();
       loop.start();
       meanwhile();

@@ -16,8 +16,12 @@
 
 namespace hpc::sm80 {
 
-template <class S, class Layout>
+template <class S, class Layout_>
 class Loader {
+ public:
+  using Layout = Layout_;
+
+ private:
   using E = typename S::Element;
   static constexpr bool kKMajor = Layout::kKMajor, kMayShift = S::kCut.any_alignment;
   static constexpr int kPack = kPackSize<E>, kLinePacks = Layout::kLinePacks;
@@ -77,7 +81,7 @@ class Loader {
   }
 
   // Each starts a step's copies.
-  __device__ __forceinline__ void load_last(uint32_t tile, bool wanted) const {
+  __device__ __forceinline__ void load_first(uint32_t tile, bool wanted) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       copy_pack_start(tile + target_ + pass * kPassBytes,

@@ -1,127 +1,18 @@
-// Sums a tile over its range of K, through a ring of stages in shared memory.
+// Sums a tile of a product of two strided matrices.
 #pragma once
 
-#include "core/launch.cuh"
 #include "tile/sm80/loader.cuh"
-#include "tile/sm80/mma.cuh"
+#include "tile/sm80/ring.cuh"
 
 namespace hpc::sm80 {
 
-// Making one touches no memory, so it can overlap the kernel before.
 template <class S, bool kAKMajor, bool kBKMajor>
-class MainLoop {
-  using LayoutA = TileLayout<typename S::Element, S::kRows, S::kDepth, kAKMajor>;
-  using LayoutB = TileLayout<typename S::Element, S::kColumns, S::kDepth, kBKMajor>;
-  using Product = WarpProduct<S>;
-  static constexpr int kAhead = S::kCut.stages - 1, kRounds = Product::kRounds;
-
- public:
-  __device__ __forceinline__ MainLoop(const TileTask& task, char* ring)
-      : steps_(ceil_div<unsigned>(task.depth, S::kDepth)),
-        a_(task.a, task.row, task.first_k, task.depth, (steps_ - 1) * S::kDepth),
-        b_(task.b, task.column, task.first_k, task.depth, (steps_ - 1) * S::kDepth),
-        ring_(ring) {}
-
-  // Waits for the kernels before this one, and starts the first steps' copies.
-  __device__ __forceinline__ void start() {
-    await_prior_kernels();
-    a_.load_last(shared_address(ring_), steps_ > 0);
-    b_.load_last(shared_address(ring_) + S::kABytes, steps_ > 0);
-    close_copy_group();
-#pragma unroll 1
-    for (int step = 1; step < kAhead; ++step) {
-      if (step < steps_) load(step * S::kStageBytes);
-      close_copy_group();
-    }
-  }
-
-  // Ends on a barrier, after which the ring is free.
-  __device__ __forceinline__ void finish(Product& product) {
-    if constexpr (S::kCut.any_alignment || Product::kIsSplit) {
-      run_plain(product);
-    } else {
-      run_overlapped(product);
-    }
-    __syncthreads();
-  }
-
- private:
-  __device__ __forceinline__ void run_plain(Product& product) {
-    // Where registers are short, the compiler must not read many rounds ahead.
-    constexpr int kRoundsAtOnce = Product::kIsSplit ? 1 : S::kIsLarge ? 2 : kRounds;
-    constexpr bool kReadsEarly = !S::kIsLarge && kRoundsAtOnce == kRounds;
-    int free = kAhead * S::kStageBytes;
-#pragma unroll 1
-    for (int steps_left = steps_; steps_left > 0; --steps_left) {
-      const int full = after(free);
-      await_stage(full);
-      typename Product::Operands first;
-      if constexpr (kReadsEarly) first = reader_.read(ring_ + full, 0);
-      if (steps_left > kAhead) load(free);
-      close_copy_group();
-#pragma unroll kRoundsAtOnce
-      for (int round = 0; round < kRounds; ++round) {
-        product.add(round || !kReadsEarly ? reader_.read(ring_ + full, round) : first);
-      }
-      free = full;
-    }
-  }
-
-  // Reads each round's fragments during the products of the round before, across the barrier too,
-  // and spreads the copies among the rounds.
-  __device__ __forceinline__ void run_overlapped(Product& product) {
-    int free = kAhead * S::kStageBytes;
-    typename Product::Operands held = {};
-#pragma unroll 1
-    for (int steps_left = steps_; steps_left > 0; --steps_left) {
-      const int full = after(free);
-      await_stage(full);
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        const auto next = reader_.read(ring_ + full, round);
-        load(free, steps_left > kAhead, round, kRounds);
-        product.add(held);
-        held = next;
-      }
-      close_copy_group();
-      free = full;
-    }
-    product.add(held);
-  }
-
-  static __device__ __forceinline__ int after(int stage) {
-    return stage == kAhead * S::kStageBytes ? 0 : stage + S::kStageBytes;
-  }
-
-  __device__ __forceinline__ void load(int stage, bool wanted = true, int share = 0,
-                                       int shares = 1) {
-    a_.load_next(shared_address(ring_) + stage, wanted, share, shares);
-    b_.load_next(shared_address(ring_) + stage + S::kABytes, wanted, share, shares);
-  }
-
-  // The barrier also says that all warps have read the stage before.
-  __device__ __forceinline__ void await_stage(int stage) {
-    await_copy_groups<kAhead - 1>();
-    char *a = ring_ + stage, *b = a + S::kABytes;
-    if (!S::kIsLarge && a_.is_shifted() && b_.is_shifted()) {
-      __syncwarp();
-      const auto a_packs = a_.read_shifted(a);
-      const auto b_packs = b_.read_shifted(b);
-      __syncwarp();
-      a_.write_shifted(a, a_packs);
-      b_.write_shifted(b, b_packs);
-    } else {
-      if (a_.is_shifted()) a_.shift(a);
-      if (b_.is_shifted()) b_.shift(b);
-    }
-    __syncthreads();
-  }
-
-  int steps_;
-  Loader<S, LayoutA> a_;
-  Loader<S, LayoutB> b_;
-  typename Product::template Reader<LayoutA, LayoutB> reader_;
-  char* ring_;
-};
+__device__ __forceinline__ auto main_loop(const TileTask& task, char* memory) {
+  using A = Loader<S, TileLayout<typename S::Element, S::kRows, S::kDepth, kAKMajor>>;
+  using B = Loader<S, TileLayout<typename S::Element, S::kColumns, S::kDepth, kBKMajor>>;
+  const int steps = ceil_div<unsigned>(task.depth, S::kDepth), last_k = (steps - 1) * S::kDepth;
+  return Ring<S, A, B>{steps, A(task.a, task.row, task.first_k, task.depth, last_k),
+                       B(task.b, task.column, task.first_k, task.depth, last_k), memory};
+}
 
 }  // namespace hpc::sm80
