@@ -110,7 +110,8 @@ def offer(
         (after if field in written or field.endswith("_grad") else before).append(step)
         microseconds += copy_time(byte_count)
         workspace += byte_count
-        name += f" {field}:{_FORMAT_NAMES[wanted]}"
+        if field != "kept":  # A plan has one name, whether or not a backward pass will follow.
+            name += f" {field}:{_FORMAT_NAMES[wanted]}"
     needs_sum = problem.kind != FORWARD and problem.biased and not sums_bias
     if needs_sum:
         microseconds += bias_gradient_time(g.y_elements * problem.dtype.itemsize)

@@ -3,6 +3,7 @@
 import itertools
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,7 +108,7 @@ def test_an_unknown_activation_or_algorithm_is_refused(make):
 def test_sizes_may_be_spelled_as_torch_lets_them(make):
     x, weight = make(2, 4, 7, 8), make(6, 2, 3, 3)
     expected = hpc_ops.conv2d(x, weight, None, (2, 2), (1, 1), (1, 1), 2)
-    spellings = ([2], torch.Size([1, 1]), torch.tensor(1), 2), (2, [1], [torch.tensor(1)] * 2, 2)
+    spellings = ([2], torch.Size([1, 1]), np.int64(1), 2), (2, [1], [np.int32(1)] * 2, np.int64(2))
     for window in spellings:
         assert F.conv2d(x, weight, None, *window).shape == expected.shape
         assert torch.equal(hpc_ops.conv2d(x, weight, None, *window), expected)
@@ -148,8 +149,7 @@ def test_only_causal_padding_keeps_a_sequences_format(make):
     x, weight = make(2, 9, 8).mT, make(8, 1, 4)
     assert hpc_ops.conv1d(x, weight, groups=8).stride() == F.conv1d(x, weight, groups=8).stride()
     assert hpc_ops.conv1d(x, weight, padding="causal", groups=8).stride() == x.stride()
-    with hpc_ops.settings(strict=False):
-        stock = hpc_ops.conv1d(x.double(), weight.double(), padding="causal", groups=8)
+    stock = hpc_ops.conv1d(x.double().cpu(), weight.double().cpu(), padding="causal", groups=8)
     assert stock.stride() == x.stride()
 
 

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kCut.blocks)
   const Place corner = own_corner<S>(product);
   const sm80::TileTask task{
       k_major(product.x), k_major(product.weight), {}, corner.row, corner.column, 0, product.depth};
-  sm80::MainLoop<S, true, true> loop(task, portable_memory);
+  auto loop = sm80::main_loop<S, true, true>(task, portable_memory);
   loop.start();
   if (S::warp() == 0) end.load(product, corner.row, corner.column);
   sm80::WarpProduct<S> warp_product;

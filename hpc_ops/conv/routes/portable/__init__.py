@@ -83,7 +83,7 @@ def _image_offers(card: Card, problem: Problem) -> Iterable[Offer]:
     if is_forward:
         source, formats = factors.image(problem, g.x_shape, problem.x), problem.y
         pixels, phases, taps, channels = g.out_pixels, 1, g.taps, g.group_filters
-        written = g.y_elements * (1 + (problem.residual is not None) + problem.keeps)
+        written = g.y_elements * (1 + (problem.residual is not None))
     else:
         source, formats = factors.image(problem, g.y_shape, problem.y), problem.x_grad or 0
         pixels = g.batch * ceil_div(g.height, g.stride_h) * ceil_div(g.width, g.stride_w)
