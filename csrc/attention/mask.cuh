@@ -34,7 +34,7 @@ __device__ __forceinline__ void with_mask_type(const Mask& mask, Body body) {
 // The states of all the blocks that a rectangle of scores touches, joined.
 __device__ __forceinline__ int state_of(const Mask& mask, int batch, int head, Range rows,
                                         Range keys) {
-  if (mask.kind == MaskKind::kNone) return kVisible;
+  if (!mask.states.data) return kVisible | mask.exists() * kAltered;
   int state = 0;
 #pragma unroll 1
   for (int band = rows.begin / kMaskBlock; band * kMaskBlock < rows.end; ++band) {

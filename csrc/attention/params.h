@@ -55,13 +55,16 @@ constexpr int kVisible = 1, kAltered = 2;
 
 struct Mask {
   Planes values;  // Rows start on 16-byte boundaries, and may be read to the end of a pack.
-  Planes states;  // A byte for each block of kMaskBlock x kMaskBlock scores.
+  Planes states;  // A byte for each block of kMaskBlock x kMaskBlock scores, or null.
   MaskKind kind;
+
+  __host__ __device__ bool exists() const { return kind != MaskKind::kNone; }
+  __host__ __device__ bool is_additive() const { return kind > MaskKind::kBoolean; }
 };
 
 struct DropoutParams {
   PhiloxKey key;
-  int threshold;  // A weight is kept if its 16 random bits reach this. Zero for no dropout.
+  int threshold;  // Of 2^15 weights, this many are dropped.
   float rescale;
 };
 
@@ -74,6 +77,11 @@ struct Scoring {
   Mask mask;
   const float* sinks;  // [heads], or null.
   DropoutParams dropout;
+
+  // Whether the scale can be left to the exponential.
+  __host__ __device__ bool scales_late() const {
+    return scale > 0.0f && softcap == 0.0f && !mask.is_additive();
+  }
 };
 
 struct AttentionCall {

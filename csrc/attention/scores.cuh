@@ -134,27 +134,37 @@ __device__ __forceinline__ void add_to_mask_gradient(const float (&slopes)[kCoun
   }
 }
 
-// Replaces each dropped weight by `dropped(weight)`. The place is a multiple of 16 on both sides.
+// Calls `visit(i, kept)` for values 2i and 2i + 1, with all ones in the half of each that dropout
+// keeps. The place is a multiple of 16 on both sides.
+template <bool kTransposed, int kPairs, class Visit>
+__device__ __forceinline__ void draw_pairs(const Dropout& dropout, int batch, ScorePlace place,
+                                           Visit visit) {
+  const Philox philox = dropout.open();
+  uint64_t counter = dropout.counter(batch, place.head, place.row, place.key);
+#pragma unroll
+  for (int first = 0; first < kPairs; first += 4, counter += dropout.stride<kTransposed>()) {
+    const auto square = dropout.square<kTransposed>(philox, counter);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) visit(first + i, square.words[i]);
+  }
+}
+
+// For weights that are rounded in pairs, which a bitwise AND then drops.
+template <bool kTransposed, int kPairs>
+__device__ __forceinline__ void draw_kept(uint32_t (&kept)[kPairs], const Dropout& dropout,
+                                          int batch, ScorePlace place) {
+  draw_pairs<kTransposed, kPairs>(dropout, batch, place,
+                                  [&](int i, uint32_t halves) { kept[i] = halves; });
+}
+
+// Replaces each dropped weight by `dropped(weight)`.
 template <bool kTransposed, int kCount, class Dropped>
 __device__ __forceinline__ void drop(float (&weights)[kCount], const Dropout& dropout, int batch,
                                      ScorePlace place, Dropped dropped) {
-  const Philox philox = dropout.open();
-#pragma unroll
-  for (int first = 0; first < kCount; first += 8) {
-    const auto square =
-        dropout.square(philox, batch, place.head, place.row + kTransposed * 2 * first,
-                       place.key + !kTransposed * 2 * first);
-#pragma unroll
-    for (int i = 0; i < 8; i += 2) {
-      uint32_t word = square.words[kTransposed ? i / 4 + i / 2 % 2 * 2 : i / 2];
-      if (kTransposed) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        float& weight = weights[first + i + j];
-        if (!dropout.keeps(word, j)) weight = dropped(weight);
-      }
-    }
-  }
+  draw_pairs<kTransposed, kCount / 2>(dropout, batch, place, [&](int i, uint32_t kept) {
+    if (!(kept & 1)) weights[2 * i] = dropped(weights[2 * i]);
+    if (!(kept >> 31)) weights[2 * i + 1] = dropped(weights[2 * i + 1]);
+  });
 }
 
 }  // namespace hpc::attention

@@ -13,11 +13,14 @@ struct RowStatistics {
   float delta;
   float peak;
 
+  static __device__ __forceinline__ float offset_of(float lse) {
+    return lse == -INFINITY ? lse : -lse * kLog2E;
+  }
+
   static __device__ __forceinline__ RowStatistics load(const AttentionCall& call,
                                                        const float* deltas, int64_t index,
                                                        bool exists, bool general) {
-    const float lse = exists ? call.lse[index] : -INFINITY;
-    return {lse == -INFINITY ? lse : -lse * kLog2E, exists ? deltas[index] : 0.0f,
+    return {offset_of(exists ? call.lse[index] : -INFINITY), exists ? deltas[index] : 0.0f,
             general && exists && call.peaks ? call.peaks[index] : 0.0f};
   }
 };

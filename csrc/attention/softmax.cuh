@@ -58,6 +58,8 @@ class RunningSoftmax {
     return {finite_peak(half), join_in_row(total_[half], [](float a, float b) { return a + b; })};
   }
 
+  static __device__ __forceinline__ float logarithm(float total) { return __logf(total); }
+
  private:
   __device__ __forceinline__ float finite_peak(int half) const {
     return peak_[half] == -INFINITY ? 0.0f : peak_[half];
@@ -85,24 +87,26 @@ class RunningSoftmax {
 // Stores the statistics of a lane's two rows, the first of which has `rows_left` from it on.
 // Returns what their sums of weighted values are to be multiplied by. `unit` takes a peak to
 // natural logarithms.
-__device__ __forceinline__ float2 close_rows(const AttentionCall& call,
-                                             const RunningSoftmax& softmax, float unit, int head,
-                                             int64_t statistic, int rows_left) {
+template <class Softmax>
+__device__ __forceinline__ float2 close_rows(const AttentionCall& call, const Softmax& softmax,
+                                             float unit, int head, int64_t statistic,
+                                             int rows_left) {
   // Even lanes work out the first row, and odd ones the second.
   const RowTotal first = softmax.finish(0), second = softmax.finish(1);
   const int below = threadIdx.x % 2 * 8;
-  const float peak = (below ? second.peak : first.peak) * unit,
-              total = below ? second.total : first.total;
-  float lse = __logf(total) + (call.peaks ? 0.0f : peak);
-  float factor = total == 0.0f ? 0.0f : call.scoring.dropout.rescale * fast_reciprocal(total);
+  float peak = __fmul_rn(below ? second.peak : first.peak, unit);
+  float total = below ? second.total : first.total, share = call.scoring.dropout.rescale;
   if (call.scoring.sinks) {
-    const float sink = call.scoring.sinks[head], top = fmaxf(lse, sink);
-    if (top != -INFINITY) {
-      const float own = __expf(lse - top), both = own + __expf(sink - top);
-      factor *= __fdividef(own, both);
-      lse = top + __logf(both);
+    const float sink = call.scoring.sinks[head], top = total == 0.0f ? sink : fmaxf(peak, sink);
+    if (sink != -INFINITY) {
+      share = total == 0.0f ? 0.0f : fast_exp2((peak - top) * kLog2E);
+      total = fmaf(total, share, fast_exp2((sink - top) * kLog2E)), peak = top;
     }
   }
+  // A division would call a subroutine, for ranges that a total never reaches.
+  const float rough = fast_reciprocal(total);
+  const float factor = total == 0.0f ? 0.0f : share * fmaf(fmaf(-total, rough, 1.0f), rough, rough);
+  const float lse = Softmax::logarithm(total) + (call.peaks ? 0.0f : peak);
   float* target = threadIdx.x % 4 < 2 ? call.lse : call.peaks;
   if (target && below < rows_left) target[statistic + below] = threadIdx.x % 4 < 2 ? lse : peak;
   const float other = __shfl_xor_sync(kFullWarp, factor, 1);

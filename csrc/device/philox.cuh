@@ -18,10 +18,11 @@ class Philox {
   __host__ __device__ Philox(uint64_t seed, uint64_t call) : seed_(seed), call_(call) {}
 
   // The counter is (call, index), which is torch's (offset / 4, subsequence).
+  template <int kRounds = 10>
   __host__ __device__ __forceinline__ RandomWords<4> block(uint64_t index) const {
     uint32_t a = low(call_), b = high(call_), c = low(index), d = high(index);
 #pragma unroll
-    for (uint32_t round = 0; round < 10; ++round) {
+    for (uint32_t round = 0; round < kRounds; ++round) {
       const uint2 first = product(0xD2511F53u, a), second = product(0xCD9E8D57u, c);
       a = second.y ^ b ^ (low(seed_) + round * 0x9E3779B9u);
       b = second.x;

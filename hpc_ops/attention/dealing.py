@@ -29,7 +29,7 @@ def piece_count(problem: Problem, length: int, tokens: int) -> int:
 
 def deal(resident: int, lanes: int, pieces: int) -> Dealing:
     """Two rounds are the least over which a section's costs even out, and so the least for L2."""
-    section = max(2 * resident // pieces, 1)
+    section = max(round(2 * resident / pieces), 1)
     if (sections := lanes // section) < 3:
         # Among so few, a narrow last one would leave the hands uneven.
         section = ceil_div(lanes, max(sections, 1))

@@ -147,6 +147,7 @@ def _problem(inputs: Inputs, deterministic: bool = False, wants_mask_grad: bool 
         deterministic,
         wants_mask_grad,
         bool(inputs.dropout_p),
+        bool(inputs.softcap),
     )
 
 

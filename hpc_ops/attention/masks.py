@@ -13,6 +13,8 @@ from hpc_ops.runtime.library import launch
 # In the order of `MaskKind` in csrc/attention/params.h.
 _KINDS = {None: 0, torch.bool: 1, torch.bfloat16: 2, torch.float16: 3, torch.float32: 4}
 _BLOCK = 64
+# Reading a 16-bit value takes about as long as computing one score, and a bias seldom hides any.
+_SURVEY_USES = 16
 NO_PLANES = None, 0, 0, 0
 NO_MASK = NO_PLANES, NO_PLANES, 0
 
@@ -25,7 +27,7 @@ def planes(tensor: Tensor) -> tuple[Tensor, int, int, int]:
 
 
 def prepared(device: int, mask: Tensor, size: Size) -> tuple[Any, ...]:
-    """Fills a `Mask`, after one pass over the mask that finds its blocks' states."""
+    """Fills a `Mask`, after one pass that finds its blocks' states, where that is likely to pay."""
     if 0 in (strides := mask.stride()[:3]):
         mask = mask[tuple(slice(None) if stride else slice(1) for stride in strides)]
     *shape, width = mask.shape
@@ -33,6 +35,9 @@ def prepared(device: int, mask: Tensor, size: Size) -> tuple[Any, ...]:
     if width != size.keys or mask.stride(3) != 1 or bits % PACK_BYTES:
         padded = mask.new_empty(*shape, round_up(size.keys, PACK_BYTES))
         mask = padded[..., : size.keys].copy_(mask)
+    uses = size.batch * size.heads * size.queries // math.prod(shape)
+    if mask.dtype != torch.bool and uses < _SURVEY_USES:
+        return planes(mask), NO_PLANES, _KINDS[mask.dtype]
     blocks = ceil_div(shape[2], _BLOCK), ceil_div(size.keys, _BLOCK)
     states = mask.new_empty(size=(*shape[:2], *blocks), dtype=torch.uint8)
     fields = planes(mask), planes(states), _KINDS[mask.dtype]

@@ -44,8 +44,9 @@ class Problem(NamedTuple):
     # Only for backward.
     deterministic: bool = False
     wants_mask_grad: bool = False
-    # For both passes. It makes the problem `general`.
+    # For both passes. They make the problem `general`.
     has_dropout: bool = False
+    has_cap: bool = False
 
 
 class Call(NamedTuple):

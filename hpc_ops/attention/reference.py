@@ -9,8 +9,9 @@ from hpc_ops.attention.inputs import UNBOUNDED, Inputs
 from hpc_ops.elementwise.philox import random_blocks
 from hpc_ops.runtime.layout import ceil_div
 
-# Dropout compares 16 random bits with a threshold.
-DROPOUT_LEVELS = 2**16
+# Dropout compares 15 random bits with a threshold.
+DROPOUT_LEVELS = 2**15
+_PHILOX_ROUNDS = 7
 
 Outputs = tuple[Tensor, Tensor, Tensor | None]
 
@@ -76,12 +77,16 @@ def _kept(inputs: Inputs, weights: Tensor) -> Tensor:
     batch, heads, queries, keys = weights.shape
     rows, columns = ceil_div(queries, 16), ceil_div(keys, 16)
     count = batch * heads * rows * columns * 32
-    words = random_blocks((inputs.key, inputs.seed, inputs.offset), count, weights.device)
-    halves = torch.stack([words % DROPOUT_LEVELS, words // DROPOUT_LEVELS], -1)
+    key = inputs.key, inputs.seed, inputs.offset
+    words = random_blocks(key, count, weights.device, _PHILOX_ROUNDS)
+    halves = torch.stack([words, words >> 16], -1) % DROPOUT_LEVELS
     # The last five are: row % 8, column % 8 / 2, column / 8, row / 8, column % 2.
     halves = halves.view(batch * heads, rows, columns, 8, 4, 2, 2, 2)
     levels = halves.permute(0, 1, 6, 3, 2, 5, 4, 7).reshape(batch, heads, rows * 16, columns * 16)
-    return levels[..., :queries, :keys] >= round(inputs.dropout_p * DROPOUT_LEVELS)
+    levels, threshold = levels[..., :queries, :keys], round(inputs.dropout_p * DROPOUT_LEVELS)
+    if threshold > DROPOUT_LEVELS // 2:
+        return levels < DROPOUT_LEVELS - threshold
+    return levels >= threshold
 
 
 def _attend_packed(inputs: Inputs) -> Outputs:

@@ -55,11 +55,11 @@ def check_key(op: str, key: Tensor | None) -> None:
             raise bad_argument(op, "key", "be contiguous", f"stride {key.stride(0)}")
 
 
-def philox(seed: Tensor | int, call: Tensor | int, index: Tensor) -> Tensor:
-    """The four words of each Philox4x32-10 block with the counter (call, index), in int64."""
+def philox(seed: Tensor | int, call: Tensor | int, index: Tensor, rounds: int = 10) -> Tensor:
+    """The four words of each Philox4x32 block with the counter (call, index), in int64."""
     a, b, c, d = call & _WORD, call >> 32 & _WORD, index & _WORD, index >> 32 & _WORD
     a = a + torch.zeros_like(index)
-    for turn in range(10):
+    for turn in range(rounds):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
         a = (second >> 32 ^ b ^ (seed & _WORD) + turn * 0x9E3779B9) & _WORD
         c = (first >> 32 ^ d ^ (seed >> 32) + turn * 0xBB67AE85) & _WORD
@@ -67,13 +67,13 @@ def philox(seed: Tensor | int, call: Tensor | int, index: Tensor) -> Tensor:
     return torch.stack([a, b, c, d], -1)  # type: ignore[list-item]
 
 
-def random_blocks(key: Key, count: int, device: torch.device) -> Tensor:
+def random_blocks(key: Key, count: int, device: torch.device, rounds: int = 10) -> Tensor:
     """The first `count` blocks of the key's stream, as [count, 4]."""
     drawn, seed, offset = key
     if drawn is None:
         words = philox(seed, offset // 4, torch.arange(2, device=device))
         drawn = (words[:, 0] << 32 | words[:, 1]) & _KEY_RANGE - 1
-    return philox(drawn[0], drawn[1], torch.arange(count, device=device))
+    return philox(drawn[0], drawn[1], torch.arange(count, device=device), rounds)
 
 
 def random_words(x: Tensor, order: Sequence[int], key: Key) -> Tensor:

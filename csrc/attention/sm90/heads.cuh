@@ -99,16 +99,23 @@ class HeadsMap {
     }
   }
 
-  // For a whole warp: adds a box of fp32 atomically, up to the edges. Given a branch for one lane,
-  // the compiler would take the caller's loop for divergent, and move its descriptors to registers.
-  __device__ __forceinline__ void add(const void* source, int column, MapPlace place) const {
-    asm volatile(
-        "{ .reg .pred p; elect.sync _|p, 0xffffffff;\n"
-        "@p cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group"
-        " [%0, {%2, %3, %4, %5, %6}], [%1]; }" ::"l"(&map_),
-        "r"(cute::cast_smem_ptr_to_uint(source)), "r"(column), "r"(place.row), "r"(place.head),
-        "r"(place.batch), "r"(end_row_)
-        : "memory");
+  // For a whole warp: stores a box up to the edges, or adds one of fp32 atomically. Given a branch
+  // for one lane, the compiler would take the caller's loop for divergent, and move its descriptors
+  // to registers.
+  template <bool kAdds = false>
+  __device__ __forceinline__ void store(const void* source, int column, MapPlace place) const {
+#define HPC_STORE_BOX(instruction)                                                   \
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff;\n@p " instruction        \
+               ".bulk_group [%0, {%2, %3, %4, %5, %6}], [%1]; }" ::"l"(&map_),       \
+               "r"(cute::cast_smem_ptr_to_uint(source)), "r"(column), "r"(place.row), \
+               "r"(place.head), "r"(place.batch), "r"(end_row_)                      \
+               : "memory")
+    if constexpr (kAdds) {
+      HPC_STORE_BOX("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add");
+    } else {
+      HPC_STORE_BOX("cp.async.bulk.tensor.5d.global.shared::cta");
+    }
+#undef HPC_STORE_BOX
   }
 
   // Into L2.

@@ -3,6 +3,7 @@
 
 #include "attention/sm90/heads.cuh"
 #include "device/pack.cuh"
+#include "tile/sm80/instructions.cuh"
 #include "tile/sm90/mma.cuh"
 
 namespace hpc::attention::sm90 {
@@ -60,6 +61,19 @@ struct HeldOperand {
                    : "memory");
     }
   }
+
+  template <int kRows>
+  __device__ __forceinline__ void load(const char* tile, int first_row) {
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t line = cute::cast_smem_ptr_to_uint(tile) + (first_row + lane % 16) * kBoxBytes +
+                          16 * (lane / 16 ^ lane % 8);
+#pragma unroll
+    for (int k = 0; k < kDepth; k += kInstructionDepth) {
+      const auto four = sm80::load_matrices<false>((line ^ k % kSlabColumns * 2) + k / kSlabColumns * kRows * kBoxBytes);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words[k / 4 + i] = four.words[i];
+    }
+  }
 };
 
 // Keeps the compiler from moving a use of the registers across a wait or a start.
@@ -98,13 +112,14 @@ __device__ __forceinline__ void issue(float* sums, const Operand<kRows, kSumsRow
 
 }  // namespace detail
 
-// sums (+)= a * b over kDepth, as one group. `a` is an `Operand` or a `HeldOperand`.
+// sums (+)= a * b over kDepth or its first half, as one group. `a` is an `Operand` or a `HeldOperand`.
 template <class T, int kDepth, int kCount, class A, class B>
 __device__ __forceinline__ void start_product(float (&sums)[kCount], const A& a, const B& b,
-                                              bool adds) {
+                                              bool adds, bool is_half = false) {
   cute::warpgroup_arrive();
 #pragma unroll
   for (int k = 0; k < kDepth; k += kInstructionDepth) {
+    if (2 * k >= kDepth && is_half) break;
     detail::issue<T>(sums, a, b, k, static_cast<GMMA::ScaleOut>(adds || k > 0),
                      std::make_index_sequence<kCount>());
   }

@@ -6,6 +6,7 @@
 #include "attention/sm90/heads.cuh"
 #include "attention/sm90/products.cuh"
 #include "attention/sm90/roles.cuh"
+#include "attention/sm90/staged_mask.cuh"
 
 namespace hpc::attention::sm90 {
 
@@ -16,9 +17,11 @@ struct alignas(16) QueryTile {
 };
 
 // `kGeneral` adds masks, dropout, a cap and any scale. `kHeld` counts the tensors whose rows go
-// with the queries. A kernel's shape derives from this, and adds `Extra` arguments and `consume`.
+// with the queries. `kBoxes` more stages, each 128 bytes of every row, bring the mask; without them
+// it is read from global memory. A kernel's shape derives from this, and adds `Extra` arguments and
+// `consume`.
 template <class Element, int kHeadDepth, int kTileRows, int kTileKeys, bool kIsGeneral,
-          int kTensors>
+          int kTensors, int kBoxStages = 0>
 struct QueryShape {
   using T = Element;
   static constexpr int kDepth = kHeadDepth, kRows = kTileRows, kKeys = kTileKeys, kHeld = kTensors;
@@ -31,9 +34,13 @@ struct QueryShape {
   static constexpr int kSlabs = ceil_div(kDepth, kSlabColumns);
   static constexpr int kQueryBytes = kSlabs * kRows * kBoxBytes, kHeldBytes = kHeld * kQueryBytes;
   static constexpr int kKeyBytes = kSlabs * kKeys * kBoxBytes;
-  static constexpr int kQueryStages = 2 * kHeldBytes + 4 * kKeyBytes <= kTileRoom ? 2 : 1;
-  static constexpr int kStages =
-      std::min((kTileRoom - kQueryStages * kHeldBytes) / kKeyBytes / 2, 4);
+  static constexpr int kBoxes = kBoxStages, kRowBoxBytes = kRows * kBoxBytes;
+  static constexpr bool kStagesMask = kGeneral && kBoxes > 0;
+  // Whether each tile's first boxes are the slabs of `Extra::opening`.
+  static constexpr bool kOpensTiles = false;
+  static constexpr int kRoom = kTileRoom - kBoxes * kRowBoxBytes;
+  static constexpr int kQueryStages = 2 * kHeldBytes + 4 * kKeyBytes <= kRoom ? 2 : 1;
+  static constexpr int kStages = std::min((kRoom - kQueryStages * kHeldBytes) / kKeyBytes / 2, 4);
   // A consumer reads a tile after freeing the next one's stage, and a producer writes ahead of its
   // wait.
   static constexpr int kTileSlots = 8;
@@ -41,9 +48,11 @@ struct QueryShape {
   struct alignas(1024) Shared {
     char held[kQueryStages][kHeld][kQueryBytes];
     char keys[kStages][kKeyBytes];
-    char values[kStages][kKeyBytes];
-    PipelineBarriers barriers[3];
+    char values[kStages * kKeyBytes + kBoxes * kRowBoxBytes];  // Then the boxes.
+    PipelineBarriers barriers[4];
     QueryTile tiles[kTileSlots];
+
+    __device__ __forceinline__ char* boxes() { return values + kStages * kKeyBytes; }
   };
 
   using Walk = TileWalk<kKeys, kGeneral>;
@@ -67,6 +76,7 @@ struct QueryShape {
 template <class Shape>
 struct QueryArguments {
   HeadsMap held[Shape::kHeld], k, v;
+  MaskSource mask;
   AttentionCall call;
   Schedule schedule;
   Dropout dropout;
@@ -75,7 +85,7 @@ struct QueryArguments {
 };
 
 struct QueryRings {
-  Pipeline held, keys, values;
+  Pipeline held, keys, values, boxes;
 };
 
 // A consumer warp's view of the block: its place in the tiles and in the keys, and its operands.
@@ -120,18 +130,31 @@ class QueryCursor {
     return walk_.advance(Shape::states(arguments.call.scoring, tile()));
   }
 
-  // A plain kernel leaves the scale to the exponential.
+  // Whether the band hides the second half of the keys from the whole warpgroup.
+  __device__ __forceinline__ bool sees_half() const {
+    const int row = tile().first + warp / 4 * 64;
+    const Range seen = tile().sequence.keys_seen(arguments.call.scoring.band, row, row + 63);
+    return uniform(seen.end <= key_ + Shape::kKeys / 2);
+  }
+
+  // What `make_scores` leaves to the exponential.
   __device__ __forceinline__ float score_unit() const {
-    return Shape::kGeneral ? 1.0f : arguments.call.scoring.scale;
+    const Scoring& scoring = arguments.call.scoring;
+    return !Shape::kGeneral || (Shape::kStagesMask && scoring.scales_late()) ? scoring.scale : 1.0f;
   }
 
   __device__ __forceinline__ void make_scores(float (&products)[Shape::kKeys / 2]) const {
     const Scoring& scoring = arguments.call.scoring;
-    if constexpr (Shape::kGeneral) {
-      scale_and_cap<T>(products, scoring);
-      if (is_altered_ && scoring.mask.kind != MaskKind::kNone) {
-        add_mask<T>(products, scoring.mask, tile().sequence, place());
+    const bool is_masked = is_altered_ && scoring.mask.exists();
+    if constexpr (Shape::kStagesMask) {
+      scale_before_mask<T>(products, scoring, is_masked);
+      if (is_masked) {
+        take_mask<T, Shape::kRowBoxBytes>(products, scoring, arguments.mask, rings.boxes,
+                                          shared.boxes(), 16 * warp);
       }
+    } else if constexpr (Shape::kGeneral) {
+      scale_and_cap<T>(products, scoring);
+      if (is_masked) add_mask<T>(products, scoring.mask, tile().sequence, place());
     }
     if (key_ < clear_.begin || key_ > clear_.end) {
       hide_outside_band(products, scoring.band, tile().sequence, place());

@@ -1,4 +1,4 @@
-// Three warps load the queries, the keys and the values. Each works out the tiles by itself.
+// Four warps load the queries, keys, values and boxes. Each works out the tiles by itself.
 #pragma once
 
 #include "attention/sm90/query_block.cuh"
@@ -66,6 +66,37 @@ struct QueryProducer {
       } while (walk.advance(Shape::states(call.scoring, tile)));
     }
     ring.retire();
+  }
+
+  // For a whole warp.
+  __device__ __forceinline__ void load_boxes(Pipeline& ring) const {
+    const Scoring& scoring = arguments.call.scoring;
+    QueryTile tile;
+#pragma unroll 1
+    for (int round = 0; deal(round, tile); ++round) {
+      const Sequence& sequence = tile.sequence;
+      if constexpr (Shape::kOpensTiles) {
+        const HeadsMap& source = arguments.extra.opening;
+#pragma unroll 1
+        for (int slab = 0; slab < Shape::kSlabs; ++slab, ring.advance()) {
+          if (leads_warp()) {
+            source.load(shared.boxes() + ring.stage() * Shape::kRowBoxBytes,
+                        ring.acquire(Shape::kRowBoxBytes), slab * kSlabColumns,
+                        source.place(sequence.batch, tile.head, sequence.query_start,
+                                     sequence.queries, tile.first));
+          }
+          __syncwarp();
+        }
+      }
+      if (!Shape::kStagesMask || !scoring.mask.exists()) continue;
+      auto walk = Shape::walk(scoring, tile);
+#pragma unroll 1
+      do {
+        if (!walk.is_altered()) continue;
+        arguments.mask.template feed<Shape::kKeys, Shape::kRowBoxBytes>(
+            ring, shared.boxes(), sequence.batch, {tile.head, tile.first, walk.position()});
+      } while (walk.advance(Shape::states(scoring, tile)));
+    }
   }
 };
 

@@ -24,6 +24,7 @@ class KeyTiling(NamedTuple):
     head_parts: int
     row_parts: int
     dealing: Dealing
+    variant: int = 0
 
 
 class BackwardLaunch(NamedTuple):
@@ -60,7 +61,7 @@ def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     step_keys = (32 if general else 48) if depth > 128 else 64 if general else 128
     queries = next(query_tilings(card, problem, _QUERY_ROWS, step_keys))
     ways = [False]
-    if depth <= 128 and not (general or problem.deterministic):
+    if depth <= 128 and not (problem.has_cap or problem.wants_mask_grad or problem.deterministic):
         ways.insert(0 if _keys_seen(problem) >= _ATOMIC_KEYS[depth] else 1, True)
     for parts in dict.fromkeys([key_parts(card.multiprocessors, problem, lanes * pieces), (1, 1)]):
         dealing = deal(card.multiprocessors, lanes * parts[0] * parts[1], pieces)

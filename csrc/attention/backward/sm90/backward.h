@@ -10,6 +10,9 @@
 
 namespace hpc::attention::sm90 {
 
+// The second kernel then runs first. At the greatest depth it has no room for the output.
+constexpr bool queries_find_deltas(int depth) { return depth <= 128; }
+
 // Filled from `KeyTiling` in hpc_ops/attention/routes/backward.py.
 struct KeyTiling {
   int depth;
@@ -18,6 +21,7 @@ struct KeyTiling {
   // and v then have a head for each.
   int head_parts, row_parts;
   Dealing dealing;
+  int variant;
 };
 
 struct BackwardParams {

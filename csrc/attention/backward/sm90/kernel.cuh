@@ -16,7 +16,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const int warp = uniform(threadIdx.x / kWarpSize), producer = warp - Shape::kConsumerWarps;
   KeyRings rings{{shared.barriers[0], Shape::kKeyStages, 1},
                  {shared.barriers[1], Shape::kStages, 1},
-                 {shared.barriers[2], Shape::kHandedStages, 1}};
+                 {shared.barriers[2], Shape::kHandedStages, 1},
+                 {shared.barriers[3], Shape::kMaskStages, 1}};
+  if (Shape::kGeneral) rings.mask.prepare(warp - 6, 1, Shape::kSharesKeys ? 4 : 8);
   rings.held.prepare(warp, 1, Shape::kConsumerWarps);
   rings.streamed.prepare(warp - 2, 2, 8);
   rings.handed.initialize(warp - 4, Shape::kSumsQueries ? 8 : 4, 4);
@@ -28,6 +30,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     if (producer == 0 && leads_warp()) loads.load_held(rings.held);
     if (producer == 1) loads.load_streamed(rings.streamed);
     if (producer == 2) loads.load_statistics(rings.streamed);
+    if (Shape::kGeneral && producer == 3) loads.load_mask(rings.mask);
   } else if (Shape::kSumsQueries && warp >= 8) {
     if constexpr (Shape::kSumsQueries) {
       cutlass::arch::warpgroup_reg_dealloc<Shape::kSummerRegisters>();
@@ -61,11 +64,12 @@ void launch_keys(const Context& context, const BackwardParams& params) {
       {HeadsMap::of_keys(forward, forward.k, size.depth, Shape::kKeys),
        HeadsMap::of_keys(forward, forward.v, size.value_depth, Shape::kKeys)},
       sums.data ? HeadsMap::of_queries(forward, planes, sums.width, 16, sizeof(float)) : HeadsMap(),
+      {forward, Shape::kRows},
       call,
       {context, forward, {Shape::kKeys, true}, lanes, tiling.dealing, pieces},
       Dropout(forward),
       tiling.head_parts,
-      tiling.row_parts};
+      tiling.row_parts, sums.data};
   launch<key_kernel<Shape>>(
       context, {tiling.dealing.hands, Shape::kThreads, sizeof(typename Shape::Shared)}, arguments);
 }
@@ -73,20 +77,25 @@ void launch_keys(const Context& context, const BackwardParams& params) {
 template <class T, int kDepth>
 void backward_at(const Context& context, const BackwardParams& params) {
   const BackwardCall& call = params.call;
-  if (params.sums.data) {
-    require(kDepth <= 128 && !params.keys.general, "a configuration that was compiled");
-    if constexpr (kDepth <= 128) {
-      launch_keys<KeyShape<T, kDepth, false, true>>(context, params);
-    }
-    return;
-  }
+  const AttentionCall& forward = call.forward;
   dispatch_value<false, true>(params.keys.general, [&]<bool kGeneral>() {
-    launch_keys<KeyShape<T, kDepth, kGeneral, false>>(context, params);
+    if (params.sums.data) {
+      require(kDepth <= 128 && forward.scoring.softcap == 0.0f && !call.mask_grad.data,
+              "a configuration that was compiled");
+#ifdef VARIANTS
+      if constexpr (!kGeneral) if (params.keys.variant) return dispatch_value<VARIANTS>(params.keys.variant, [&]<int kV>() { launch_keys<KeyShape<T, kDepth, false, true, kV>>(context, params); });
+#endif
+      if constexpr (kDepth <= 128) launch_keys<KeyShape<T, kDepth, kGeneral, true>>(context, params);
+      return;
+    }
     constexpr int kKeys = kDepth == 256 ? (kGeneral ? 32 : 48) : kGeneral ? 64 : 128;
     using Shape = QueryGradientShape<T, kDepth, kKeys, kGeneral>;
-    const bool found = launch_queries<Shape>(context, call.forward, params.queries, params.pieces,
-                                             {call.q_grad, call.mask_grad, call.deltas}, call.grad);
-    require(found, "a configuration that was compiled");
+    const typename Shape::Extra extra{
+        HeadsMap::of_queries(forward, forward.out, forward.size.value_depth, Shape::kRows),
+        call.q_grad, call.mask_grad, call.lse_grad, call.deltas};
+    require(launch_queries<Shape>(context, forward, params.queries, params.pieces, extra, call.grad),
+            "a configuration that was compiled");
+    launch_keys<KeyShape<T, kDepth, kGeneral, false>>(context, params);
   });
 }
 

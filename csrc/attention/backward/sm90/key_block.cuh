@@ -8,15 +8,18 @@
 #include "attention/sm90/heads.cuh"
 #include "attention/sm90/products.cuh"
 #include "attention/sm90/roles.cuh"
+#include "attention/sm90/staged_mask.cuh"
 
 namespace hpc::attention::sm90 {
 
 struct KeyArguments {
   HeadsMap streamed[2], held[2], sums;
+  MaskSource mask;
   BackwardCall call;
   Schedule schedule;
   Dropout dropout;
   int head_parts, row_parts;
+  float* direct;
 };
 
 // `lane` is its head in the gradients. Past the block's last tile, one has no keys.
@@ -26,18 +29,24 @@ using KeyTile = Tile;
 struct KeyStep {
   static constexpr int kEndOfTile = -1, kEndOfBlock = -2;
   int head, row;
-  bool crosses_band, is_altered;
+  bool crosses_band, is_masked;
 };
 
 // Two warpgroups have 64 keys each. At a depth of 256 a thread cannot hold both gradients, so they
 // share 64 keys, and one hands its weights to the other. With `kSumsQueries` both hand their slopes
 // to a third, for the gradient of q.
-template <class Element, int kHeadDepth, bool kIsGeneral, bool kSums>
+template <class Element, int kHeadDepth, bool kIsGeneral, bool kSums, int kVariant = 0>
 struct KeyShape {
   using T = Element;
   static constexpr int kDepth = kHeadDepth;
   static constexpr bool kGeneral = kIsGeneral, kSumsQueries = kSums, kSharesKeys = kDepth > 128;
-  static constexpr int kKeys = kSharesKeys ? 64 : 128, kRows = kDepth == 64 && !kGeneral ? 128 : 64;
+  static constexpr int kKeys = kSharesKeys ? 64 : 128, kRows = kDepth == 64 && !kGeneral && !(kVariant & 2) ? 128 : 64;
+  static constexpr bool kCaps = kGeneral && !kSumsQueries;
+  // Whether registers allow the weights' gradients to be made along with the scores, and whether
+  // they make them wait for the gradient of v.
+  static constexpr bool kEarlyGrads = kDepth == 64 && kRows == 64;
+  static constexpr bool kLateGrads = (kGeneral && kSumsQueries && kDepth > 96) || kVariant & 1;
+  static constexpr bool kKeysInRegisters = kVariant & 4, kDirect = kVariant & 8;
   static constexpr int kConsumerWarps = kSumsQueries ? 12 : 8;
   static constexpr int kThreads = (kConsumerWarps + 4) * kWarpSize;
   static constexpr int kProducerRegisters = kSumsQueries ? 32 : 40, kSummerRegisters = 64;
@@ -50,21 +59,26 @@ struct KeyShape {
   static constexpr int kHandedStages = kRows > 64 ? 1 : 2;
   // Two pieces of 16 x 64 sums for each warp of the third warpgroup.
   static constexpr int kStagedBytes = kSumsQueries ? 4 * 2 * 4096 : 0;
-  static constexpr int kRoom =
-      (kRows > 64 ? 222 : 224) * 1024 - kHandedStages * kHandedBytes - kStagedBytes;
+  static constexpr int kMaskStages = !kGeneral ? 0 : kSharesKeys ? 2 : 4;
+  static constexpr int kMaskBytes = kRows * kBoxBytes;
+  static constexpr int kSideBytes =
+      kHandedStages * kHandedBytes + kStagedBytes + kMaskStages * kMaskBytes;
+  static constexpr int kRoom = (kRows > 64 ? 222 : 224) * 1024 - kSideBytes;
   static constexpr int kKeyStages = 4 * kKeyBytes + 6 * kRowBytes <= kRoom ? 2 : 1;
   static constexpr int kStages = std::min((kRoom - 2 * kKeyStages * kKeyBytes) / kRowBytes / 2, 3);
   static constexpr int kStepSlots = kSumsQueries ? 8 : 4;
 
   struct alignas(1024) Shared {
     char held[kKeyStages][2][kKeyBytes];  // Keys, then values.
-    // The stages of queries and of the output's gradient, then what is handed on and staged.
-    char moving[kStages * 2 * kRowBytes + kHandedStages * kHandedBytes + kStagedBytes];
+    // The stages of queries and of the output's gradient, what is handed on and staged, the mask.
+    char moving[kStages * 2 * kRowBytes + kSideBytes];
     float offsets[kStages][kRows], deltas[kStages][kRows], peaks[kStages][kGeneral ? kRows : 4];
-    PipelineBarriers barriers[3];
+    PipelineBarriers barriers[4];
     KeyStep steps[kStepSlots];
     KeyTile tiles[2][kKeyStages];  // By phase, since one is written before its stage is free.
-    KeyTile walked;                // The streaming warp's own, for which it has no registers.
+    // The streaming warp's own, for which it has no registers.
+    KeyTile walked;
+    Range walked_rows, walked_heads;
 
     __device__ __forceinline__ KeyTile& tile(const Pipeline& ring) {
       return tiles[ring.phase()][ring.stage()];
@@ -76,11 +90,12 @@ struct KeyShape {
       return streamed(kStages) + stage * kHandedBytes;
     }
     __device__ __forceinline__ char* staged() { return handed(kHandedStages); }
+    __device__ __forceinline__ char* mask() { return staged() + kStagedBytes; }
   };
 };
 
 struct KeyRings {
-  Pipeline held, streamed, handed;
+  Pipeline held, streamed, handed, mask;
 };
 
 }  // namespace hpc::attention::sm90

@@ -23,6 +23,7 @@ struct KeyGroup {
   const int warp;  // Among those that have different keys.
   const AttentionCall& call = arguments.call.forward;
   unsigned step_index = 0;
+  HeldOperand<Shape::kKeysInRegisters ? kDepth : 16> own_keys;
 
   __device__ __forceinline__ const KeyTile& tile() const { return shared.tile(rings.held); }
   __device__ __forceinline__ const KeyStep& step() const {
@@ -36,6 +37,9 @@ struct KeyGroup {
       if (uniform(tile().sequence.keys) == 0) return;
       float v_sums[kOfValues ? kDepth / 2 : 1] = {}, k_sums[kOfKeys ? kDepth / 2 : 1] = {};
       bool is_first = true;
+      if constexpr (Shape::kKeysInRegisters) {
+        own_keys.template load<Shape::kKeys>(shared.held[rings.held.stage()][0], 16 * warp);
+      }
 #pragma unroll 1
       for (;; ++step_index, is_first = !kRunsOn) {
         rings.streamed.await_full();
@@ -69,41 +73,56 @@ struct KeyGroup {
     }
   }
 
-  // The weights are rounded before their gradients are made, since registers cannot hold both in
-  // fp32.
+  // Unless there is room for both in fp32, the weights are rounded before their gradients are made.
   template <class ValueSums, class KeySums>
   __device__ __forceinline__ void take_step(const Turns<2>& turns, bool is_first, ValueSums& v_sums,
                                             KeySums& k_sums) {
-    Scores products;
+    Scores products, grads;
     Rounded weights, factors;
+    const auto start_grads = [&] {
+      start_product<T, kDepth>(grads, held(1), streamed<false>(1), false);
+    };
     turns.await();
-    start_product<T, kDepth>(products, held(!kOfValues), streamed<false>(!kOfValues), false);
+    if constexpr (Shape::kKeysInRegisters) start_product<T, kDepth>(products, own_keys, streamed<false>(0), false);
+    else if constexpr (kOfValues) start_product<T, kDepth>(products, held(0), streamed<false>(0), false);
+    if constexpr (Shape::kEarlyGrads || !kOfValues) start_grads();
     turns.pass();
-    cute::warpgroup_wait<0>();
-    pin(products);
+    uint32_t kept[kCount / 2];
+    if (kOfValues && drops())
+      draw_kept<true>(kept, arguments.dropout, tile().sequence.batch, place());
+    cute::warpgroup_wait<Shape::kEarlyGrads>();
     rings.streamed.release_previous(!is_first);
     if constexpr (kOfValues) {
+      pin(products);
       make_scores(products);
-      weigh(products, weights, factors);
+      weigh(products, kept, weights, factors);
       if constexpr (!kOfKeys) hand_factors(factors);
       pin(weights.words);
-      if constexpr (kOfKeys) start_product<T, kDepth>(products, held(1), streamed<false>(1), false);
+      if constexpr (kOfKeys && !Shape::kEarlyGrads && !Shape::kLateGrads) start_grads();
       start_product<T, kRows>(v_sums, weights, streamed<true>(1), true);
+      if constexpr (Shape::kLateGrads) {
+        cute::warpgroup_wait<0>();
+        pin(weights.words);
+        start_grads();
+      }
     }
     if constexpr (kOfKeys) {
       if constexpr (kOfValues) {
-        cute::warpgroup_wait<0>();
-        pin(products);
+        cute::warpgroup_wait<Shape::kEarlyGrads>();
       } else {
         take_factors(factors);
       }
+      pin(grads);
       Rounded slopes;
-      find_slopes(factors, products, slopes);
+      drops() ? find_slopes<true>(factors, grads, slopes)
+              : find_slopes<false>(factors, grads, slopes);
       if constexpr (Shape::kSumsQueries) hand_slopes(slopes);
       pin(slopes.words);
       start_product<T, kRows>(k_sums, slopes, streamed<true>(0), true);
     }
   }
+
+  __device__ __forceinline__ bool drops() const { return kGeneral && arguments.dropout.is_on(); }
 
   __device__ __forceinline__ Operand<Shape::kKeys, false> held(int tensor) const {
     return Operand<Shape::kKeys, false>::at(shared.held[0][tensor])
@@ -130,50 +149,60 @@ struct KeyGroup {
 
   __device__ __forceinline__ void make_scores(Scores& products) const {
     if constexpr (kGeneral) {
-      scale_and_cap<T>(products, call.scoring);
-      if (uniform(step().is_altered) && call.scoring.mask.kind != MaskKind::kNone) {
-        add_transposed_mask<T>(products, call.scoring.mask, tile().sequence, place());
+      const bool is_masked = uniform(step().is_masked);
+      scale_before_mask<T>(products, call.scoring, is_masked);
+      if (is_masked) {
+        take_transposed_mask<T, Shape::kMaskBytes, Shape::kKeys>(
+            products, call.scoring, arguments.mask, rings.mask, shared.mask(), 16 * warp);
+      }
+      if (call.scoring.mask.is_additive()) {
+#pragma unroll
+        for (int i = 0; i < kCount; i += 2) {
+          const float2 peaks = pair_of(shared.peaks, i);
+          products[i] -= peaks.x, products[i + 1] -= peaks.y;
+        }
       }
     }
     if (uniform(step().crosses_band))
       hide_outside_band<true>(products, call.scoring.band, tile().sequence, place());
   }
 
-  // `factors` are the weights as `Slopes::slope` takes them.
-  __device__ __forceinline__ void weigh(Scores& scores, Rounded& weights, Rounded& factors) const {
-    const Slopes<kGeneral> slopes(call.scoring);
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      const float2 offsets = pair_of(shared.offsets, i),
-                   peaks = kGeneral ? pair_of(shared.peaks, i) : float2{};
-      const float2 pair{slopes.weight(scores[i], offsets.x, peaks.x),
-                        slopes.weight(scores[i + 1], offsets.y, peaks.y)};
+  // `factors` are the weights as `Slopes::slope` takes them, times the cap's derivative.
+  __device__ __forceinline__ void weigh(const Scores& scores, const uint32_t (&kept)[kCount / 2],
+                                        Rounded& weights, Rounded& factors) const {
+    const Scoring& scoring = call.scoring;
+    const float gain = (!kGeneral || scoring.scales_late() ? scoring.scale : 1.0f) * kLog2E;
+    const auto weigh_pair = [&](int i) {
+      const float2 offsets = pair_of(shared.offsets, i);
+      const float2 pair{fast_exp2(fmaf(scores[i], gain, offsets.x)),
+                        fast_exp2(fmaf(scores[i + 1], gain, offsets.y))};
       weights.words[i / 2] = pack_pair<T>(pair.x, pair.y);
-      scores[i] = pair.x * slopes.through_cap(scores[i]);
-      scores[i + 1] = pair.y * slopes.through_cap(scores[i + 1]);
-    }
-    if constexpr (!kGeneral) {
-      factors = weights;
-    } else if (!arguments.dropout.is_on()) {
-      factors.template round<T>(scores);
-    } else {
-      drop<true>(scores, arguments.dropout, tile().sequence.batch, place(),
-                 [](float weight) { return -weight; });
-      factors.template round<T>(scores);
+      return pair;
+    };
+    if (Shape::kCaps && scoring.softcap != 0.0f) {
+      const Slopes<true> slopes(scoring);
 #pragma unroll
-      for (int i = 0; i < kCount / 2; ++i) weights.words[i] &= ~signs_spread(factors.words[i]);
+      for (int i = 0; i < kCount; i += 2) {
+        const float2 pair = weigh_pair(i);
+        factors.words[i / 2] = pack_pair<T>(pair.x * slopes.through_cap(scores[i]),
+                                            pair.y * slopes.through_cap(scores[i + 1]));
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) weigh_pair(i);
+    factors = weights;
+    if (drops()) {
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i)
+        weights.words[i] &= kept[i], factors.words[i] |= ~kept[i] & 0x80008000u;
     }
   }
 
-  // Fills each half with its highest bit.
-  static __device__ __forceinline__ uint32_t signs_spread(uint32_t pair) {
-    asm("prmt.b32 %0, %0, 0, 0xbb99;" : "+r"(pair));
-    return pair;
-  }
-
+  template <bool kDrops>
   __device__ __forceinline__ void find_slopes(const Rounded& factors, const Scores& grads,
                                               Rounded& rounded) const {
-    const Slopes<kGeneral> slopes(call.scoring);
+    const Slopes<kDrops> slopes(call.scoring);
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
       const float2 deltas = pair_of(shared.deltas, i), pair = unpack_pair<T>(factors.words[i / 2]);

@@ -1,5 +1,5 @@
-// Three warps fill a key block: with its keys and values, with the queries, and with their rows'
-// statistics. The second walks the queries, and tells the third and the consumers of each step.
+// Four warps fill a key block: with its keys and values, the queries, their rows' statistics and
+// the mask. The second walks the queries, and tells the others and the consumers of each step.
 #pragma once
 
 #include "attention/backward/sm90/key_block.cuh"
@@ -51,17 +51,10 @@ struct KeyProducer {
       const int heads =
           unsigned(call.size.heads) / unsigned(call.size.kv_heads * arguments.head_parts);
       const int first_head = tile.lane / parts * heads;
-      if constexpr (Shape::kGeneral) {
-#pragma unroll 1
-        for (int head = first_head; head < first_head + heads && rows.begin < rows.end; ++head) {
-          const auto state = [&](Range seeing) {
-            return state_of(call.scoring.mask, sequence.batch, head, seeing,
-                            {tile.first, last_key + 1});
-          };
-          TileWalk<kRows, true> walk(rows, state);
-          do load_step(ring, tile, head, walk.position(), walk.is_altered());
-          while (walk.advance(state));
-        }
+      if (Shape::kGeneral && call.scoring.mask.states.data) {
+        if (leads_warp()) shared.walked_rows = rows, shared.walked_heads = {first_head, first_head + heads};
+        __syncwarp();
+        if (rows.begin < rows.end) load_visible_steps(ring);
       } else {
         // A causal tile follows one that makes up its cost. Walking the first one downward and the
         // second one upward keeps a head's blocks on the same rows, which L2 then serves.
@@ -71,12 +64,26 @@ struct KeyProducer {
           const int row = rows.begin + (round % 2 ? i : count - 1 - i) * kRows;
 #pragma unroll 1
           for (int head = first_head; head < first_head + heads; ++head)
-            load_step(ring, tile, head, row);
+            load_step(ring, tile, head, row, Shape::kGeneral && call.scoring.mask.exists());
         }
       }
       load_step(ring, tile, KeyStep::kEndOfTile);
     }
     load_step(ring, tile, KeyStep::kEndOfBlock);
+  }
+
+  __device__ __forceinline__ void load_visible_steps(Pipeline& ring) {
+    const KeyTile& tile = shared.walked;
+#pragma unroll 1
+    for (int head = shared.walked_heads.begin; head < shared.walked_heads.end; ++head) {
+      const auto state = [&](Range rows) {
+        return state_of(call.scoring.mask, tile.sequence.batch, head, rows,
+                        {tile.first, min(tile.first + Shape::kKeys, tile.sequence.keys)});
+      };
+      TileWalk<kRows, true> walk(shared.walked_rows, state);
+      do load_step(ring, tile, head, walk.position(), walk.is_altered());
+      while (walk.advance(state));
+    }
   }
 
   // For a whole warp.
@@ -113,6 +120,20 @@ struct KeyProducer {
     }
   }
 
+  // For a whole warp.
+  __device__ __forceinline__ void load_mask(Pipeline& ring) {
+#pragma unroll 1
+    for (;; ++steps) {
+      meet();
+      const KeyStep& step = shared.steps[steps % Shape::kStepSlots];
+      const int head = uniform(step.head);
+      if (head == KeyStep::kEndOfBlock) return;
+      if (!uniform(step.is_masked)) continue;
+      arguments.mask.template feed<Shape::kKeys, Shape::kMaskBytes>(
+          ring, shared.mask(), shared.walked.sequence.batch, {head, step.row, shared.walked.first});
+    }
+  }
+
   // It starts on a whole step.
   __device__ __forceinline__ Range part_of(Range rows, int part) const {
     if (rows.end <= rows.begin) return {0, 0};
@@ -121,11 +142,13 @@ struct KeyProducer {
     return {first + part * length, min(first + (part + 1) * length, rows.end)};
   }
 
-  // Of the second and the third warp, once a step's stage is free and its description written.
-  static __device__ __forceinline__ void meet() { asm volatile("bar.sync 3, 64;" ::: "memory"); }
+  // Of all but the first warp, once a step's stage is free and its description written.
+  static __device__ __forceinline__ void meet() {
+    asm volatile("bar.sync 3, %0;" ::"n"(Shape::kGeneral ? 96 : 64) : "memory");
+  }
 
   __device__ __forceinline__ void load_step(Pipeline& ring, const KeyTile& tile, int head,
-                                            int row = 0, bool is_altered = false) {
+                                            int row = 0, bool is_masked = false) {
     const Sequence& sequence = tile.sequence;
     if (leads_warp()) {
       feed<2, Shape::kSlabs, kRows>(
@@ -133,7 +156,7 @@ struct KeyProducer {
           [&](const HeadsMap& source) {
             return source.place(sequence.batch, head, sequence.query_start, sequence.queries, row);
           });
-      shared.steps[steps % Shape::kStepSlots] = {head, row, false, is_altered};
+      shared.steps[steps % Shape::kStepSlots] = {head, row, false, is_masked};
     }
     __syncwarp();
     meet();

@@ -5,7 +5,8 @@ namespace hpc::attention::sm90 {
 namespace {
 
 void backward(const Context& context, const BackwardParams& params) {
-  open_rows(context, params.call, params.sums);
+  if (params.sums.data || !queries_find_deltas(params.keys.depth))
+    open_rows(context, params.call, params.sums);
   dispatch_half(params.call.forward.dtype, [&]<class T>() {
     dispatch_value<64, 96, 128, 256>(
         params.keys.depth, [&]<int kDepth>() { backward_at<T, kDepth>(context, params); });

@@ -15,6 +15,7 @@ struct QuerySummer {
   typename Shape::Shared& shared;
   KeyRings& rings;
   const int warp;
+  int buffer = 0;
 
   __device__ __forceinline__ void run() {
     for (unsigned step_index = 0;; release(rings.held)) {
@@ -29,13 +30,14 @@ struct QuerySummer {
         has_more = uniform(step.head) >= 0;
         if (!has_more) continue;
         add_piece<0, 0>(sequence, step);
-        add_piece<Shape::kRows / 128, Shape::kRows == 64>(sequence, step);
+        if constexpr (Shape::kRows > 64) add_piece<1, 0>(sequence, step);
+        if constexpr (Shape::kSlabs > 1) add_piece<0, 1>(sequence, step);
       }
     }
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   }
 
-  // A step has two pieces: two runs of 64 queries, or two slabs of columns.
+  // A run of 64 queries, by a slab of columns.
   template <int kRun, int kSlab>
   __device__ __forceinline__ void add_piece(const Sequence& sequence, const KeyStep& step) {
     constexpr int kColumns = std::min(Shape::kDepth - kSlab * kSlabColumns, +kSlabColumns);
@@ -48,7 +50,19 @@ struct QuerySummer {
     cute::warpgroup_wait<0>();
     pin(sums);
     const int row = step.row + 64 * kRun + 16 * warp;
-    char* boxes = shared.staged() + (2 * warp + kRun + kSlab) * 2 * kWarpBoxBytes;
+    if constexpr (Shape::kDirect) {
+      const AttentionSize& size = arguments.call.forward.size;
+      float* line = arguments.direct + sequence.statistic(size, step.head, row + lane_row()) * Shape::kDepth + kSlab * 64 + threadIdx.x % 4 * 4;
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; i += 4) {
+        const int half = i / 4 % 2;
+        const float* pairs = &sums[i / 8 * 8 + 2 * half];
+        if (row + lane_row() + 8 * half < sequence.queries) atomicAdd(reinterpret_cast<float4*>(line + 8 * half * Shape::kDepth + i / 8 * 16), float4{pairs[0], pairs[1], pairs[4], pairs[5]});
+      }
+      return;
+    }
+    buffer = Shape::kRows * Shape::kSlabs > 64 ? kRun + kSlab : 1 - buffer;
+    char* boxes = shared.staged() + (2 * warp + buffer) * 2 * kWarpBoxBytes;
     asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
     __syncwarp();
 #pragma unroll
@@ -64,7 +78,7 @@ struct QuerySummer {
                                                 sequence.queries, row);
 #pragma unroll
     for (int box = 0; box < kColumns / kBoxColumns; ++box) {
-      arguments.sums.add(boxes + box * kWarpBoxBytes, kSlab * kSlabColumns + box * kBoxColumns,
+      arguments.sums.store<true>(boxes + box * kWarpBoxBytes, kSlab * kSlabColumns + box * kBoxColumns,
                          {uniform(place.row), uniform(place.head), uniform(place.batch)});
     }
     cute::tma_store_arrive();

@@ -20,6 +20,7 @@ struct ForwardGroup {
   // As members they would make an object so large that the compiler keeps it in memory.
   float (&scores)[kKeys / 2];
   HeldOperand<kKeys>& weights;
+  uint32_t (&kept)[kKeys / 4];
   float (&sums)[kDepth / 2];
   const Turns<Shape::kGroups> turns{cursor.warp / 4};
   RunningSoftmax softmax;
@@ -30,9 +31,9 @@ struct ForwardGroup {
     turns.await();
     start_scores();
     turns.pass();
-    cute::warpgroup_wait<0>();
+    await_scores<0>();
     weigh<true>();
-    weights.template round<T>(scores);
+    round_weights();
     for (;;) {
       bool adds = false;
 #pragma unroll 1
@@ -41,22 +42,24 @@ struct ForwardGroup {
         const bool moved = weigh<false>();
         await_values();
         if (moved) softmax.correct(sums);
-        weights.template round<T>(scores);
+        round_weights();
       }
       // Closing the rows now delays the turn, but frees the registers that the deepest sums need.
       const RunningSoftmax finished = softmax;
       const float2 early = kDepth > 128 ? close(finished, 0) : float2{};
       const auto store_tile = [&] { store(kDepth > 128 ? early : close(finished, 1)); };
+      const bool is_half = Shape::kStagesOutput && cursor.arguments.extra.flags & 1 && cursor.sees_half();
       if (!cursor.open_next_tile()) {
         start_values(adds);
         await_values();
         store_tile();
+        if (Shape::kStagesOutput) cute::tma_store_wait<0>();
         return;
       }
-      start_both(adds);
+      start_both(adds, is_half);
       weigh<true>();
       await_values();
-      weights.template round<T>(scores);
+      round_weights();
       store_tile();
     }
   }
@@ -66,20 +69,43 @@ struct ForwardGroup {
     start_product<T, kDepth>(scores, cursor.held(0), cursor.template keys<false>(), false);
   }
 
-  __device__ __forceinline__ void start_values(bool adds) {
+  __device__ __forceinline__ void start_values(bool adds, bool is_half = false) {
     cursor.rings.values.await_full();
-    start_product<T, kKeys>(sums, weights, cursor.template values<true>(), adds);
+    start_product<T, kKeys>(sums, weights, cursor.template values<true>(), adds, is_half);
   }
 
   // Returns once the scores are there.
-  __device__ __forceinline__ void start_both(bool adds) {
+  __device__ __forceinline__ void start_both(bool adds, bool is_half = false) {
     pin(sums);
     pin(weights.words);
     turns.await();
     start_scores();
-    start_values(adds);
+    start_values(adds, is_half);
     turns.pass();
-    cute::warpgroup_wait<1>();
+    await_scores<1>();
+  }
+
+  __device__ __forceinline__ bool drops() const {
+    return Shape::kGeneral && cursor.arguments.dropout.is_on();
+  }
+
+  // Dropout draws in the time that the warp would wait.
+  template <int kLaterProducts>
+  __device__ __forceinline__ void await_scores() {
+    if (Shape::kGeneral) has_more = cursor.step();
+    if (drops()) {
+      draw_kept<false>(kept, cursor.arguments.dropout, cursor.tile().sequence.batch,
+                       cursor.place());
+    }
+    cute::warpgroup_wait<kLaterProducts>();
+  }
+
+  __device__ __forceinline__ void round_weights() {
+    weights.template round<T>(scores);
+    if (drops()) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) weights.words[i] &= kept[i];
+    }
   }
 
   __device__ __forceinline__ void await_values() {
@@ -93,15 +119,10 @@ struct ForwardGroup {
   __device__ __forceinline__ bool weigh() {
     pin(scores);
     release(cursor.rings.keys);
-    has_more = cursor.step();
+    if (!Shape::kGeneral) has_more = cursor.step();
     if (!has_more) release(cursor.rings.held);
     cursor.make_scores(scores);
     const bool moved = softmax.template weigh<kFirst>(scores, cursor.score_unit() * kLog2E);
-    const Dropout& dropout = cursor.arguments.dropout;
-    if (Shape::kGeneral && dropout.is_on()) {
-      drop<false>(scores, dropout, cursor.tile().sequence.batch, cursor.place(),
-                  [](float) { return 0.0f; });
-    }
     pin(scores);
     // This loop keeps ptxas from mixing the exponentials with what follows, for which the deepest
     // sums leave no registers. Other depths lose 5% by it.
@@ -121,6 +142,31 @@ struct ForwardGroup {
   __device__ __forceinline__ void store(float2 factors) const {
     const AttentionCall& call = cursor.arguments.call;
     const auto [sequence, head, first] = cursor.tile(1);
+    if constexpr (Shape::kStagesOutput) if (cursor.arguments.extra.flags & 2) {
+      HeldOperand<kDepth> rounded;
+#pragma unroll
+      for (int i = 0; i < kDepth / 2; i += 2) {
+        const float factor = half_of(i) ? factors.y : factors.x;
+        rounded.words[i / 2] = pack_pair<T>(sums[i] * factor, sums[i + 1] * factor);
+      }
+      const HeadsMap& target = cursor.arguments.extra.out;
+      const int own = 16 * cursor.warp;
+      const MapPlace place =
+          target.place(sequence.batch, head, sequence.query_start, sequence.queries, first + own);
+      cute::tma_store_wait<0>();
+      __syncwarp();
+      rounded.template store<Shape::kRows>(cursor.shared.boxes(), own);
+      cutlass::arch::fence_view_async_shared();
+      __syncwarp();
+#pragma unroll
+      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+        target.store(cursor.shared.boxes() + slab * Shape::kRowBoxBytes + own * kBoxBytes,
+                     slab * kSlabColumns,
+                     {uniform(place.row), uniform(place.head), uniform(place.batch)});
+      }
+      cute::tma_store_arrive();
+      return;
+    }
     const int row = first + 16 * cursor.warp + lane_row();
     store_rows<T>(sums, factors, call.out,
                   call.out.offset(sequence.batch, head, sequence.query_start + row),
@@ -128,21 +174,36 @@ struct ForwardGroup {
   }
 };
 
+// For the mask, or else for the output, where there is room.
+constexpr int forward_boxes(int depth, bool general) {
+  if (general) return depth > 128 ? 2 : depth > 64 ? 4 : 6;
+  return depth > 128 ? 0 : ceil_div(depth, kSlabColumns);
+}
+
 template <class T, int kDepth, int kRows, int kKeys, bool kGeneral>
-struct ForwardShape : QueryShape<T, kDepth, kRows, kKeys, kGeneral, 1> {
-  struct Extra {};
+struct ForwardShape
+    : QueryShape<T, kDepth, kRows, kKeys, kGeneral, 1, forward_boxes(kDepth, kGeneral)> {
+  static constexpr bool kStagesOutput = !kGeneral && ForwardShape::kBoxes > 0;
+
+  struct Extra {
+    HeadsMap out;
+    int flags;
+  };
 
   static __device__ __forceinline__ void consume(QueryCursor<ForwardShape> cursor) {
     HeldOperand<kKeys> weights;
+    uint32_t kept[kKeys / 4];
     float scores[kKeys / 2], sums[kDepth / 2];
-    ForwardGroup<ForwardShape>{cursor, scores, weights, sums}.run();
+    ForwardGroup<ForwardShape>{cursor, scores, weights, kept, sums}.run();
   }
 };
 
 template <class T, int kDepth>
 void forward_at(const Context& context, const ForwardParams& params) {
+  const AttentionCall& call = params.call;
+  const HeadsMap out = HeadsMap::of_queries(call, call.out, call.size.value_depth, 16);
   const auto offer = [&]<class Shape>(Shape) {
-    return launch_queries<Shape>(context, params.call, params.tiling, params.pieces, {});
+    return launch_queries<Shape>(context, call, params.tiling, params.pieces, {out, params.flags});
   };
   constexpr int kGeneralKeys = kDepth == 256 ? 48 : kDepth > 64 ? 96 : 128;
   bool found = offer(ForwardShape<T, kDepth, 128, kDepth == 256 ? 80 : 128, false>()) ||
