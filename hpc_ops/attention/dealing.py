@@ -27,13 +27,16 @@ def piece_count(problem: Problem, length: int, tokens: int) -> int:
     )
 
 
-def deal(resident: int, lanes: int, pieces: int) -> Dealing:
+def deal(resident: int, lanes: int, pieces: int, rounds: int = 2) -> Dealing:
     """Two rounds are the least over which a section's costs even out, and so the least for L2."""
-    section = max(round(2 * resident / pieces), 1)
-    if (sections := lanes // section) < 3:
-        # Among so few, a narrow last one would leave the hands uneven.
-        section = ceil_div(lanes, max(sections, 1))
-    return Dealing(min(resident, lanes * pieces), section)
+    section = max(round(rounds * resident / pieces), 1)
+    # A narrow last section would leave the hands uneven.
+    return Dealing(min(resident, lanes * pieces), ceil_div(lanes, max(lanes // section, 1)))
+
+
+def section_rounds(problem: Problem) -> int:
+    """For a persistent grid. The costs of packed sequences take longer to even out."""
+    return 2 if problem.longest is None else 8
 
 
 def piece_table(call: Call, whole_pieces: int) -> Tensor | None:

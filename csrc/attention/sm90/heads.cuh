@@ -104,11 +104,11 @@ class HeadsMap {
   // to registers.
   template <bool kAdds = false>
   __device__ __forceinline__ void store(const void* source, int column, MapPlace place) const {
-#define HPC_STORE_BOX(instruction)                                                   \
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff;\n@p " instruction        \
-               ".bulk_group [%0, {%2, %3, %4, %5, %6}], [%1]; }" ::"l"(&map_),       \
+#define HPC_STORE_BOX(instruction)                                                    \
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff;\n@p " instruction         \
+               ".bulk_group [%0, {%2, %3, %4, %5, %6}], [%1]; }" ::"l"(&map_),        \
                "r"(cute::cast_smem_ptr_to_uint(source)), "r"(column), "r"(place.row), \
-               "r"(place.head), "r"(place.batch), "r"(end_row_)                      \
+               "r"(place.head), "r"(place.batch), "r"(end_row_)                       \
                : "memory")
     if constexpr (kAdds) {
       HPC_STORE_BOX("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add");

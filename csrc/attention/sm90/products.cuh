@@ -49,14 +49,11 @@ struct HeldOperand {
   // As the warp's 16 rows from `first_row` on, of a tile whose slabs have kRows rows.
   template <int kRows>
   __device__ __forceinline__ void store(char* tile, int first_row) const {
-    const int lane = threadIdx.x % kWarpSize;
-    const uint32_t line = cute::cast_smem_ptr_to_uint(tile) + (first_row + lane % 16) * kBoxBytes +
-                          16 * (lane / 16 ^ lane % 8);
 #pragma unroll
     for (int k = 0; k < kDepth; k += kInstructionDepth) {
       const uint32_t* four = &words[k / 4];
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       (line ^ k % kSlabColumns * 2) + k / kSlabColumns * kRows * kBoxBytes),
+                       line<kRows>(tile, first_row, k)),
                    "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
                    : "memory");
     }
@@ -64,15 +61,21 @@ struct HeldOperand {
 
   template <int kRows>
   __device__ __forceinline__ void load(const char* tile, int first_row) {
-    const int lane = threadIdx.x % kWarpSize;
-    const uint32_t line = cute::cast_smem_ptr_to_uint(tile) + (first_row + lane % 16) * kBoxBytes +
-                          16 * (lane / 16 ^ lane % 8);
 #pragma unroll
     for (int k = 0; k < kDepth; k += kInstructionDepth) {
-      const auto four = sm80::load_matrices<false>((line ^ k % kSlabColumns * 2) + k / kSlabColumns * kRows * kBoxBytes);
+      const auto four = sm80::load_matrices<false>(line<kRows>(tile, first_row, k));
 #pragma unroll
       for (int i = 0; i < 4; ++i) words[k / 4 + i] = four.words[i];
     }
+  }
+
+ private:
+  template <int kRows>
+  static __device__ __forceinline__ uint32_t line(const char* tile, int first_row, int k) {
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t first = cute::cast_smem_ptr_to_uint(tile) + (first_row + lane % 16) * kBoxBytes +
+                           16 * (lane / 16 ^ lane % 8);
+    return (first ^ k % kSlabColumns * 2) + k / kSlabColumns * kRows * kBoxBytes;
   }
 };
 
@@ -112,14 +115,13 @@ __device__ __forceinline__ void issue(float* sums, const Operand<kRows, kSumsRow
 
 }  // namespace detail
 
-// sums (+)= a * b over kDepth or its first half, as one group. `a` is an `Operand` or a `HeldOperand`.
+// sums (+)= a * b over kDepth, as one group. `a` is an `Operand` or a `HeldOperand`.
 template <class T, int kDepth, int kCount, class A, class B>
 __device__ __forceinline__ void start_product(float (&sums)[kCount], const A& a, const B& b,
-                                              bool adds, bool is_half = false) {
+                                              bool adds) {
   cute::warpgroup_arrive();
 #pragma unroll
   for (int k = 0; k < kDepth; k += kInstructionDepth) {
-    if (2 * k >= kDepth && is_half) break;
     detail::issue<T>(sums, a, b, k, static_cast<GMMA::ScaleOut>(adds || k > 0),
                      std::make_index_sequence<kCount>());
   }

@@ -130,13 +130,6 @@ class QueryCursor {
     return walk_.advance(Shape::states(arguments.call.scoring, tile()));
   }
 
-  // Whether the band hides the second half of the keys from the whole warpgroup.
-  __device__ __forceinline__ bool sees_half() const {
-    const int row = tile().first + warp / 4 * 64;
-    const Range seen = tile().sequence.keys_seen(arguments.call.scoring.band, row, row + 63);
-    return uniform(seen.end <= key_ + Shape::kKeys / 2);
-  }
-
   // What `make_scores` leaves to the exponential.
   __device__ __forceinline__ float score_unit() const {
     const Scoring& scoring = arguments.call.scoring;

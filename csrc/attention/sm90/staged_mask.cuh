@@ -22,8 +22,14 @@ class MaskSource {
     if (kind == MaskKind::kNone) return;
     Planes planes = values;
     if (!row_bits_) planes.row_stride = ceil_div(size.keys, 16) * 16;
-    map_ = {planes,    element_bytes, size.batch, size.heads, row_bits_ ? size.queries : 1,
-            size.keys, false,         box_bytes_ / kBoxBytes};
+    map_ = {planes,
+            element_bytes,
+            size.batch,
+            size.heads,
+            row_bits_ ? size.queries : 1,
+            size.keys,
+            false,
+            box_bytes_ / kBoxBytes};
   }
 
   __device__ __forceinline__ int box_keys() const { return box_keys_; }

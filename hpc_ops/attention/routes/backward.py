@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hpc_ops.attention.dealing import Dealing, deal, piece_count, piece_table
+from hpc_ops.attention.dealing import Dealing, deal, piece_count, piece_table, section_rounds
 from hpc_ops.attention.problem import FAR, BackwardCall, Problem
 from hpc_ops.attention.routes.key_parts import key_parts, sum_parts, with_scratch
 from hpc_ops.attention.routes.query_tiling import QueryTiling, compiled_depth, query_tilings
@@ -13,7 +13,9 @@ from hpc_ops.runtime.plans import Plan
 
 _QUERY_ROWS = 128
 # The keys that a query must see for two products to cost more than zeroing and rounding its sums.
-_ATOMIC_KEYS = {64: 400, 96: 900, 128: 950}
+_ATOMIC_KEYS = {64: 700, 96: 1200, 128: 1300}
+# A mask or dropout is then worked out once, and not twice. Packed sequences miss L2 more often.
+_GENERAL_SHARE, _PACKED_SHARE = 0.3, 2
 
 
 class KeyTiling(NamedTuple):
@@ -24,7 +26,6 @@ class KeyTiling(NamedTuple):
     head_parts: int
     row_parts: int
     dealing: Dealing
-    variant: int = 0
 
 
 class BackwardLaunch(NamedTuple):
@@ -62,9 +63,11 @@ def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     queries = next(query_tilings(card, problem, _QUERY_ROWS, step_keys))
     ways = [False]
     if depth <= 128 and not (problem.has_cap or problem.wants_mask_grad or problem.deterministic):
-        ways.insert(0 if _keys_seen(problem) >= _ATOMIC_KEYS[depth] else 1, True)
+        share = _GENERAL_SHARE if general else _PACKED_SHARE if problem.longest else 1
+        ways.insert(0 if _keys_seen(problem) >= share * _ATOMIC_KEYS[depth] else 1, True)
     for parts in dict.fromkeys([key_parts(card.multiprocessors, problem, lanes * pieces), (1, 1)]):
-        dealing = deal(card.multiprocessors, lanes * parts[0] * parts[1], pieces)
+        all_lanes = lanes * parts[0] * parts[1]
+        dealing = deal(card.multiprocessors, all_lanes, pieces, section_rounds(problem))
         for atomic in ways:
             config = BackwardLaunch(KeyTiling(depth, general, *parts, dealing), queries, atomic)
             yield Plan("wgmma", "the general kernels on Hopper", config)

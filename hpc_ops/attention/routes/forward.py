@@ -21,14 +21,13 @@ _TALL_TILE_GAIN = 1.12
 
 class ForwardLaunch(NamedTuple):
     tiling: QueryTiling
-    flags: int = 3
 
     def __str__(self) -> str:
         return str(self.tiling)
 
     def run(self, device: int, call: Call) -> None:
         table = piece_table(call, call.size.queries // self.tiling.rows)
-        launch("attention_forward_sm90", device, call, table, self.tiling, self.flags)
+        launch("attention_forward_sm90", device, call, table, self.tiling)
 
 
 def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hpc_ops.attention.dealing import Dealing, deal, piece_count
+from hpc_ops.attention.dealing import Dealing, deal, piece_count, section_rounds
 from hpc_ops.attention.problem import Problem, Size
 from hpc_ops.runtime.cards import Card
 
@@ -39,5 +39,5 @@ def query_tilings(card: Card, problem: Problem, rows: int, keys: int) -> Iterato
     if lanes * pieces > 4 * card.multiprocessors:
         clusters.reverse()
     for cluster in clusters:
-        dealing = deal(card.clusters(cluster), lanes // cluster, pieces)
+        dealing = deal(card.clusters(cluster), lanes // cluster, pieces, section_rounds(problem))
         yield QueryTiling(compiled_depth(size), rows, keys, problem.general, cluster, dealing)

@@ -21,7 +21,6 @@ struct KeyTiling {
   // and v then have a head for each.
   int head_parts, row_parts;
   Dealing dealing;
-  int variant;
 };
 
 struct BackwardParams {

@@ -1,4 +1,3 @@
-#define VARIANTS 1, 8
 #include "attention/backward/sm90/kernel.cuh"
 
 template void hpc::attention::sm90::backward_at<hpc::bf16, 128>(const Context&,

@@ -69,7 +69,7 @@ void launch_keys(const Context& context, const BackwardParams& params) {
       {context, forward, {Shape::kKeys, true}, lanes, tiling.dealing, pieces},
       Dropout(forward),
       tiling.head_parts,
-      tiling.row_parts, sums.data};
+      tiling.row_parts};
   launch<key_kernel<Shape>>(
       context, {tiling.dealing.hands, Shape::kThreads, sizeof(typename Shape::Shared)}, arguments);
 }
@@ -82,10 +82,8 @@ void backward_at(const Context& context, const BackwardParams& params) {
     if (params.sums.data) {
       require(kDepth <= 128 && forward.scoring.softcap == 0.0f && !call.mask_grad.data,
               "a configuration that was compiled");
-#ifdef VARIANTS
-      if constexpr (!kGeneral) if (params.keys.variant) return dispatch_value<VARIANTS>(params.keys.variant, [&]<int kV>() { launch_keys<KeyShape<T, kDepth, false, true, kV>>(context, params); });
-#endif
-      if constexpr (kDepth <= 128) launch_keys<KeyShape<T, kDepth, kGeneral, true>>(context, params);
+      if constexpr (kDepth <= 128)
+        launch_keys<KeyShape<T, kDepth, kGeneral, true>>(context, params);
       return;
     }
     constexpr int kKeys = kDepth == 256 ? (kGeneral ? 32 : 48) : kGeneral ? 64 : 128;
@@ -93,8 +91,9 @@ void backward_at(const Context& context, const BackwardParams& params) {
     const typename Shape::Extra extra{
         HeadsMap::of_queries(forward, forward.out, forward.size.value_depth, Shape::kRows),
         call.q_grad, call.mask_grad, call.lse_grad, call.deltas};
-    require(launch_queries<Shape>(context, forward, params.queries, params.pieces, extra, call.grad),
-            "a configuration that was compiled");
+    require(
+        launch_queries<Shape>(context, forward, params.queries, params.pieces, extra, call.grad),
+        "a configuration that was compiled");
     launch_keys<KeyShape<T, kDepth, kGeneral, false>>(context, params);
   });
 }

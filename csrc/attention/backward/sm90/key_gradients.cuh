@@ -23,7 +23,7 @@ struct KeyGroup {
   const int warp;  // Among those that have different keys.
   const AttentionCall& call = arguments.call.forward;
   unsigned step_index = 0;
-  HeldOperand<Shape::kKeysInRegisters ? kDepth : 16> own_keys;
+  HeldOperand<kSlabColumns> in_registers[2];
 
   __device__ __forceinline__ const KeyTile& tile() const { return shared.tile(rings.held); }
   __device__ __forceinline__ const KeyStep& step() const {
@@ -37,9 +37,9 @@ struct KeyGroup {
       if (uniform(tile().sequence.keys) == 0) return;
       float v_sums[kOfValues ? kDepth / 2 : 1] = {}, k_sums[kOfKeys ? kDepth / 2 : 1] = {};
       bool is_first = true;
-      if constexpr (Shape::kKeysInRegisters) {
-        own_keys.template load<Shape::kKeys>(shared.held[rings.held.stage()][0], 16 * warp);
-      }
+#pragma unroll
+      for (int i = 0; i < Shape::kTensorsInRegisters; ++i)
+        in_registers[i].template load<Shape::kKeys>(shared.held[rings.held.stage()][i], 16 * warp);
 #pragma unroll 1
       for (;; ++step_index, is_first = !kRunsOn) {
         rings.streamed.await_full();
@@ -79,12 +79,9 @@ struct KeyGroup {
                                             KeySums& k_sums) {
     Scores products, grads;
     Rounded weights, factors;
-    const auto start_grads = [&] {
-      start_product<T, kDepth>(grads, held(1), streamed<false>(1), false);
-    };
+    const auto start_grads = [&] { start_by_held<1>(grads); };
     turns.await();
-    if constexpr (Shape::kKeysInRegisters) start_product<T, kDepth>(products, own_keys, streamed<false>(0), false);
-    else if constexpr (kOfValues) start_product<T, kDepth>(products, held(0), streamed<false>(0), false);
+    if constexpr (kOfValues) start_by_held<0>(products);
     if constexpr (Shape::kEarlyGrads || !kOfValues) start_grads();
     turns.pass();
     uint32_t kept[kCount / 2];
@@ -119,6 +116,15 @@ struct KeyGroup {
       if constexpr (Shape::kSumsQueries) hand_slopes(slopes);
       pin(slopes.words);
       start_product<T, kRows>(k_sums, slopes, streamed<true>(0), true);
+    }
+  }
+
+  template <int kTensor>
+  __device__ __forceinline__ void start_by_held(Scores& products) const {
+    if constexpr (kTensor < Shape::kTensorsInRegisters) {
+      start_product<T, kDepth>(products, in_registers[kTensor], streamed<false>(kTensor), false);
+    } else {
+      start_product<T, kDepth>(products, held(kTensor), streamed<false>(kTensor), false);
     }
   }
 

@@ -51,25 +51,31 @@ struct KeyProducer {
       const int heads =
           unsigned(call.size.heads) / unsigned(call.size.kv_heads * arguments.head_parts);
       const int first_head = tile.lane / parts * heads;
-      if (Shape::kGeneral && call.scoring.mask.states.data) {
-        if (leads_warp()) shared.walked_rows = rows, shared.walked_heads = {first_head, first_head + heads};
-        __syncwarp();
-        if (rows.begin < rows.end) load_visible_steps(ring);
-      } else {
-        // A causal tile follows one that makes up its cost. Walking the first one downward and the
-        // second one upward keeps a head's blocks on the same rows, which L2 then serves.
-        const int count = ceil_div(rows.end - rows.begin, kRows);
-#pragma unroll 1
-        for (int i = 0; i < count; ++i) {
-          const int row = rows.begin + (round % 2 ? i : count - 1 - i) * kRows;
-#pragma unroll 1
-          for (int head = first_head; head < first_head + heads; ++head)
-            load_step(ring, tile, head, row, Shape::kGeneral && call.scoring.mask.exists());
-        }
+      if (leads_warp())
+        shared.walked_rows = rows, shared.walked_heads = {first_head, first_head + heads};
+      __syncwarp();
+      if (!Shape::kGeneral || !call.scoring.mask.states.data) {
+        load_all_steps(ring, round % 2);
+      } else if (rows.begin < rows.end) {
+        load_visible_steps(ring);
       }
       load_step(ring, tile, KeyStep::kEndOfTile);
     }
     load_step(ring, tile, KeyStep::kEndOfBlock);
+  }
+
+  // A causal tile follows one that makes up its cost. Walking the first one downward and the second
+  // one upward keeps a head's blocks on the same rows, which L2 then serves.
+  __device__ __forceinline__ void load_all_steps(Pipeline& ring, bool upward) {
+    const Range &rows = shared.walked_rows, &heads = shared.walked_heads;
+    const int count = ceil_div(rows.end - rows.begin, kRows);
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      const int row = rows.begin + (upward ? i : count - 1 - i) * kRows;
+#pragma unroll 1
+      for (int head = heads.begin; head < heads.end; ++head)
+        load_step(ring, shared.walked, head, row, Shape::kGeneral && call.scoring.mask.exists());
+    }
   }
 
   __device__ __forceinline__ void load_visible_steps(Pipeline& ring) {

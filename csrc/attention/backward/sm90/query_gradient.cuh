@@ -19,6 +19,8 @@ struct QueryGradientShape
   using Shape = QueryGradientShape;
   using Cursor = QueryCursor<Shape>;
   static constexpr bool kOpensTiles = queries_find_deltas(kDepth);
+  // Whether registers let a step's last product run on into the next step.
+  static constexpr bool kRunsOn = kDepth == 64;
 
   struct Extra {
     HeadsMap opening;  // The output.
@@ -39,6 +41,7 @@ struct QueryGradientShape
       open_rows(cursor, own_row(), rows);
 #pragma unroll 1
       for (bool adds = false; step(cursor, turns, rows, sums, adds);) adds = true;
+      if (kRunsOn) await_sums(cursor.rings, sums);
       const auto [sequence, head, first] = cursor.tile();
       const float scale = call.scoring.scale;
       store_rows<T>(sums, {scale, scale}, extra.q_grad,
@@ -111,34 +114,26 @@ struct QueryGradientShape
     const bool drops = kGeneral && dropout.is_on();
     uint32_t kept[kKeys / 4];
     if (drops) draw_kept<false>(kept, dropout, cursor.tile().sequence.batch, cursor.place());
-    cute::warpgroup_wait<0>();
+    cute::warpgroup_wait<1>();
     pin(scores);
+    if (kRunsOn) rings.keys.release_previous(adds);
+    cursor.make_scores(scores);
+    weigh(cursor, rows, scores);
+    pin(scores);
+    // This loop keeps ptxas from moving the exponentials behind the wait.
+    rings.keys.await_full();
+    cute::warpgroup_wait<0>();
     pin(grads);
     release(rings.values);
     if (!has_more) release(rings.held);
-
-    cursor.make_scores(scores);
-    const Scoring& scoring = cursor.arguments.call.scoring;
     if (drops) {
+      const float rescale = cursor.arguments.call.scoring.dropout.rescale;
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i)
-        grads[i] = kept[i / 2] >> i % 2 * 31 & 1 ? grads[i] * scoring.dropout.rescale : 0.0f;
+        grads[i] = kept[i / 2] >> i % 2 * 31 & 1 ? grads[i] * rescale : 0.0f;
     }
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) grads[i] -= rows[half_of(i)].delta;
-    if (kGeneral && scoring.softcap != 0.0f) {
-      const Slopes<true> slopes(scoring);
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) grads[i] *= slopes.through_cap(scores[i]);
-    }
-    if (kGeneral && scoring.mask.is_additive()) {
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) scores[i] -= rows[half_of(i)].peak;
-    }
-    const float gain = cursor.score_unit() * kLog2E;
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i)
-      grads[i] *= fast_exp2(fmaf(scores[i], gain, rows[half_of(i)].offset));
+    for (int i = 0; i < kKeys / 2; ++i) grads[i] = scores[i] * (grads[i] - rows[half_of(i)].delta);
     const Planes& mask_grad = cursor.arguments.extra.mask_grad;
     if (kGeneral && mask_grad.data)
       add_to_mask_gradient(grads, mask_grad, cursor.tile().sequence, cursor.place());
@@ -147,11 +142,34 @@ struct QueryGradientShape
     rounded.template round<T>(grads);
     pin(rounded.words);
     start_product<T, kKeys>(sums, rounded, cursor.template keys<true>(), adds);
+    rings.keys.advance();
+    if (!kRunsOn) await_sums(rings, sums);
+    return has_more;
+  }
+
+  static __device__ __forceinline__ void await_sums(QueryRings& rings, float (&sums)[kDepth / 2]) {
     cute::warpgroup_wait<0>();
     pin(sums);
-    pin(rounded.words);
-    release(rings.keys);
-    return has_more;
+    rings.keys.release_previous();
+  }
+
+  // Turns scores into weights, times the cap's derivative.
+  static __device__ __forceinline__ void weigh(const Cursor& cursor, const RowStatistics (&rows)[2],
+                                               float (&scores)[kKeys / 2]) {
+    const Scoring& scoring = cursor.arguments.call.scoring;
+    if (kGeneral && (scoring.softcap != 0.0f || scoring.mask.is_additive())) {
+      const Slopes<true> slopes(scoring);
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        const RowStatistics& row = rows[half_of(i)];
+        scores[i] = slopes.weight(scores[i], row.offset, row.peak) * slopes.through_cap(scores[i]);
+      }
+    } else {
+      const float gain = cursor.score_unit() * kLog2E;
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i)
+        scores[i] = fast_exp2(fmaf(scores[i], gain, rows[half_of(i)].offset));
+    }
   }
 };
 

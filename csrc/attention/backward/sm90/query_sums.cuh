@@ -29,19 +29,17 @@ struct QuerySummer {
         const KeyStep& step = shared.steps[step_index % Shape::kStepSlots];
         has_more = uniform(step.head) >= 0;
         if (!has_more) continue;
-        add_piece<0, 0>(sequence, step);
-        if constexpr (Shape::kRows > 64) add_piece<1, 0>(sequence, step);
-        if constexpr (Shape::kSlabs > 1) add_piece<0, 1>(sequence, step);
+        add_slab<0>(sequence, step);
+        if constexpr (Shape::kSlabs > 1) add_slab<1>(sequence, step);
       }
     }
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   }
 
-  // A run of 64 queries, by a slab of columns.
-  template <int kRun, int kSlab>
-  __device__ __forceinline__ void add_piece(const Sequence& sequence, const KeyStep& step) {
+  template <int kSlab>
+  __device__ __forceinline__ void add_slab(const Sequence& sequence, const KeyStep& step) {
     constexpr int kColumns = std::min(Shape::kDepth - kSlab * kSlabColumns, +kSlabColumns);
-    const auto slopes = Factor::at(shared.handed(0) + kRun * Factor::kSlabBytes);
+    const auto slopes = Factor::at(shared.handed(0));
     const auto keys = Factor::at(shared.held[0][0] + kSlab * Factor::kSlabBytes);
     float sums[kColumns / 2];
     start_product<typename Shape::T, Shape::kKeys>(
@@ -49,19 +47,8 @@ struct QuerySummer {
         keys.moved(2 * Shape::kKeyBytes, Shape::kKeyStages > 1 ? rings.held.stage() : 0), false);
     cute::warpgroup_wait<0>();
     pin(sums);
-    const int row = step.row + 64 * kRun + 16 * warp;
-    if constexpr (Shape::kDirect) {
-      const AttentionSize& size = arguments.call.forward.size;
-      float* line = arguments.direct + sequence.statistic(size, step.head, row + lane_row()) * Shape::kDepth + kSlab * 64 + threadIdx.x % 4 * 4;
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; i += 4) {
-        const int half = i / 4 % 2;
-        const float* pairs = &sums[i / 8 * 8 + 2 * half];
-        if (row + lane_row() + 8 * half < sequence.queries) atomicAdd(reinterpret_cast<float4*>(line + 8 * half * Shape::kDepth + i / 8 * 16), float4{pairs[0], pairs[1], pairs[4], pairs[5]});
-      }
-      return;
-    }
-    buffer = Shape::kRows * Shape::kSlabs > 64 ? kRun + kSlab : 1 - buffer;
+    const int row = step.row + 16 * warp;
+    buffer = Shape::kSlabs > 1 ? kSlab : 1 - buffer;
     char* boxes = shared.staged() + (2 * warp + buffer) * 2 * kWarpBoxBytes;
     asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
     __syncwarp();
@@ -78,8 +65,9 @@ struct QuerySummer {
                                                 sequence.queries, row);
 #pragma unroll
     for (int box = 0; box < kColumns / kBoxColumns; ++box) {
-      arguments.sums.store<true>(boxes + box * kWarpBoxBytes, kSlab * kSlabColumns + box * kBoxColumns,
-                         {uniform(place.row), uniform(place.head), uniform(place.batch)});
+      arguments.sums.store<true>(boxes + box * kWarpBoxBytes,
+                                 kSlab * kSlabColumns + box * kBoxColumns,
+                                 {uniform(place.row), uniform(place.head), uniform(place.batch)});
     }
     cute::tma_store_arrive();
   }

@@ -9,7 +9,6 @@ struct ForwardParams {
   AttentionCall call;
   PieceEntry* pieces;
   QueryTiling tiling;
-  int flags;
 };
 
 // Compiled once for each type and depth, in a file of that name.

@@ -7,6 +7,7 @@
 #include "attention/forward/sm90/forward.h"
 #include "attention/rows.cuh"
 #include "attention/sm90/query_kernel.cuh"
+#include "attention/sm90/staged_rows.cuh"
 #include "attention/softmax.cuh"
 
 namespace hpc::attention::sm90 {
@@ -15,6 +16,8 @@ template <class Shape>
 struct ForwardGroup {
   using T = typename Shape::T;
   static constexpr int kDepth = Shape::kDepth, kKeys = Shape::kKeys;
+  // Dropout draws while the warp would wait for the scores, if registers can hold its choices.
+  static constexpr bool kDrawsEarly = kDepth <= 128;
 
   QueryCursor<Shape>& cursor;
   // As members they would make an object so large that the compiler keeps it in memory.
@@ -48,7 +51,6 @@ struct ForwardGroup {
       const RunningSoftmax finished = softmax;
       const float2 early = kDepth > 128 ? close(finished, 0) : float2{};
       const auto store_tile = [&] { store(kDepth > 128 ? early : close(finished, 1)); };
-      const bool is_half = Shape::kStagesOutput && cursor.arguments.extra.flags & 1 && cursor.sees_half();
       if (!cursor.open_next_tile()) {
         start_values(adds);
         await_values();
@@ -56,7 +58,7 @@ struct ForwardGroup {
         if (Shape::kStagesOutput) cute::tma_store_wait<0>();
         return;
       }
-      start_both(adds, is_half);
+      start_both(adds);
       weigh<true>();
       await_values();
       round_weights();
@@ -69,18 +71,18 @@ struct ForwardGroup {
     start_product<T, kDepth>(scores, cursor.held(0), cursor.template keys<false>(), false);
   }
 
-  __device__ __forceinline__ void start_values(bool adds, bool is_half = false) {
+  __device__ __forceinline__ void start_values(bool adds) {
     cursor.rings.values.await_full();
-    start_product<T, kKeys>(sums, weights, cursor.template values<true>(), adds, is_half);
+    start_product<T, kKeys>(sums, weights, cursor.template values<true>(), adds);
   }
 
   // Returns once the scores are there.
-  __device__ __forceinline__ void start_both(bool adds, bool is_half = false) {
+  __device__ __forceinline__ void start_both(bool adds) {
     pin(sums);
     pin(weights.words);
     turns.await();
     start_scores();
-    start_values(adds, is_half);
+    start_values(adds);
     turns.pass();
     await_scores<1>();
   }
@@ -89,23 +91,23 @@ struct ForwardGroup {
     return Shape::kGeneral && cursor.arguments.dropout.is_on();
   }
 
-  // Dropout draws in the time that the warp would wait.
+  __device__ __forceinline__ void draw() {
+    draw_kept<false>(kept, cursor.arguments.dropout, cursor.tile().sequence.batch, cursor.place());
+  }
+
   template <int kLaterProducts>
   __device__ __forceinline__ void await_scores() {
     if (Shape::kGeneral) has_more = cursor.step();
-    if (drops()) {
-      draw_kept<false>(kept, cursor.arguments.dropout, cursor.tile().sequence.batch,
-                       cursor.place());
-    }
+    if (kDrawsEarly && drops()) draw();
     cute::warpgroup_wait<kLaterProducts>();
   }
 
   __device__ __forceinline__ void round_weights() {
     weights.template round<T>(scores);
-    if (drops()) {
+    if (!drops()) return;
+    if (!kDrawsEarly) draw();
 #pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) weights.words[i] &= kept[i];
-    }
+    for (int i = 0; i < kKeys / 4; ++i) weights.words[i] &= kept[i];
   }
 
   __device__ __forceinline__ void await_values() {
@@ -142,35 +144,17 @@ struct ForwardGroup {
   __device__ __forceinline__ void store(float2 factors) const {
     const AttentionCall& call = cursor.arguments.call;
     const auto [sequence, head, first] = cursor.tile(1);
-    if constexpr (Shape::kStagesOutput) if (cursor.arguments.extra.flags & 2) {
-      HeldOperand<kDepth> rounded;
-#pragma unroll
-      for (int i = 0; i < kDepth / 2; i += 2) {
-        const float factor = half_of(i) ? factors.y : factors.x;
-        rounded.words[i / 2] = pack_pair<T>(sums[i] * factor, sums[i + 1] * factor);
-      }
+    const int own = 16 * cursor.warp, row = first + own + lane_row();
+    if constexpr (Shape::kStagesOutput) {
       const HeadsMap& target = cursor.arguments.extra.out;
-      const int own = 16 * cursor.warp;
-      const MapPlace place =
-          target.place(sequence.batch, head, sequence.query_start, sequence.queries, first + own);
-      cute::tma_store_wait<0>();
-      __syncwarp();
-      rounded.template store<Shape::kRows>(cursor.shared.boxes(), own);
-      cutlass::arch::fence_view_async_shared();
-      __syncwarp();
-#pragma unroll
-      for (int slab = 0; slab < Shape::kSlabs; ++slab) {
-        target.store(cursor.shared.boxes() + slab * Shape::kRowBoxBytes + own * kBoxBytes,
-                     slab * kSlabColumns,
-                     {uniform(place.row), uniform(place.head), uniform(place.batch)});
-      }
-      cute::tma_store_arrive();
-      return;
+      store_staged_rows<T, Shape::kRows>(
+          sums, factors, cursor.shared.boxes(), own, target,
+          target.place(sequence.batch, head, sequence.query_start, sequence.queries, first + own));
+    } else {
+      store_rows<T>(sums, factors, call.out,
+                    call.out.offset(sequence.batch, head, sequence.query_start + row),
+                    sequence.queries - row, call.size.value_depth);
     }
-    const int row = first + 16 * cursor.warp + lane_row();
-    store_rows<T>(sums, factors, call.out,
-                  call.out.offset(sequence.batch, head, sequence.query_start + row),
-                  sequence.queries - row, call.size.value_depth);
   }
 };
 
@@ -187,7 +171,6 @@ struct ForwardShape
 
   struct Extra {
     HeadsMap out;
-    int flags;
   };
 
   static __device__ __forceinline__ void consume(QueryCursor<ForwardShape> cursor) {
@@ -203,7 +186,7 @@ void forward_at(const Context& context, const ForwardParams& params) {
   const AttentionCall& call = params.call;
   const HeadsMap out = HeadsMap::of_queries(call, call.out, call.size.value_depth, 16);
   const auto offer = [&]<class Shape>(Shape) {
-    return launch_queries<Shape>(context, call, params.tiling, params.pieces, {out, params.flags});
+    return launch_queries<Shape>(context, call, params.tiling, params.pieces, {out});
   };
   constexpr int kGeneralKeys = kDepth == 256 ? 48 : kDepth > 64 ? 96 : 128;
   bool found = offer(ForwardShape<T, kDepth, 128, kDepth == 256 ? 80 : 128, false>()) ||
