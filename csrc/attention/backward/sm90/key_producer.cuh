@@ -39,11 +39,14 @@ struct KeyProducer {
     const KeyTile& tile = shared.walked;
 #pragma unroll 1
     for (int round = 0;; ++round) {
-      KeyTile dealt;
-      if (!uniform(arguments.schedule.deal(blockIdx.x, round, dealt))) break;
-      if (leads_warp()) shared.walked = dealt;
+      if (leads_warp()) {
+        KeyTile dealt{};
+        arguments.schedule.deal(blockIdx.x, round, dealt);
+        shared.walked = dealt;
+      }
       __syncwarp();
       const Sequence& sequence = tile.sequence;
+      if (uniform(sequence.keys) == 0) break;
       const int last_key = min(tile.first + Shape::kKeys, sequence.keys) - 1;
       const unsigned parts = arguments.row_parts;
       const Range rows = part_of(sequence.queries_seeing(call.scoring.band, tile.first, last_key),
