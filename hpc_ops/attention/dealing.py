@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpc_ops.attention.problem import Call, Problem
+from hpc_ops.attention.problem import FAR, Call, Problem
 from hpc_ops.runtime.layout import ceil_div
 
 _ENTRY_WORDS = 8
@@ -35,8 +35,10 @@ def deal(resident: int, lanes: int, pieces: int, rounds: int = 2) -> Dealing:
 
 
 def section_rounds(problem: Problem) -> int:
-    """For a persistent grid. The costs of packed sequences take longer to even out."""
-    return 2 if problem.longest is None else 8
+    """For a persistent grid: none if tiles cost the same, and more for the mix of packed ones."""
+    if problem.longest is not None:
+        return 8
+    return 0 if problem.band[:2] == (FAR, FAR) and problem.mask_dtype is None else 2
 
 
 def piece_table(call: Call, whole_pieces: int) -> Tensor | None:

@@ -13,9 +13,9 @@ from hpc_ops.runtime.plans import Plan
 
 _QUERY_ROWS = 128
 # The keys that a query must see for two products to cost more than zeroing and rounding its sums.
-_ATOMIC_KEYS = {64: 700, 96: 1200, 128: 1300}
+_ATOMIC_KEYS = {64: 900, 96: 1800, 128: 1400}
 # A mask or dropout is then worked out once, and not twice. Packed sequences miss L2 more often.
-_GENERAL_SHARE, _PACKED_SHARE = 0.3, 2
+_GENERAL_SHARE, _PACKED_SHARE = {64: 0.2, 96: 0.2, 128: 0.35}, 2
 
 
 class KeyTiling(NamedTuple):
@@ -63,12 +63,14 @@ def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     queries = next(query_tilings(card, problem, _QUERY_ROWS, step_keys))
     ways = [False]
     if depth <= 128 and not (problem.has_cap or problem.wants_mask_grad or problem.deterministic):
-        share = _GENERAL_SHARE if general else _PACKED_SHARE if problem.longest else 1
+        share = _GENERAL_SHARE[depth] if general else _PACKED_SHARE if problem.longest else 1
         ways.insert(0 if _keys_seen(problem) >= share * _ATOMIC_KEYS[depth] else 1, True)
     for parts in dict.fromkeys([key_parts(card.multiprocessors, problem, lanes * pieces), (1, 1)]):
         all_lanes = lanes * parts[0] * parts[1]
-        dealing = deal(card.multiprocessors, all_lanes, pieces, section_rounds(problem))
         for atomic in ways:
+            # The atomic sums of a longer section would leave L2.
+            rounds = min(section_rounds(problem), 2) if atomic else section_rounds(problem)
+            dealing = deal(card.multiprocessors, all_lanes, pieces, rounds)
             config = BackwardLaunch(KeyTiling(depth, general, *parts, dealing), queries, atomic)
             yield Plan("wgmma", "the general kernels on Hopper", config)
 

@@ -39,15 +39,12 @@ struct KeyShape {
   using T = Element;
   static constexpr int kDepth = kHeadDepth;
   static constexpr bool kGeneral = kIsGeneral, kSumsQueries = kSums, kSharesKeys = kDepth > 128;
-  static constexpr int kKeys = kSharesKeys ? 64 : 128, kRows = 64;
+  static constexpr int kKeys = kSharesKeys ? 64 : 128, kRows = kDepth == 64 && !kGeneral ? 128 : 64;
   static constexpr bool kCaps = kGeneral && !kSumsQueries;
   // Whether registers allow the weights' gradients to be made along with the scores, and whether
   // they make them wait for the gradient of v.
-  static constexpr bool kEarlyGrads = kDepth == 64;
+  static constexpr bool kEarlyGrads = kDepth == 64 && kRows == 64;
   static constexpr bool kLateGrads = kGeneral && kSumsQueries && kDepth > 96;
-  // The keys, and then the values, stay in registers where they fit: products this narrow would
-  // otherwise be bound by shared memory.
-  static constexpr int kTensorsInRegisters = kDepth > 64 ? 0 : 2 - kSumsQueries - kGeneral;
   static constexpr int kConsumerWarps = kSumsQueries ? 12 : 8;
   static constexpr int kThreads = (kConsumerWarps + 4) * kWarpSize;
   static constexpr int kProducerRegisters = kSumsQueries ? 32 : 40, kSummerRegisters = 64;
@@ -57,14 +54,14 @@ struct KeyShape {
   static constexpr int kKeyBytes = kSlabs * kKeys * kBoxBytes,
                        kRowBytes = kSlabs * kRows * kBoxBytes;
   static constexpr int kHandedBytes = kSumsQueries || kSharesKeys ? 2 * kKeys * kRows : 0;
-  static constexpr int kHandedStages = 2;
+  static constexpr int kHandedStages = kRows > 64 ? 1 : 2;
   // Two pieces of 16 x 64 sums for each warp of the third warpgroup.
   static constexpr int kStagedBytes = kSumsQueries ? 4 * 2 * 4096 : 0;
   static constexpr int kMaskStages = !kGeneral ? 0 : kSharesKeys ? 2 : 4;
   static constexpr int kMaskBytes = kRows * kBoxBytes;
   static constexpr int kSideBytes =
       kHandedStages * kHandedBytes + kStagedBytes + kMaskStages * kMaskBytes;
-  static constexpr int kRoom = 224 * 1024 - kSideBytes;
+  static constexpr int kRoom = (kRows > 64 ? 222 : 224) * 1024 - kSideBytes;
   static constexpr int kKeyStages = 4 * kKeyBytes + 6 * kRowBytes <= kRoom ? 2 : 1;
   static constexpr int kStages = std::min((kRoom - 2 * kKeyStages * kKeyBytes) / kRowBytes / 2, 3);
   static constexpr int kStepSlots = kSumsQueries ? 8 : 4;

@@ -23,7 +23,6 @@ struct KeyGroup {
   const int warp;  // Among those that have different keys.
   const AttentionCall& call = arguments.call.forward;
   unsigned step_index = 0;
-  HeldOperand<kSlabColumns> in_registers[2];
 
   __device__ __forceinline__ const KeyTile& tile() const { return shared.tile(rings.held); }
   __device__ __forceinline__ const KeyStep& step() const {
@@ -37,9 +36,6 @@ struct KeyGroup {
       if (uniform(tile().sequence.keys) == 0) return;
       float v_sums[kOfValues ? kDepth / 2 : 1] = {}, k_sums[kOfKeys ? kDepth / 2 : 1] = {};
       bool is_first = true;
-#pragma unroll
-      for (int i = 0; i < Shape::kTensorsInRegisters; ++i)
-        in_registers[i].template load<Shape::kKeys>(shared.held[rings.held.stage()][i], 16 * warp);
 #pragma unroll 1
       for (;; ++step_index, is_first = !kRunsOn) {
         rings.streamed.await_full();
@@ -79,10 +75,9 @@ struct KeyGroup {
                                             KeySums& k_sums) {
     Scores products, grads;
     Rounded weights, factors;
-    const auto start_grads = [&] { start_by_held<1>(grads); };
     turns.await();
-    if constexpr (kOfValues) start_by_held<0>(products);
-    if constexpr (Shape::kEarlyGrads || !kOfValues) start_grads();
+    if constexpr (kOfValues) start_by_held(0, products);
+    if constexpr (Shape::kEarlyGrads || !kOfValues) start_by_held(1, grads);
     turns.pass();
     uint32_t kept[kCount / 2];
     if (kOfValues && drops())
@@ -95,12 +90,12 @@ struct KeyGroup {
       weigh(products, kept, weights, factors);
       if constexpr (!kOfKeys) hand_factors(factors);
       pin(weights.words);
-      if constexpr (kOfKeys && !Shape::kEarlyGrads && !Shape::kLateGrads) start_grads();
+      if constexpr (kOfKeys && !Shape::kEarlyGrads && !Shape::kLateGrads) start_by_held(1, grads);
       start_product<T, kRows>(v_sums, weights, streamed<true>(1), true);
       if constexpr (Shape::kLateGrads) {
         cute::warpgroup_wait<0>();
         pin(weights.words);
-        start_grads();
+        start_by_held(1, grads);
       }
     }
     if constexpr (kOfKeys) {
@@ -119,13 +114,10 @@ struct KeyGroup {
     }
   }
 
-  template <int kTensor>
-  __device__ __forceinline__ void start_by_held(Scores& products) const {
-    if constexpr (kTensor < Shape::kTensorsInRegisters) {
-      start_product<T, kDepth>(products, in_registers[kTensor], streamed<false>(kTensor), false);
-    } else {
-      start_product<T, kDepth>(products, held(kTensor), streamed<false>(kTensor), false);
-    }
+  // Keeping the held factor in registers would be faster at a depth of 64, but ptxas 13.0 then
+  // overwrites it within the loop.
+  __device__ __forceinline__ void start_by_held(int tensor, Scores& products) const {
+    start_product<T, kDepth>(products, held(tensor), streamed<false>(tensor), false);
   }
 
   __device__ __forceinline__ bool drops() const { return kGeneral && arguments.dropout.is_on(); }

@@ -19,7 +19,8 @@ struct QueryGradientShape
   using Shape = QueryGradientShape;
   using Cursor = QueryCursor<Shape>;
   static constexpr bool kOpensTiles = queries_find_deltas(kDepth);
-  // Whether registers let a step's last product run on into the next step.
+  // Whether products run on during the exponentials and into the next step. Deeper heads lose by
+  // it.
   static constexpr bool kRunsOn = kDepth == 64;
 
   struct Extra {
@@ -110,22 +111,28 @@ struct QueryGradientShape
     start_product<T, kDepth>(grads, cursor.held(1), cursor.template values<false>(), false);
     turns.pass();
     const bool has_more = cursor.step();
+    const auto free_grads_factors = [&] {
+      pin(grads);
+      release(rings.values);
+      if (!has_more) release(rings.held);
+    };
     const Dropout& dropout = cursor.arguments.dropout;
     const bool drops = kGeneral && dropout.is_on();
     uint32_t kept[kKeys / 4];
     if (drops) draw_kept<false>(kept, dropout, cursor.tile().sequence.batch, cursor.place());
-    cute::warpgroup_wait<1>();
+    cute::warpgroup_wait<kRunsOn>();
+    if (!kRunsOn) free_grads_factors();
     pin(scores);
     if (kRunsOn) rings.keys.release_previous(adds);
     cursor.make_scores(scores);
     weigh(cursor, rows, scores);
-    pin(scores);
-    // This loop keeps ptxas from moving the exponentials behind the wait.
-    rings.keys.await_full();
-    cute::warpgroup_wait<0>();
-    pin(grads);
-    release(rings.values);
-    if (!has_more) release(rings.held);
+    if constexpr (kRunsOn) {
+      pin(scores);
+      // This loop keeps ptxas from moving the exponentials behind the wait.
+      rings.keys.await_full();
+      cute::warpgroup_wait<0>();
+      free_grads_factors();
+    }
     if (drops) {
       const float rescale = cursor.arguments.call.scoring.dropout.rescale;
 #pragma unroll

@@ -29,17 +29,19 @@ struct QuerySummer {
         const KeyStep& step = shared.steps[step_index % Shape::kStepSlots];
         has_more = uniform(step.head) >= 0;
         if (!has_more) continue;
-        add_slab<0>(sequence, step);
-        if constexpr (Shape::kSlabs > 1) add_slab<1>(sequence, step);
+        add_piece<0, 0>(sequence, step);
+        if constexpr (Shape::kRows > 64) add_piece<1, 0>(sequence, step);
+        if constexpr (Shape::kSlabs > 1) add_piece<0, 1>(sequence, step);
       }
     }
     asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   }
 
-  template <int kSlab>
-  __device__ __forceinline__ void add_slab(const Sequence& sequence, const KeyStep& step) {
+  // A run of 64 queries, by a slab of columns.
+  template <int kRun, int kSlab>
+  __device__ __forceinline__ void add_piece(const Sequence& sequence, const KeyStep& step) {
     constexpr int kColumns = std::min(Shape::kDepth - kSlab * kSlabColumns, +kSlabColumns);
-    const auto slopes = Factor::at(shared.handed(0));
+    const auto slopes = Factor::at(shared.handed(0) + kRun * Factor::kSlabBytes);
     const auto keys = Factor::at(shared.held[0][0] + kSlab * Factor::kSlabBytes);
     float sums[kColumns / 2];
     start_product<typename Shape::T, Shape::kKeys>(
@@ -47,8 +49,8 @@ struct QuerySummer {
         keys.moved(2 * Shape::kKeyBytes, Shape::kKeyStages > 1 ? rings.held.stage() : 0), false);
     cute::warpgroup_wait<0>();
     pin(sums);
-    const int row = step.row + 16 * warp;
-    buffer = Shape::kSlabs > 1 ? kSlab : 1 - buffer;
+    const int row = step.row + 64 * kRun + 16 * warp;
+    buffer = Shape::kRows * Shape::kSlabs > 64 ? kRun + kSlab : 1 - buffer;
     char* boxes = shared.staged() + (2 * warp + buffer) * 2 * kWarpBoxBytes;
     asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
     __syncwarp();
