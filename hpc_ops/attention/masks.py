@@ -15,6 +15,8 @@ _KINDS = {None: 0, torch.bool: 1, torch.bfloat16: 2, torch.float16: 3, torch.flo
 _BLOCK = 64
 # Reading a 16-bit value takes about as long as computing one score, and a bias seldom hides any.
 _SURVEY_USES = 16
+# Fewer are computed in the time of a launch or two.
+_SURVEY_SCORES = 2**21
 NO_PLANES = None, 0, 0, 0
 NO_MASK = NO_PLANES, NO_PLANES, 0
 
@@ -35,8 +37,9 @@ def prepared(device: int, mask: Tensor, size: Size) -> tuple[Any, ...]:
     if width != size.keys or mask.stride(3) != 1 or bits % PACK_BYTES:
         padded = mask.new_empty(*shape, round_up(size.keys, PACK_BYTES))
         mask = padded[..., : size.keys].copy_(mask)
-    uses = size.batch * size.heads * size.queries // math.prod(shape)
-    if mask.dtype != torch.bool and uses < _SURVEY_USES:
+    rows = size.batch * size.heads * size.queries
+    is_seldom_used = mask.dtype != torch.bool and rows < _SURVEY_USES * math.prod(shape)
+    if is_seldom_used or rows * size.keys < _SURVEY_SCORES:
         return planes(mask), NO_PLANES, _KINDS[mask.dtype]
     blocks = ceil_div(shape[2], _BLOCK), ceil_div(size.keys, _BLOCK)
     states = mask.new_empty(size=(*shape[:2], *blocks), dtype=torch.uint8)

@@ -73,6 +73,11 @@ def _padding(make):
     return make.tensor([[[[0.0] * 60 + [-math.inf] * 90]], [[[0.0] * 150]]]).detach()
 
 
+def _long_padding(make):
+    hidden = torch.arange(400, device=make.device) >= make.integers(1, 400, 9, 1, 1, 1)
+    return torch.zeros_like(hidden, dtype=make.dtype).masked_fill(hidden, -math.inf)
+
+
 CASES = [
     sdpa("sdpa", heads(2, 3, 3, 70, 150, 64), FLOATS, backend="inductor"),
     sdpa(
@@ -139,6 +144,15 @@ CASES = [
     sdpa("sdpa_few_keys", heads(1, 2, 2, 3000, 77, 64), large=True),
     sdpa(
         "sdpa_documents", heads(1, 2, 2, 4400, 4400, 64, attn_mask=documents(4400, 300)), large=True
+    ),
+    # Masks of each width, over several tiles for each block, with no gradient of their own.
+    *(
+        sdpa(f"sdpa_waves_{name}", heads(9, 16, 16, 200, 400, depth, attn_mask=mask), large=True)
+        for name, depth, mask in (
+            ("bias", 64, lambda make: make(16, 200, 400).detach()),
+            ("boolean", 128, random_mask(9, 1, 200, 400)),
+            ("padding", 96, _long_padding),
+        )
     ),
     varlen(
         "varlen_waves",

@@ -155,18 +155,21 @@ def test_rows_more_than_2_to_the_31_elements_apart(device):
     assert torch.equal(flash_attention(far, far, far), flash_attention(near, near, near))
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_dropout_drops_the_same_weights_in_both_passes(make, causal):
-    q, k, v = (make(2, 3, length, 128) for length in (150, 120, 120))
-    identity = torch.eye(120, device=make.device, dtype=make.dtype).expand(2, 3, -1, -1)
+@pytest.mark.parametrize(
+    ("causal", "depth", "keys", "p"),
+    [(False, 128, 120, 0.25), (True, 128, 120, 0.25), (False, 64, 300, 0.75)],
+)
+def test_dropout_drops_the_same_weights_in_both_passes(make, causal, depth, keys, p):
+    q, k, v = (make(2, 3, length, depth) for length in (150, keys, keys))
+    identity = torch.eye(keys, device=make.device, dtype=make.dtype).expand(2, 3, -1, -1)
 
     def dropped(values):
         torch.manual_seed(3)
-        return scaled_dot_product_attention(q, k, values, dropout_p=0.25, is_causal=causal)
+        return scaled_dot_product_attention(q, k, values, dropout_p=p, is_causal=causal)
 
-    kept = dropped(identity) != 0
-    visible = torch.ones_like(kept).tril(0 if causal else 120)
-    assert abs(kept.sum() / visible.sum() - 0.75) < 0.01
+    kept = torch.cat([dropped(part) for part in identity.split(depth, 3)], 3) != 0
+    visible = torch.ones_like(kept).tril(0 if causal else keys)
+    assert abs(kept.sum() / visible.sum() - (1 - p)) < 0.01
     assert not torch.equal(kept[0], kept[1]) and not torch.equal(kept[:, 0], kept[:, 1])
 
     def results(function, *heads):
@@ -174,12 +177,23 @@ def test_dropout_drops_the_same_weights_in_both_passes(make, causal):
         return [out, *torch.autograd.grad(out, heads, upstream.to(out.dtype))]
 
     def stock(q, k, v):
-        scores = (q @ k.mT * 128**-0.5).masked_fill(~visible, -math.inf)
-        return (scores.softmax(-1) * kept / 0.75) @ v
+        scores = (q @ k.mT * depth**-0.5).masked_fill(~visible, -math.inf)
+        return (scores.softmax(-1) * kept / (1 - p)) @ v
 
-    upstream = make(2, 3, 150, 128).detach()
+    upstream = make(2, 3, 150, depth).detach()
     ours = results(lambda q, k, v: dropped(v), q, k, v)
     assert_accurate(ours, results(stock, q, k, v), results(stock, *map(upcast, (q, k, v))))
+
+
+@pytest.mark.parametrize("p", [0.002, 0.5, 0.99])
+def test_dropout_keeps_the_mean(make, p):
+    q, k = (make.tensor(torch.zeros(4, 4, 1024, 8)) for _ in range(2))
+    torch.manual_seed(0)
+    shares = scaled_dot_product_attention(q, k, k + 1, dropout_p=p)[..., 0].double()
+    variance = p / (1 - p) / 1024
+    rounding = torch.finfo(make.dtype).eps
+    assert abs(shares.mean() - 1) < 4 * math.sqrt(variance / shares.numel()) + rounding + 2**-9
+    assert abs(shares.var() - variance) < 0.05 * variance + rounding**2
 
 
 def test_dropout_of_everything(make):
