@@ -142,6 +142,22 @@ def masked(sizes: tuple[int, int, int, int, int], width: int, backward: bool = F
     return _case(f"mask of {width}", sizes, through(hpc_ops), through(F), visible, backward)
 
 
+def biased(sizes: tuple[int, int, int, int, int], backward: bool = False) -> Case:
+    """An additive mask with a value for each query and key, and no gradient."""
+
+    @cache
+    def bias(device: torch.device, dtype: torch.dtype) -> Tensor:
+        position = torch.arange(sizes[3], device=device)
+        return (position[:, None] - position).sin().bfloat16().to(dtype)
+
+    def through(library: Any) -> Function:
+        return lambda q, k, v: library.scaled_dot_product_attention(
+            q, k, v, bias(q.device, q.dtype)
+        )
+
+    return _case("bias", sizes, through(hpc_ops), through(F), 1, backward)
+
+
 def packed(name: str, lengths: list[int], backward: bool = False) -> Case:
     """Causal sequences, with 32 heads over 8 of size 128."""
     starts = [0, *accumulate(lengths)]
@@ -204,6 +220,7 @@ UNTUNED = [
         sdpa((32, 12, 12, 512, 64), backward=backward),
         sdpa((2, 8, 8, 1500, 128), True, backward=backward, dtype="fp32"),
         *(masked((2, 16, 16, 4096, 128), width, backward) for width in (4096, 512)),
+        *(biased((4, 16, 16, 2048, depth), backward) for depth in (64, 128)),
         packed("even", [2048] * 8, backward),
         packed("uneven", _uneven(16384, 12), backward),
     )

@@ -16,6 +16,8 @@ _QUERY_ROWS = 128
 _ATOMIC_KEYS = {64: 900, 96: 1800, 128: 1400}
 # A mask or dropout is then worked out once, and not twice. Packed sequences miss L2 more often.
 _GENERAL_SHARE, _PACKED_SHARE = {64: 0.2, 96: 0.2, 128: 0.35}, 2
+# So few sums stay in L2, where they cost less.
+_CACHED_SUMS, _CACHED_SHARE = 2**22, 0.3
 
 
 class KeyTiling(NamedTuple):
@@ -63,8 +65,7 @@ def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     queries = next(query_tilings(card, problem, _QUERY_ROWS, step_keys))
     ways = [False]
     if depth <= 128 and not (problem.has_cap or problem.wants_mask_grad or problem.deterministic):
-        share = _GENERAL_SHARE[depth] if general else _PACKED_SHARE if problem.longest else 1
-        ways.insert(0 if _keys_seen(problem) >= share * _ATOMIC_KEYS[depth] else 1, True)
+        ways.insert(0 if _keys_seen(problem) >= _least_atomic_keys(problem, depth) else 1, True)
     for parts in dict.fromkeys([key_parts(card.multiprocessors, problem, lanes * pieces), (1, 1)]):
         all_lanes = lanes * parts[0] * parts[1]
         for atomic in ways:
@@ -73,6 +74,13 @@ def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
             dealing = deal(card.multiprocessors, all_lanes, pieces, rounds)
             config = BackwardLaunch(KeyTiling(depth, general, *parts, dealing), queries, atomic)
             yield Plan("wgmma", "the general kernels on Hopper", config)
+
+
+def _least_atomic_keys(problem: Problem, depth: int) -> float:
+    size, is_packed = problem.size, problem.longest is not None
+    share = _GENERAL_SHARE[depth] if problem.general else _PACKED_SHARE if is_packed else 1
+    sums = size.heads * size.queries * depth * (1 if is_packed else size.batch)
+    return _ATOMIC_KEYS[depth] * share * (_CACHED_SHARE if sums <= _CACHED_SUMS else 1)
 
 
 def _keys_seen(problem: Problem) -> float:

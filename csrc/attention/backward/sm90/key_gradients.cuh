@@ -4,6 +4,7 @@
 
 #include "attention/backward/sm90/key_block.cuh"
 #include "attention/rows.cuh"
+#include "attention/weights.cuh"
 
 namespace hpc::attention::sm90 {
 
@@ -106,8 +107,9 @@ struct KeyGroup {
       }
       pin(grads);
       Rounded slopes;
-      drops() ? find_slopes<true>(factors, grads, slopes)
-              : find_slopes<false>(factors, grads, slopes);
+      const float* deltas = shared.deltas[rings.streamed.stage()];
+      drops() ? slope_pairs<T, true>(grads, call.scoring, deltas, factors.words, slopes.words)
+              : slope_pairs<T, false>(grads, call.scoring, deltas, factors.words, slopes.words);
       if constexpr (Shape::kSumsQueries) hand_slopes(slopes);
       pin(slopes.words);
       start_product<T, kRows>(k_sums, slopes, streamed<true>(0), true);
@@ -138,13 +140,6 @@ struct KeyGroup {
     return {step().head, step().row, tile().first + 16 * warp};
   }
 
-  // For the two queries of value `i` and the next one.
-  template <class Statistic>
-  __device__ __forceinline__ float2 pair_of(const Statistic& statistic, int i) const {
-    return *reinterpret_cast<const float2*>(
-        &statistic[rings.streamed.stage()][column_of(i) + lane_column()]);
-  }
-
   __device__ __forceinline__ void make_scores(Scores& products) const {
     if constexpr (kGeneral) {
       const bool is_masked = uniform(step().is_masked);
@@ -153,13 +148,8 @@ struct KeyGroup {
         take_transposed_mask<T, Shape::kMaskBytes, Shape::kKeys>(
             products, call.scoring, arguments.mask, rings.mask, shared.mask(), 16 * warp);
       }
-      if (call.scoring.mask.is_additive()) {
-#pragma unroll
-        for (int i = 0; i < kCount; i += 2) {
-          const float2 peaks = pair_of(shared.peaks, i);
-          products[i] -= peaks.x, products[i + 1] -= peaks.y;
-        }
-      }
+      if (call.scoring.mask.is_additive())
+        subtract_peaks(products, shared.peaks[rings.streamed.stage()]);
     }
     if (uniform(step().crosses_band))
       hide_outside_band<true>(products, call.scoring.band, tile().sequence, place());
@@ -170,42 +160,13 @@ struct KeyGroup {
                                         Rounded& weights, Rounded& factors) const {
     const Scoring& scoring = call.scoring;
     const float gain = (!kGeneral || scoring.scales_late() ? scoring.scale : 1.0f) * kLog2E;
-    const auto weigh_pair = [&](int i) {
-      const float2 offsets = pair_of(shared.offsets, i);
-      const float2 pair{fast_exp2(fmaf(scores[i], gain, offsets.x)),
-                        fast_exp2(fmaf(scores[i + 1], gain, offsets.y))};
-      weights.words[i / 2] = pack_pair<T>(pair.x, pair.y);
-      return pair;
-    };
-    if (Shape::kCaps && scoring.softcap != 0.0f) {
-      const Slopes<true> slopes(scoring);
-#pragma unroll
-      for (int i = 0; i < kCount; i += 2) {
-        const float2 pair = weigh_pair(i);
-        factors.words[i / 2] = pack_pair<T>(pair.x * slopes.through_cap(scores[i]),
-                                            pair.y * slopes.through_cap(scores[i + 1]));
-      }
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) weigh_pair(i);
-    factors = weights;
+    const float* offsets = shared.offsets[rings.streamed.stage()];
+    if (Shape::kCaps && scoring.softcap != 0.0f)
+      return weigh_pairs<T, true>(scores, scoring, gain, offsets, weights.words, factors.words);
+    weigh_pairs<T, false>(scores, scoring, gain, offsets, weights.words, factors.words);
     if (drops()) {
 #pragma unroll
-      for (int i = 0; i < kCount / 2; ++i)
-        weights.words[i] &= kept[i], factors.words[i] |= ~kept[i] & 0x80008000u;
-    }
-  }
-
-  template <bool kDrops>
-  __device__ __forceinline__ void find_slopes(const Rounded& factors, const Scores& grads,
-                                              Rounded& rounded) const {
-    const Slopes<kDrops> slopes(call.scoring);
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      const float2 deltas = pair_of(shared.deltas, i), pair = unpack_pair<T>(factors.words[i / 2]);
-      rounded.words[i / 2] = pack_pair<T>(slopes.slope(pair.x, grads[i], deltas.x),
-                                          slopes.slope(pair.y, grads[i + 1], deltas.y));
+      for (int i = 0; i < kCount / 2; ++i) drop_pair(weights.words[i], factors.words[i], kept[i]);
     }
   }
 
