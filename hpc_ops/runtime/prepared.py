@@ -26,7 +26,7 @@ class _Blueprint(NamedTuple):
 
 
 class PreparedOp(Op):
-    """An op with a tuple of outputs, whose `prepare(outputs, *args)` returns its `Kernel`.
+    """An op whose `prepare(outputs, *args)` returns its `Kernel`.
 
     A signature is the device, each tensor's shape, strides and dtype, and every other argument but
     the `varying` ones. `outputs` and `prepare` read nothing else, and the kernel keeps no tensor.
@@ -54,7 +54,15 @@ class PreparedOp(Op):
         self._tensors = [0, *self._other_tensors]
         arguments = self.registered._schema.arguments
         self._varying = [i for i, argument in enumerate(arguments) if argument.name in varying]
+        self._lists = [i for i, argument in enumerate(arguments) if argument.N]
+        self._has_one_output = len(self.registered._schema.returns) == 1
         self._known: dict[Hashable, tuple[list[_Blueprint | None], Kernel]] = {}
+
+    def _run_dispatched(self, args: tuple[Any, ...]) -> Any:
+        # The dispatcher makes a list of an `int[2]`, and a signature must be hashable.
+        for position in self._lists:
+            args = (*args[:position], tuple(args[position]), *args[position + 1 :])
+        return super()._run_dispatched(args)
 
     def _run(self, args: tuple[Any, ...]) -> Any:
         if not args[0].is_cuda or config.current.nvtx:
@@ -71,13 +79,16 @@ class PreparedOp(Op):
             return super()._run(args)
         if known:
             blueprints, kernel = known
-            outputs = tuple([each and allocation.empty(*each) for each in blueprints])
+            outputs: Any = tuple([each and allocation.empty(*each) for each in blueprints])
+            if self._has_one_output:
+                (outputs,) = outputs
         else:
             outputs = self.outputs(*args)
             kernel = self._prepare(outputs, *args)
             if len(self._known) >= _REMEMBERED_SIGNATURES:
                 self._known.clear()
-            blueprints = [None if each is None else _Blueprint.of(each) for each in outputs]
+            results = (outputs,) if self._has_one_output else outputs
+            blueprints = [None if each is None else _Blueprint.of(each) for each in results]
             self._known[signature] = blueprints, kernel
         kernel(outputs, args)
         return outputs
