@@ -19,6 +19,7 @@ from hpc_ops.quant.formats import (
 from hpc_ops.quant.reference import Parts
 from hpc_ops.runtime.errors import bad_argument, check_choice, check_dtype, check_shape
 from hpc_ops.runtime.op import Gradient, Op
+from hpc_ops.runtime.prepared import Kernel, PreparedOp
 
 # The data; and the scales and zero points, unless they were given.
 Outputs = tuple[Tensor, Tensor | None, Tensor | None]
@@ -87,25 +88,20 @@ def parts_among(outputs: Any, scale: Tensor | None, zero_point: Tensor | None) -
     return outputs[0], scale.contiguous(), None if zero_point is None else zero_point.contiguous()
 
 
-def _quantize(
-    outputs: Outputs,
-    x: Tensor,
-    scale: Tensor | None,
-    zero_point: Tensor | None,
-    dtype: torch.dtype,
-    block: Sequence[int],
-    symmetric: bool,
-) -> None:
-    parts = parts_among(outputs, scale, zero_point)
-    launches.quantize(x, parts, block, dtype, measures=scale is None)
+def _prepare(outputs: Outputs, x: Tensor, scale: Tensor | None, *asked: Any) -> Kernel:
+    zero_point, dtype, block, _ = asked
+    run = launches.quantizer(
+        x, parts_among(outputs, scale, zero_point), block, dtype, scale is None
+    )
+    return lambda outputs, args: run(args[0], parts_among(outputs, args[1], args[2]))
 
 
 REQUEST = "Tensor? scale, Tensor? zero_point, ScalarType storage, int[2] block, bool symmetric"
 
-quantize_op = Op(
+quantize_op = PreparedOp(
     f"quantize(Tensor x, {REQUEST}) -> (Tensor, Tensor?, Tensor?)",
     outputs=lambda *args: quantized_outputs("quant.quantize", *args),
-    kernel=_quantize,
+    prepare=_prepare,
     reference=quantized_by_reference,
 )
 

@@ -1,9 +1,22 @@
 """Plans for quantizing: whole rows in registers, or tiles of 128 x 128."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hpc_ops.quant.formats import OCTET, RUN, WHOLE, Block, scale_shape
+import torch
+
+from hpc_ops.quant.formats import (
+    INT4,
+    OCTET,
+    PER_ROW,
+    PER_TENSOR,
+    RUN,
+    SIZE_LIMIT,
+    WHOLE,
+    Block,
+    scale_shape,
+)
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div, next_power_of_two, round_up
 from hpc_ops.runtime.planner import Planner
@@ -12,6 +25,8 @@ from hpc_ops.runtime.plans import Plan
 # As in csrc/quant/convert/convert.h.
 _SLOTS, _TILE = 4, 128
 _WARP = 32
+# A shorter row would leave its threads too few loads in flight.
+_LEAST_SPAN = 64
 _BLOCK_THREADS = 256
 # The running maximum and minimum of a block.
 RANGE_BYTES = 8
@@ -39,6 +54,20 @@ def fits_rows(columns: int, itemsize: int, block: Block, measures: bool) -> bool
     return columns <= _most_threads(itemsize) * _SLOTS * OCTET and (findable or not measures)
 
 
+def span_as_row(rows: int, columns: int, itemsize: int, block: Block, dtype: torch.dtype) -> int:
+    """If a dense tensor's blocks are best taken for rows of their own, their length; else 0."""
+    down, across = block
+    if block == PER_TENSOR:
+        span = rows * columns
+    elif down == 1 and across >= _LEAST_SPAN and columns % across == 0:
+        span = across
+    else:
+        return 0
+    is_whole = dtype != INT4.dtype or math.gcd(span, columns) % RUN == 0
+    fits = fits_rows(span, itemsize, PER_ROW, True) and rows * columns // span <= SIZE_LIMIT
+    return span if is_whole and fits else 0
+
+
 def _row_cuts(card: Card, rows: int, columns: int, itemsize: int, block: Block) -> list[RowCut]:
     octets = round_up(columns, RUN) // OCTET
     # The lanes that exchange a run of INT4 codes, or the range of a group.
@@ -50,9 +79,9 @@ def _row_cuts(card: Card, rows: int, columns: int, itemsize: int, block: Block) 
         if threads <= _most_threads(itemsize):
             together = max(_BLOCK_THREADS // threads, 1)
             cuts.append(RowCut(threads, threads * together, ceil_div(octets, threads)))
-    # Few rows finish soonest when spread thinly; many want the most bytes in flight.
-    if rows * octets <= card.multiprocessors * _BLOCK_THREADS * 2:
-        cuts.reverse()
+    # Many rows want the most bytes in flight; a few finish soonest at two octets a thread.
+    if rows * octets <= card.multiprocessors * _BLOCK_THREADS * 4:
+        cuts.sort(key=lambda cut: abs(cut.slots - 2))
     return list(dict.fromkeys(cuts))
 
 

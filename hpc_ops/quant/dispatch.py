@@ -18,8 +18,8 @@ def run(name: str, op: Op, dtype: torch.dtype, *args: Any) -> Any:
         if dtype in FLOAT_DTYPES:
             return op(*args)
         reason = f"there is no kernel for {dtype}"
-    announce_reference(name, reason, args)
     op.outputs(*args)  # For its checks.
+    announce_reference(name, reason, args)
     return op.reference(*args)
 
 

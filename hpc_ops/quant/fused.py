@@ -1,6 +1,5 @@
 """RMSNorm and SwiGLU that quantize their result in the same pass."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hpc_ops import elementwise, reduction
-from hpc_ops.quant import cuts, launches
+from hpc_ops.quant import launches
 from hpc_ops.quant.conversion import (
     REQUEST,
     Outputs,
@@ -21,7 +20,7 @@ from hpc_ops.quant.formats import Granularity
 from hpc_ops.quant.functions import Request, held, request
 from hpc_ops.quant.tensor import QuantizedTensor
 from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
-from hpc_ops.runtime.op import Op
+from hpc_ops.runtime.prepared import Kernel, PreparedOp
 
 # What torch uses for 16-bit inputs too, since it computes them in fp32.
 _DEFAULT_EPS = torch.finfo(torch.float32).eps
@@ -115,24 +114,23 @@ def _norm_outputs(
     return *outputs, x.new_empty(*x.shape)
 
 
-def _fuses(x: Tensor, block: Sequence[int], measures: bool) -> bool:
-    return x.numel() > 0 and cuts.fits_rows(x.shape[-1], x.itemsize, (block[0], block[1]), measures)
+def _prepare_norm(outputs: Any, *args: Any) -> Kernel:
+    x, _, weight, _, scale, _, dtype, block, _ = args
+    fused = None
+    if weight is None or (weight.dtype == x.dtype and weight.is_contiguous()):
+        fused = launches.fused_quantizer(x, outputs[0], block, scale is None, launches.RMS_NORM)
 
+    def kernel(outputs: Any, args: tuple[Any, ...]) -> None:
+        x, residual, weight, eps, scale, zero_point = args[:6]
+        parts, total = parts_among(outputs[:3], scale, zero_point), outputs[3]
+        if fused:
+            return fused(parts, x, residual, weight, total, eps)
+        with torch.no_grad(), torch.autocast("cuda", enabled=False):
+            x = x if residual is None else torch.add(x, residual, out=total)
+            normed = reduction.rms_norm(x, x.shape[-1:], weight, eps)
+        return launches.quantize(normed, parts, block, dtype, scale is None)
 
-def _norm_kernel(
-    outputs: Any, x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, *asked: Any
-) -> None:
-    scale, zero_point, dtype, block, _ = asked
-    parts, total = parts_among(outputs[:3], scale, zero_point), outputs[3]
-    if _fuses(x, block, scale is None) and (weight is None or weight.dtype == x.dtype):
-        weight = None if weight is None else weight.contiguous()
-        operands = x, residual, weight, total, eps, launches.RMS_NORM
-        return launches.quantize_computed(operands, parts, block, scale is None)
-    if residual is not None:
-        x = torch.add(x, residual, out=total)
-    with torch.autocast("cuda", enabled=False):
-        normed = reduction.rms_norm(x, x.shape[-1:], weight, eps)
-    return launches.quantize(normed, parts, block, dtype, scale is None)
+    return kernel
 
 
 def _norm_reference(
@@ -145,11 +143,11 @@ def _norm_reference(
     return *quantized_by_reference(normed.to(x.dtype), *asked), None if residual is None else total
 
 
-_norm_op = Op(
+_norm_op = PreparedOp(
     f"rms_norm_quantized(Tensor x, Tensor? residual, Tensor? weight, float eps, {REQUEST}) "
     "-> (Tensor, Tensor?, Tensor?, Tensor?)",
     outputs=_norm_outputs,
-    kernel=_norm_kernel,
+    prepare=_prepare_norm,
     reference=_norm_reference,
 )
 
@@ -160,19 +158,24 @@ def _gate_outputs(gate: Tensor, up: Tensor, *asked: Any) -> Outputs:
     return quantized_outputs("quant.swiglu", gate, *asked)
 
 
-def _gate_kernel(outputs: Outputs, gate: Tensor, up: Tensor, *asked: Any) -> None:
-    scale, zero_point, dtype, block, _ = asked
-    parts = parts_among(outputs, scale, zero_point)
-    if _fuses(gate, block, scale is None):
-        operands = gate, up, None, None, 0.0, launches.SWIGLU
-        return launches.quantize_computed(operands, parts, block, scale is None)
-    return launches.quantize(elementwise.swiglu(gate, up), parts, block, dtype, scale is None)
+def _prepare_gate(outputs: Outputs, *args: Any) -> Kernel:
+    gate, _, scale, _, dtype, block, _ = args
+    fused = launches.fused_quantizer(gate, outputs[0], block, scale is None, launches.SWIGLU)
+
+    def kernel(outputs: Outputs, args: tuple[Any, ...]) -> None:
+        gate, up, scale, zero_point = args[:4]
+        parts = parts_among(outputs, scale, zero_point)
+        if fused:
+            return fused(parts, gate, up, None, None, 0.0)
+        return launches.quantize(elementwise.swiglu(gate, up), parts, block, dtype, scale is None)
+
+    return kernel
 
 
-_gate_op = Op(
+_gate_op = PreparedOp(
     f"swiglu_quantized(Tensor gate, Tensor up, {REQUEST}) -> (Tensor, Tensor?, Tensor?)",
     outputs=_gate_outputs,
-    kernel=_gate_kernel,
+    prepare=_prepare_gate,
     reference=lambda gate, up, *asked: quantized_by_reference(
         (F.silu(gate.float()) * up).to(gate.dtype), *asked
     ),

@@ -21,7 +21,7 @@ from hpc_ops.quant.routes import eight
 from hpc_ops.quant.tensor import QuantizedTensor
 from hpc_ops.runtime.activations import activation_named
 from hpc_ops.runtime.errors import bad_argument
-from hpc_ops.runtime.routing import lowered
+from hpc_ops.runtime.routing import FLOAT_DTYPES, lowered
 
 
 @planned_among("dequantize", *eight.ALGORITHMS)
@@ -59,7 +59,7 @@ def linear(
     if input_format is not None:
         storage = format_named(NAME, input_format, "input_format").dtype
         x_block = block_of(NAME, input_granularity, "input_granularity")
-    widest = dtype if dtype == torch.float64 else None
+    given_dtype = dtype
     if out_scale is not None:
         out_scale = given_scale(NAME, "out_scale", out_scale, (1, 1), x)
         stored = weight.data.dtype
@@ -79,7 +79,7 @@ def linear(
     out = run(
         NAME,
         product,
-        widest or dtype,
+        dtype if given_dtype in FLOAT_DTYPES else given_dtype,
         *(x, x_scale, x_zero_point, weight.data, weight.scale, weight.zero_point, bias, out_scale),
         *(x_block, weight.block, weight.padding, storage, activation, dtype, out_dtype, algorithm),
     )

@@ -19,6 +19,7 @@ from hpc_ops.quant.formats import (
     EIGHT_BIT_DTYPES,
     PER_TENSOR,
     STORED_AS,
+    Block,
     check_block,
     check_stored,
     column_count,
@@ -27,9 +28,11 @@ from hpc_ops.quant.formats import (
 from hpc_ops.quant.planning import planner
 from hpc_ops.quant.problem import Product, Stored
 from hpc_ops.runtime.activations import ACTIVATIONS, activation_named
+from hpc_ops.runtime.allocation import empty
 from hpc_ops.runtime.errors import bad_argument, check_choice, check_dtype, check_shape
 from hpc_ops.runtime.layout import PACK_BYTES, as_rows
-from hpc_ops.runtime.op import Gradient, Op
+from hpc_ops.runtime.op import Gradient
+from hpc_ops.runtime.prepared import Kernel, PreparedOp
 from hpc_ops.runtime.routing import FLOAT_DTYPES
 
 NAME = "quant.linear"
@@ -96,59 +99,52 @@ def _check_output_scale(out_scale: Tensor | None, out_dtype: torch.dtype) -> Non
     check_shape(NAME, "out_scale", out_scale, (1, 1))
 
 
-def _kernel(
-    out: Tensor,
-    x: Tensor,
-    x_scale: Tensor | None,
-    x_zero_point: Tensor | None,
-    weight: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None,
-    bias: Tensor | None,
-    out_scale: Tensor | None,
-    x_block: Sequence[int],
-    block: Sequence[int],
-    padding: int,
-    input_storage: torch.dtype | None,
-    activation: str | None,
-    dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    algorithm: str | None,
-) -> None:
-    if dtype not in FLOAT_DTYPES:
-        check_choice(NAME, "out_dtype", dtype, FLOAT_DTYPES)
+def _prepare(out: Tensor, *args: Any) -> Kernel:
+    x, x_scale, _, weight, _, _, bias, _, x_block, block, padding, storage, *rest = args
+    activation, dtype, out_dtype, algorithm = rest
+    check_choice(NAME, "out_dtype", dtype, FLOAT_DTYPES)
     if x_scale is None:
         check_dtype(NAME, "input", x, *FLOAT_DTYPES)
-    count, n, k = out.numel(), weight.shape[0], column_count(weight, padding)
-    if count == 0 or k == 0:
-        total = out.new_zeros(n, dtype=torch.float32) if bias is None else bias.detach().float()
-        out.copy_(_finished(total, activation, out_scale, out_dtype))
-        return
-    given = x, x_scale, x_zero_point
-    parts = given if input_storage is None else empty_parts(x, input_storage, x_block, True)
-    x_stored, x_factor = _factor(*parts, x_block)
-    stored, factor = _factor(weight, scale, zero_point, block)
-    device, epilogue = x.get_device(), (bias is not None, activation is not None)
-    plan = planner(
-        device, algorithm, count // n, n, k, x_factor, factor, dtype, out_dtype, *epilogue
+    device, n, k = x.get_device(), weight.shape[0], column_count(weight, padding)
+    if out.numel() == 0 or k == 0:
+        return _without_sums
+    size, epilogue = (
+        (row_count(x), n, k),
+        (dtype, out_dtype, bias is not None, activation is not None),
     )
-    if input_storage is not None:
-        launches.quantize(x, parts, x_block, input_storage)
-    if bias is not None:
-        bias = bias.contiguous()
-    plan.config.run(device, Product(out, x_stored, stored, bias, activation, out_scale))
+    x_block, block = tuple(x_block), tuple(block)
+    if storage is not None:
+        parts = empty_parts(x, storage, x_block, True)
+        quantize = launches.quantizer(x, parts, x_block, storage)
+        codes, scales = ((device, tuple(t.shape), t.stride(), t.dtype) for t in parts[:2])
+
+    def kernel(out: Tensor, args: tuple[Any, ...]) -> None:
+        bias = args[6] if args[6] is None else args[6].contiguous()
+        parts: Any = args[:3] if storage is None else (empty(*codes), empty(*scales), None)
+        x_stored, x_factor = _factor(parts, x_block)
+        stored, factor = _factor(args[3:6], block)
+        plan = planner(device, algorithm, *size, x_factor, factor, *epilogue)
+        if storage is not None:
+            quantize(args[0], parts)
+        plan.config.run(device, Product(out, x_stored, stored, bias, activation, args[7]))
+
+    return kernel
 
 
-def _factor(
-    data: Any, scale: Tensor | None, zero_point: Tensor | None, block: Sequence[int]
-) -> tuple[Stored, tuple[Any, ...]]:
+def _without_sums(out: Tensor, args: tuple[Any, ...]) -> None:
+    bias, out_scale, activation = args[6], args[7], args[12]
+    total = out.new_zeros(out.shape[-1], dtype=torch.float32) if bias is None else bias.detach()
+    out.copy_(_finished(total.float(), activation, out_scale, out.dtype))
+
+
+def _factor(parts: tuple[Any, ...], block: Block) -> tuple[Stored, tuple[Any, ...]]:
+    data, scale, zero_point = parts
     data, stride = as_rows(data, 1, data.shape[-1])
     if scale is not None:
         scale = scale.contiguous()
     if zero_point is not None:
         zero_point = zero_point.contiguous()
-    aligned = data.data_ptr() % PACK_BYTES == 0
-    factor = data.dtype, stride, aligned, tuple(block), zero_point is not None
+    factor = data.dtype, stride, data.data_ptr() % PACK_BYTES == 0, block, zero_point is not None
     return Stored(data, scale, zero_point), factor
 
 
@@ -221,13 +217,13 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return x_grad, *[None] * 5, bias_grad, *[None] * 9
 
 
-product = Op(
+product = PreparedOp(
     "quant_linear(Tensor input, Tensor? input_scale, Tensor? input_zero_point, Tensor weight, "
     "Tensor scale, Tensor? zero_point, Tensor? bias, Tensor? out_scale, int[2] input_block, "
     "int[2] block, int padding, ScalarType? input_storage, str? activation, ScalarType dtype, "
     "ScalarType out_dtype, str? algorithm) -> Tensor",
     outputs=_outputs,
-    kernel=_kernel,
+    prepare=_prepare,
     reference=_reference,
     gradient=Gradient(_save, _backward),
 )

@@ -5,6 +5,7 @@
 
 #include <cfloat>
 
+#include "device/math.cuh"
 #include "quant/convert/coded.h"
 #include "quant/convert/octet.cuh"
 
@@ -65,7 +66,7 @@ __device__ HPC_FP8_CONVERSION float2 from_fp8_pair(uint16_t pair) {
 }
 
 // One block's scale and zero point.
-struct Coder {
+struct alignas(8) Coder {
   static constexpr int kInt4Middle = 8, kInt4Highest = 15;
 
   float scale;
@@ -80,15 +81,13 @@ struct Coder {
     using enum Format;
     const Format format = coded.format;
     const bool is_int4 = format == kInt4;
-    float extent = Range::larger(range.above, range.below);
-    float levels = is_int4 ? 7 : format == kInt8 ? 127 : format == kFp8 ? 448 : 57344;
-    if (coded.zero_point) {
-      extent = __fadd_rn(__fmul_rn(range.above, 0.5f), __fmul_rn(range.below, 0.5f));
-      levels = is_int4 ? 7.5f : 127.5f;
+    if (!coded.zero_point) {
+      const float levels = is_int4 ? 7 : format == kInt8 ? 127 : format == kFp8 ? 448 : 57344;
+      return {scale_of(Range::larger(range.above, range.below), levels), is_int4 ? kInt4Middle : 0};
     }
-    const float scale = Range::larger(extent / levels, FLT_MIN);
-    if (!coded.zero_point) return {scale, is_int4 ? kInt4Middle : 0};
-    const int steps = __float2int_rn(range.below / scale);
+    const float half = __fadd_rn(__fmul_rn(range.above, 0.5f), __fmul_rn(range.below, 0.5f));
+    const float scale = scale_of(half, is_int4 ? 7.5f : 127.5f);
+    const int steps = __float2int_rn(quotient(range.below, scale));
     return {scale, is_int4 ? min(steps, kInt4Highest) : min(steps + INT8_MIN, INT8_MAX)};
   }
 
@@ -97,42 +96,26 @@ struct Coder {
     if (coded.zero_point) coded.zero_point[block] = zero;
   }
 
-  // `reciprocal` is the scale's, rounded to nearest.
-  template <class T>
-  __device__ __forceinline__ Codes encode(const Octet<T>& values, float reciprocal,
-                                          Format format) const {
+  // `bounded` says that the scale was found from these values, so that no quotient is infinite.
+  template <Format kFormat, class T>
+  __device__ __forceinline__ Codes encode(const Octet<T>& values, bool bounded) const {
     float steps[kOctet];
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      // One correction rounds the product as a division would. Infinity must skip it.
-      const float rough = values[i] * reciprocal;
-      const float exact = fmaf(-fmaf(rough, scale, -values[i]), reciprocal, rough);
-      steps[i] = fabsf(rough) < 1e6f ? exact : rough;
+    for (int i = 0; i < kOctet; ++i) steps[i] = quotient(values[i], scale);
+    if (!bounded) {
+#pragma unroll
+      for (int i = 0; i < kOctet; ++i) {
+        // Past every format's range, and far from overflow when a zero point is added.
+        constexpr float kFar = 1e6f;
+        const float rough = values[i] * fast_reciprocal(scale);
+        if (fabsf(rough) > kFar) steps[i] = copysignf(kFar, rough);
+      }
     }
-    const auto each_pair = [&](auto convert) {
-      const auto four = [&](int i) {
-        return __byte_perm(convert(steps[i], steps[i + 1]), convert(steps[i + 2], steps[i + 3]),
-                           0x5410);
-      };
-      return Codes{four(0), four(4)};
+    const auto four = [&](int i) {
+      return __byte_perm(pair<kFormat>(steps[i], steps[i + 1]),
+                         pair<kFormat>(steps[i + 2], steps[i + 3]), 0x5410);
     };
-    if (format == Format::kInt8) {
-      return each_pair([&](float first, float second) {
-        uint32_t pair;
-        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
-            : "=r"(pair)
-            : "r"(whole(second)), "r"(whole(first)));
-        return pair;
-      });
-    }
-    if (format == Format::kFp8) {
-      return each_pair([](float a, float b) { return to_fp8_pair<__NV_E4M3>(a, b); });
-    }
-    if (format == Format::kFp8E5m2) {
-      return each_pair([](float a, float b) { return to_fp8_pair<__NV_E5M2>(a, b); });
-    }
-    const auto nibble = [&](float step) { return max(min(whole(step), kInt4Highest), 0); };
-    return each_pair([&](float a, float b) { return nibble(a) | nibble(b) << 8; });
+    return {four(0), four(4)};
   }
 
   template <class T>
@@ -162,33 +145,91 @@ struct Coder {
   }
 
  private:
-  // Saturates at 16 bits, so that adding the zero point cannot overflow. NaN gives zero.
-  __device__ __forceinline__ int whole(float step) const {
-    int16_t rounded;
-    asm("cvt.rni.s16.f32 %0, %1;" : "=h"(rounded) : "f"(step));
-    return rounded + zero;
+  // One correction rounds the product as a division would, if it is finite.
+  static __device__ __forceinline__ float quotient(float value, float divisor) {
+    const float reciprocal = fast_reciprocal(divisor), rough = value * reciprocal;
+    return fmaf(-fmaf(rough, divisor, -value), reciprocal, rough);
+  }
+
+  static __device__ __forceinline__ float scale_of(float extent, float levels) {
+    return Range::larger(quotient(extent, levels), FLT_MIN);
+  }
+
+  // Two codes, in the low bytes. An integer format takes NaN for zero.
+  template <Format kFormat>
+  __device__ __forceinline__ uint32_t pair(float first, float second) const {
+    if constexpr (kFormat == Format::kFp8) return to_fp8_pair<__NV_E4M3>(first, second);
+    if constexpr (kFormat == Format::kFp8E5m2) return to_fp8_pair<__NV_E5M2>(first, second);
+    const int low = __float2int_rn(first) + zero, high = __float2int_rn(second) + zero;
+    if constexpr (kFormat == Format::kInt4) {
+      return __vimin_s32_relu(low, kInt4Highest) | __vimin_s32_relu(high, kInt4Highest) << 8;
+    }
+    uint32_t both;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(both) : "r"(high), "r"(low));
+    return both;
   }
 };
 
-// Writes one octet, if it is inside the matrix. The whole warp calls it, with the octets of a run
-// `lane_step` lanes apart.
-template <class T>
-__device__ __forceinline__ void emit(const Coded& out, const Coder& coder, float reciprocal,
-                                     const Octet<T>& values, int64_t row, bool has_row, int column,
-                                     int columns, int lane_step) {
-  const Codes codes = coder.encode(values, reciprocal, out.format);
-  const int count = has_row ? columns - column : 0;
-  const int64_t start = row * out.stride;
-  uint8_t* bytes = static_cast<uint8_t*>(out.data) + start;
-  if (out.restores) {
-    store_octet(static_cast<T*>(out.data) + start + column, count,
-                coder.decode<T>(codes, out.format));
-  } else if (out.format == Format::kInt4) {
-    const uint32_t word = run_word(codes, count, lane_step);
-    if (has_row && column / 2 < out.stride) *reinterpret_cast<uint32_t*>(bytes + column / 2) = word;
-  } else {
-    store_codes(bytes + column, count, codes);
+// Where an octet goes, and under which scale.
+struct Destination {
+  int64_t row_start;  // In elements of the data.
+  int column;
+  bool has_row;
+  Coder coder;
+};
+
+template <class Body>
+__device__ __forceinline__ void with_byte_format(Format format, Body body) {
+  if (format == Format::kInt8) return body.template operator()<Format::kInt8>();
+  if (format == Format::kFp8) return body.template operator()<Format::kFp8>();
+  body.template operator()<Format::kFp8E5m2>();
+}
+
+// Writes those of the first `used` octets that are inside the matrix, each to `destination(index)`.
+// The whole warp calls it, with the octets of an INT4 run `lane_step` lanes apart.
+template <class T, int kCount, class Locate>
+__device__ __forceinline__ void emit(const Coded& out, const Octet<T> (&octets)[kCount], int used,
+                                     int columns, int lane_step, bool measured,
+                                     Locate destination) {
+  uint8_t* bytes = static_cast<uint8_t*>(out.data);
+  const auto each = [&](auto visit) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+      if (index >= used) break;
+      const Destination to = destination(index);
+      visit(octets[index], to, to.has_row ? columns - to.column : 0);
+    }
+  };
+  // The usual case has straight code to itself, since instructions would limit its speed.
+  if (measured && !out.restores && out.format != Format::kInt4 && columns % kOctet == 0) {
+    return with_byte_format(out.format, [&]<Format kFormat>() {
+      each([&](const Octet<T>& values, const Destination& to, int count) {
+        const Codes codes = to.coder.encode<kFormat>(values, true);
+        if (count > 0) *reinterpret_cast<Codes*>(bytes + to.row_start + to.column) = codes;
+      });
+    });
   }
+  each([&](const Octet<T>& values, const Destination& to, int count) {
+    Codes codes;
+    if (out.format == Format::kInt4) {
+      codes = to.coder.encode<Format::kInt4>(values, measured);
+    } else {
+      with_byte_format(out.format, [&]<Format kFormat>() {
+        codes = to.coder.encode<kFormat>(values, measured);
+      });
+    }
+    if (out.restores) {
+      store_octet(static_cast<T*>(out.data) + to.row_start + to.column, count,
+                  to.coder.decode<T>(codes, out.format));
+    } else if (out.format == Format::kInt4) {
+      const uint32_t word = run_word(codes, count, lane_step);
+      if (to.has_row && to.column / 2 < out.stride) {
+        *reinterpret_cast<uint32_t*>(bytes + to.row_start + to.column / 2) = word;
+      }
+    } else {
+      store_codes(bytes + to.row_start + to.column, count, codes);
+    }
+  });
 }
 
 }  // namespace hpc::quant::convert

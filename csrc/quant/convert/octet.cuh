@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/pack.cuh"
+#include "device/unaligned.cuh"
 
 namespace hpc::quant::convert {
 
@@ -34,9 +35,11 @@ __device__ __forceinline__ void load_octets(Octet<T> (&octets)[kCount], int64_t 
   }
 #pragma unroll
   for (int index = 0; index < kCount; ++index) {
-    const T* source = address(index);
-    octets[index] = Octet<T>::from(
-        [&](int i) { return i < count(index) ? static_cast<float>(source[i]) : 0.0f; });
+    UnalignedPack<T, kOctet> covering;
+    covering.load_first(address(index), count(index));
+    octets[index] = covering.get();
+    if (count(index) >= kOctet) continue;
+    octets[index] = Octet<T>::from([&](int i) { return i < count(index) ? octets[index][i] : 0; });
   }
 }
 
@@ -65,8 +68,18 @@ __device__ __forceinline__ void store_codes(uint8_t* address, int count, Codes c
     return;
   }
   uint64_t bytes = bits_as<uint64_t>(codes);
+  if (count >= kOctet) {
+    // Three aligned pairs, and around them a fourth or two single bytes.
+    const int odd = reinterpret_cast<uintptr_t>(address) % 2;
+    uint16_t* pairs = reinterpret_cast<uint16_t*>(address + odd);
+#pragma unroll
+    for (int i = 0; i < 3; ++i) pairs[i] = bytes >> 8 * odd >> 16 * i;
+    address[odd ? 0 : 6] = odd ? codes.x : codes.y >> 16;
+    address[7] = codes.y >> 24;
+    return;
+  }
 #pragma unroll 1
-  for (int i = 0; i < min(count, kOctet); ++i, bytes >>= 8) address[i] = bytes;
+  for (int i = 0; i < count; ++i, bytes >>= 8) address[i] = bytes;
 }
 
 // INT4 lies as hpc_ops/quant/packing.py says: four octets make a run of four words, and each word

@@ -72,31 +72,34 @@ __global__ void __launch_bounds__(2048 / sizeof(T))
 
   const unsigned down = out.block_rows == 1 ? row : unsigned(row) / out.block_rows;
   const int64_t first_block = int64_t{down} * out.blocks_across;
-  const bool grouped = out.blocks_across > 1;
-  Coder coder{1, 0};
-  if (!grouped && params.measures) {
-    Range range = Range::identity();
-    each_slot([&](int slot) { range = Range::merge(range, Range::of(values[slot])); });
-    coder = Coder::found(out, reducer.within_part(range));
-    if (has_row && member == 0) coder.publish(out, first_block);
-  } else if (!grouped) {
-    coder = Coder::given(out, first_block);
-  }
-  float reciprocal = __frcp_rn(coder.scale);
-  each_slot([&](int slot) {
-    if (grouped) {
-      const unsigned width = out.block_columns;
+  Coder coders[kSlots] = {};
+  if (out.blocks_across == 1) {
+    if (params.measures) {
+      Range range = Range::identity();
+#pragma unroll
+      for (const Octet<T>& each : values) range = Range::merge(range, Range::of(each));
+      coders[0] = Coder::found(out, reducer.within_part(range));
+      if (has_row && member == 0) coders[0].publish(out, first_block);
+    } else {
+      coders[0] = Coder::given(out, first_block);
+    }
+#pragma unroll
+    for (Coder& coder : coders) coder = coders[0];
+  } else {
+    const unsigned width = out.block_columns;
+    each_slot([&](int slot) {
       if (params.measures) {
-        coder = Coder::found(out, merge_lanes(Range::of(values[slot]), width / kOctet));
+        coders[slot] = Coder::found(out, merge_lanes(Range::of(values[slot]), width / kOctet));
         if (count(slot) > 0 && (column(slot) & (width - 1)) == 0) {
-          coder.publish(out, first_block + (column(slot) >> (__ffs(width) - 1)));
+          coders[slot].publish(out, first_block + (column(slot) >> (__ffs(width) - 1)));
         }
       } else if (count(slot) > 0) {
-        coder = Coder::given(out, first_block + column(slot) / width);
+        coders[slot] = Coder::given(out, first_block + column(slot) / width);
       }
-      reciprocal = __frcp_rn(coder.scale);
-    }
-    emit(out, coder, reciprocal, values[slot], row, has_row, column(slot), columns, 1);
+    });
+  }
+  emit(out, values, params.slots, columns, 1, params.measures, [&](int slot) {
+    return Destination{row * out.stride, column(slot), has_row, coders[slot]};
   });
 }
 

@@ -32,82 +32,83 @@ struct Met {
         count((min(axis.tile_start + kTile, axis.size) - 1) / side - first + 1) {}
 };
 
-// Calls `visit(line, down, begins, ends)` for each line of a patch: its block's number, and whether
-// it is that block's first, or its last in the patch. The axis may end before the line.
-template <class Visit>
-__device__ __forceinline__ void each_line(const Axis& rows, unsigned block_rows, Visit visit) {
-  unsigned down = rows.start / block_rows, within = rows.start - down * block_rows;
-#pragma unroll
-  for (int line = 0; line < kOctet; ++line) {
-    const bool begins = within == 0, is_last = ++within == block_rows;
-    visit(line, down, begins, is_last || line == kOctet - 1);
-    if (is_last) ++down, within = 0;
-  }
-}
+// A block's range while it is measured, whose bits order as whole numbers do; and then its coder.
+union Slot {
+  uint2 range;
+  Coder coder;
+};
 
 template <class T>
 __device__ __forceinline__ void convert_patch(const Octet<T> (&patch)[kOctet], const Target& target,
                                               const Axis& rows, const Axis& columns, Step step,
                                               bool measures) {
-  // The bits of each block's `Range`, which order as whole numbers do.
-  __shared__ uint2 ranges[kTile * kPatches];
+  // For the blocks that the tile meets, and for those that its lines past the end would.
+  __shared__ Slot slots[kTile * kPatches];
   const Coded& out = target.coded;
-  const Met met_down(rows, out.block_rows), met_across(columns, out.block_columns);
-  const unsigned across = columns.start / unsigned(out.block_columns);
-  const bool has_columns = columns.start < columns.size;
-  const auto local = [&](unsigned down) {
-    return (down - met_down.first) * met_across.count + across - met_across.first;
-  };
-
-  if (measures && step != Step::kConvert) {
-    const unsigned blocks = met_down.count * met_across.count;
-    __syncthreads();
-    for (unsigned i = threadIdx.x; i < blocks; i += kThreads) ranges[i] = {};
-    __syncthreads();
-    Range range = Range::identity();
-    each_line(rows, out.block_rows, [&](int line, unsigned down, bool, bool ends) {
-      range = Range::merge(range, Range::of(patch[line]));
-      if (!ends) return;
-      if (has_columns && down - met_down.first < met_down.count) {
-        uint2& slot = ranges[local(down)];
-        if (out.zero_point) atomicMax(&slot.y, __float_as_uint(range.below));
-        const float above = out.zero_point ? range.above : Range::larger(range.above, range.below);
-        atomicMax(&slot.x, __float_as_uint(above));
-      }
-      range = Range::identity();
-    });
-    __syncthreads();
-    if (step == Step::kMeasure) {
-      for (unsigned i = threadIdx.x; i < blocks; i += kThreads) {
-        const int64_t block = int64_t{met_down.first + i / met_across.count} * out.blocks_across +
-                              met_across.first + i % met_across.count;
-        atomicMax(target.ranges + 2 * block, ranges[i].x);
-        if (out.zero_point) atomicMax(target.ranges + 2 * block + 1, ranges[i].y);
-      }
-      return;
+  const Met down(rows, out.block_rows), across(columns, out.block_columns);
+  const auto each_block = [&](auto visit) {
+    const unsigned column = threadIdx.x % kPatches;
+    if (column >= across.count) return;
+    for (unsigned row = threadIdx.x / kPatches; row < down.count; row += kThreads / kPatches) {
+      visit(slots[row * kPatches + column], down.first + row, across.first + column);
     }
+  };
+  const auto number = [&](int64_t row, unsigned column) {
+    return row * out.blocks_across + column;
+  };
+  const unsigned block_row = rows.start / unsigned(out.block_rows);
+  const int lines_left = out.block_rows - (rows.start - block_row * out.block_rows);
+  Slot* const first =
+      slots + (block_row - down.first) * kPatches +
+      min(columns.start / unsigned(out.block_columns) - across.first, across.count - 1);
+  // Bit `line` is set if a new block starts after that line.
+  unsigned ends = out.block_rows == 1 ? 0xff : 0;
+  if (!ends) {
+#pragma unroll 1
+    for (unsigned line = lines_left - 1; line < kOctet; line += out.block_rows) ends |= 1 << line;
   }
 
-  Coder coder{1, 0};
-  float reciprocal = 1;
-  const bool leads = columns.start == across * out.block_columns;
-  each_line(rows, out.block_rows, [&](int line, unsigned down, bool begins, bool) {
-    const int row = rows.start + line;
-    const bool has_row = row < rows.size;
-    if ((begins || line == 0) && has_row && has_columns) {
-      const int64_t block = int64_t{down} * out.blocks_across + across;
-      if (measures) {
-        const uint2 bits = step == Step::kConvert ? reinterpret_cast<uint2*>(target.ranges)[block]
-                                                  : ranges[local(down)];
-        coder = Coder::found(out, {__uint_as_float(bits.x), __uint_as_float(bits.y)});
-        if (begins && leads) coder.publish(out, block);
-      } else {
-        coder = Coder::given(out, block);
-      }
-      reciprocal = __frcp_rn(coder.scale);
+  __syncthreads();
+  if (measures && step != Step::kConvert) {
+    each_block([](Slot& slot, unsigned, unsigned) { slot.range = {}; });
+    __syncthreads();
+    Slot* slot = first;
+    Range range = Range::identity();
+#pragma unroll
+    for (int line = 0; line < kOctet; ++line) {
+      range = Range::merge(range, Range::of(patch[line]));
+      if (line < kOctet - 1 && !(ends >> line & 1)) continue;
+      if (out.zero_point) atomicMax(&slot->range.y, __float_as_uint(range.below));
+      const float above = out.zero_point ? range.above : Range::larger(range.above, range.below);
+      atomicMax(&slot->range.x, __float_as_uint(above));
+      range = Range::identity();
+      slot += kPatches;
     }
-    emit(out, coder, reciprocal, patch[line], row, has_row, columns.start, columns.size,
-         columns.lane_step);
+    __syncthreads();
+  }
+  each_block([&](Slot& slot, unsigned row, unsigned column) {
+    const int64_t block = number(row, column);
+    if (step == Step::kMeasure) {
+      atomicMax(target.ranges + 2 * block, slot.range.x);
+      if (out.zero_point) atomicMax(target.ranges + 2 * block + 1, slot.range.y);
+    } else if (measures) {
+      const uint2 bits =
+          step == Step::kConvert ? reinterpret_cast<uint2*>(target.ranges)[block] : slot.range;
+      const Coder coder = Coder::found(out, {__uint_as_float(bits.x), __uint_as_float(bits.y)});
+      const bool starts_here = row * out.block_rows >= rows.tile_start &&
+                               column * out.block_columns >= columns.tile_start;
+      if (starts_here) coder.publish(out, block);
+      slot.coder = coder;
+    } else {
+      slot.coder = Coder::given(out, block);
+    }
+  });
+  if (step == Step::kMeasure) return;
+  __syncthreads();
+  emit(out, patch, kOctet, columns.size, columns.lane_step, measures, [&](int line) {
+    const Coder coder = first[__popc(ends & ((1 << line) - 1)) * kPatches].coder;
+    const int64_t row_start = rows.start * out.stride + line * out.stride;
+    return Destination{row_start, columns.start, rows.start + line < rows.size, coder};
   });
 }
 
