@@ -138,6 +138,7 @@ def _without_sums(out: Tensor, args: tuple[Any, ...]) -> None:
 
 
 def _factor(parts: tuple[Any, ...], block: Block) -> tuple[Stored, tuple[Any, ...]]:
+    data: Any
     data, scale, zero_point = parts
     data, stride = as_rows(data, 1, data.shape[-1])
     if scale is not None:
