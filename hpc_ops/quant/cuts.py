@@ -26,7 +26,7 @@ from hpc_ops.runtime.plans import Plan
 _SLOTS, _TILE = 4, 128
 _WARP = 32
 # A shorter row would leave its threads too few loads in flight.
-_LEAST_SPAN = 64
+_LEAST_SPAN = 128
 _BLOCK_THREADS = 256
 # The running maximum and minimum of a block.
 RANGE_BYTES = 8
@@ -81,7 +81,7 @@ def _row_cuts(card: Card, rows: int, columns: int, itemsize: int, block: Block) 
             cuts.append(RowCut(threads, threads * together, ceil_div(octets, threads)))
     # Many rows want the most bytes in flight; a few finish soonest at two octets a thread.
     if rows * octets <= card.multiprocessors * _BLOCK_THREADS * 4:
-        cuts.sort(key=lambda cut: abs(cut.slots - 2))
+        cuts.sort(key=lambda cut: abs(cut.slots - 2) if cut.threads <= 512 else _SLOTS)
     return list(dict.fromkeys(cuts))
 
 

@@ -210,7 +210,7 @@ def test_whole_checkpoints(method, settings, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "gptq", "bits": 8}, "in 4 bits, got gptq in 8"),
+        ({"quant_method": "gptq", "bits": 8}, "`bits` 4, got 'gptq' and 8"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "got marlin"),
         ({"quant_method": "awq"}, "in the tensors of `down`: .*`qweight`"),
     ],

@@ -21,6 +21,8 @@ struct Range {
     return result;
   }
 
+  __device__ __forceinline__ float reach() const { return larger(above, below); }
+
   static __device__ __forceinline__ Range identity() { return {}; }
   static __device__ __forceinline__ Range merge(Range first, Range second) {
     return {larger(first.above, second.above), larger(first.below, second.below)};
@@ -65,6 +67,13 @@ __device__ HPC_FP8_CONVERSION float2 from_fp8_pair(uint16_t pair) {
   return __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, kKind));
 }
 
+template <class Body>
+__device__ __forceinline__ void with_byte_format(Format format, Body body) {
+  if (format == Format::kInt8) return body.template operator()<Format::kInt8>();
+  if (format == Format::kFp8) return body.template operator()<Format::kFp8>();
+  body.template operator()<Format::kFp8E5m2>();
+}
+
 // One block's scale and zero point.
 struct alignas(8) Coder {
   static constexpr int kInt4Middle = 8, kInt4Highest = 15;
@@ -83,11 +92,11 @@ struct alignas(8) Coder {
     const bool is_int4 = format == kInt4;
     if (!coded.zero_point) {
       const float levels = is_int4 ? 7 : format == kInt8 ? 127 : format == kFp8 ? 448 : 57344;
-      return {scale_of(Range::larger(range.above, range.below), levels), is_int4 ? kInt4Middle : 0};
+      return {scale_of(range.reach(), levels), is_int4 ? kInt4Middle : 0};
     }
     const float half = __fadd_rn(__fmul_rn(range.above, 0.5f), __fmul_rn(range.below, 0.5f));
     const float scale = scale_of(half, is_int4 ? 7.5f : 127.5f);
-    const int steps = __float2int_rn(quotient(range.below, scale));
+    const int steps = __float2int_rn(quotient(range.below, scale, fast_reciprocal(scale)));
     return {scale, is_int4 ? min(steps, kInt4Highest) : min(steps + INT8_MIN, INT8_MAX)};
   }
 
@@ -96,26 +105,37 @@ struct alignas(8) Coder {
     if (coded.zero_point) coded.zero_point[block] = zero;
   }
 
-  // `bounded` says that the scale was found from these values, so that no quotient is infinite.
-  template <Format kFormat, class T>
-  __device__ __forceinline__ Codes encode(const Octet<T>& values, bool bounded) const {
+  // `reciprocal` is the scale's, to a rounding or two. `bounded` says that the scale was found from
+  // these values, so that no quotient is infinite.
+  template <class T>
+  __device__ __forceinline__ Codes encode(const Octet<T>& values, float reciprocal, Format format,
+                                          bool bounded = false) const {
     float steps[kOctet];
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) steps[i] = quotient(values[i], scale);
+    for (int i = 0; i < kOctet; ++i) steps[i] = quotient(values[i], scale, reciprocal);
     if (!bounded) {
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) {
         // Past every format's range, and far from overflow when a zero point is added.
         constexpr float kFar = 1e6f;
-        const float rough = values[i] * fast_reciprocal(scale);
+        const float rough = values[i] * reciprocal;
         if (fabsf(rough) > kFar) steps[i] = copysignf(kFar, rough);
       }
     }
-    const auto four = [&](int i) {
-      return __byte_perm(pair<kFormat>(steps[i], steps[i + 1]),
-                         pair<kFormat>(steps[i + 2], steps[i + 3]), 0x5410);
+    Codes codes;
+    const auto pack = [&]<Format kFormat>() {
+      const auto four = [&](int i) {
+        return __byte_perm(pair<kFormat>(steps[i], steps[i + 1]),
+                           pair<kFormat>(steps[i + 2], steps[i + 3]), 0x5410);
+      };
+      codes = {four(0), four(4)};
     };
-    return {four(0), four(4)};
+    if (format == Format::kInt4) {
+      pack.template operator()<Format::kInt4>();
+    } else {
+      with_byte_format(format, pack);
+    }
+    return codes;
   }
 
   template <class T>
@@ -146,13 +166,13 @@ struct alignas(8) Coder {
 
  private:
   // One correction rounds the product as a division would, if it is finite.
-  static __device__ __forceinline__ float quotient(float value, float divisor) {
-    const float reciprocal = fast_reciprocal(divisor), rough = value * reciprocal;
+  static __device__ __forceinline__ float quotient(float value, float divisor, float reciprocal) {
+    const float rough = value * reciprocal;
     return fmaf(-fmaf(rough, divisor, -value), reciprocal, rough);
   }
 
   static __device__ __forceinline__ float scale_of(float extent, float levels) {
-    return Range::larger(quotient(extent, levels), FLT_MIN);
+    return Range::larger(quotient(extent, levels, fast_reciprocal(levels)), FLT_MIN);
   }
 
   // Two codes, in the low bytes. An integer format takes NaN for zero.
@@ -178,13 +198,6 @@ struct Destination {
   Coder coder;
 };
 
-template <class Body>
-__device__ __forceinline__ void with_byte_format(Format format, Body body) {
-  if (format == Format::kInt8) return body.template operator()<Format::kInt8>();
-  if (format == Format::kFp8) return body.template operator()<Format::kFp8>();
-  body.template operator()<Format::kFp8E5m2>();
-}
-
 // Writes those of the first `used` octets that are inside the matrix, each to `destination(index)`.
 // The whole warp calls it, with the octets of an INT4 run `lane_step` lanes apart.
 template <class T, int kCount, class Locate>
@@ -204,20 +217,14 @@ __device__ __forceinline__ void emit(const Coded& out, const Octet<T> (&octets)[
   if (measured && !out.restores && out.format != Format::kInt4 && columns % kOctet == 0) {
     return with_byte_format(out.format, [&]<Format kFormat>() {
       each([&](const Octet<T>& values, const Destination& to, int count) {
-        const Codes codes = to.coder.encode<kFormat>(values, true);
+        const Codes codes = to.coder.encode(values, fast_reciprocal(to.coder.scale), kFormat, true);
         if (count > 0) *reinterpret_cast<Codes*>(bytes + to.row_start + to.column) = codes;
       });
     });
   }
   each([&](const Octet<T>& values, const Destination& to, int count) {
-    Codes codes;
-    if (out.format == Format::kInt4) {
-      codes = to.coder.encode<Format::kInt4>(values, measured);
-    } else {
-      with_byte_format(out.format, [&]<Format kFormat>() {
-        codes = to.coder.encode<kFormat>(values, measured);
-      });
-    }
+    const Codes codes =
+        to.coder.encode(values, fast_reciprocal(to.coder.scale), out.format, measured);
     if (out.restores) {
       store_octet(static_cast<T*>(out.data) + to.row_start + to.column, count,
                   to.coder.decode<T>(codes, out.format));

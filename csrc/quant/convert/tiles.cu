@@ -38,6 +38,30 @@ union Slot {
   Coder coder;
 };
 
+// For a symmetric block in each line. Four lanes that share the lines first trade them, and keep
+// two each: one lane after another at the same slot would take longer than the tile's loads.
+template <class T>
+__device__ __forceinline__ void measure_lines(const Octet<T> (&patch)[kOctet], Slot* slots,
+                                              int lane_step) {
+  float reach[kOctet];
+#pragma unroll
+  for (int line = 0; line < kOctet; ++line) reach[line] = Range::of(patch[line]).reach();
+  const auto halve = [&]<int kKept>(int distance) {
+    const bool is_upper = threadIdx.x & distance;
+#pragma unroll
+    for (int i = 0; i < kKept; ++i) {
+      const float low = reach[i], high = reach[i + kKept];
+      const float traded = __shfl_xor_sync(kFullWarp, is_upper ? low : high, distance);
+      reach[i] = Range::larger(is_upper ? high : low, traded);
+    }
+    slots += is_upper * kKept;
+  };
+  halve.template operator()<4>(lane_step);
+  halve.template operator()<2>(2 * lane_step);
+  atomicMax(&slots[0].range.x, __float_as_uint(reach[0]));
+  atomicMax(&slots[1].range.x, __float_as_uint(reach[1]));
+}
+
 template <class T>
 __device__ __forceinline__ void convert_patch(const Octet<T> (&patch)[kOctet], const Target& target,
                                               const Axis& rows, const Axis& columns, Step step,
@@ -46,11 +70,12 @@ __device__ __forceinline__ void convert_patch(const Octet<T> (&patch)[kOctet], c
   __shared__ Slot slots[kTile * kPatches];
   const Coded& out = target.coded;
   const Met down(rows, out.block_rows), across(columns, out.block_columns);
+  const unsigned pitch_bits = 32 - __clz(across.count - 1), pitch = 1 << pitch_bits;
   const auto each_block = [&](auto visit) {
-    const unsigned column = threadIdx.x % kPatches;
+    const unsigned column = threadIdx.x & (pitch - 1);
     if (column >= across.count) return;
-    for (unsigned row = threadIdx.x / kPatches; row < down.count; row += kThreads / kPatches) {
-      visit(slots[row * kPatches + column], down.first + row, across.first + column);
+    for (unsigned i = threadIdx.x; i < down.count * pitch; i += kThreads) {
+      visit(slots[i], down.first + (i >> pitch_bits), across.first + column);
     }
   };
   const auto number = [&](int64_t row, unsigned column) {
@@ -59,7 +84,7 @@ __device__ __forceinline__ void convert_patch(const Octet<T> (&patch)[kOctet], c
   const unsigned block_row = rows.start / unsigned(out.block_rows);
   const int lines_left = out.block_rows - (rows.start - block_row * out.block_rows);
   Slot* const first =
-      slots + (block_row - down.first) * kPatches +
+      slots + (block_row - down.first) * pitch +
       min(columns.start / unsigned(out.block_columns) - across.first, across.count - 1);
   // Bit `line` is set if a new block starts after that line.
   unsigned ends = out.block_rows == 1 ? 0xff : 0;
@@ -72,17 +97,20 @@ __device__ __forceinline__ void convert_patch(const Octet<T> (&patch)[kOctet], c
   if (measures && step != Step::kConvert) {
     each_block([](Slot& slot, unsigned, unsigned) { slot.range = {}; });
     __syncthreads();
-    Slot* slot = first;
-    Range range = Range::identity();
+    if (out.block_rows == 1 && across.count == 1 && !out.zero_point) {
+      measure_lines(patch, first, columns.lane_step);
+    } else {
+      Slot* slot = first;
+      Range range = Range::identity();
 #pragma unroll
-    for (int line = 0; line < kOctet; ++line) {
-      range = Range::merge(range, Range::of(patch[line]));
-      if (line < kOctet - 1 && !(ends >> line & 1)) continue;
-      if (out.zero_point) atomicMax(&slot->range.y, __float_as_uint(range.below));
-      const float above = out.zero_point ? range.above : Range::larger(range.above, range.below);
-      atomicMax(&slot->range.x, __float_as_uint(above));
-      range = Range::identity();
-      slot += kPatches;
+      for (int line = 0; line < kOctet; ++line) {
+        range = Range::merge(range, Range::of(patch[line]));
+        if (line < kOctet - 1 && !(ends >> line & 1)) continue;
+        if (out.zero_point) atomicMax(&slot->range.y, __float_as_uint(range.below));
+        atomicMax(&slot->range.x, __float_as_uint(out.zero_point ? range.above : range.reach()));
+        range = Range::identity();
+        slot += pitch;
+      }
     }
     __syncthreads();
   }
@@ -106,7 +134,7 @@ __device__ __forceinline__ void convert_patch(const Octet<T> (&patch)[kOctet], c
   if (step == Step::kMeasure) return;
   __syncthreads();
   emit(out, patch, kOctet, columns.size, columns.lane_step, measures, [&](int line) {
-    const Coder coder = first[__popc(ends & ((1 << line) - 1)) * kPatches].coder;
+    const Coder coder = first[__popc(ends & ((1 << line) - 1)) * pitch].coder;
     const int64_t row_start = rows.start * out.stride + line * out.stride;
     return Destination{row_start, columns.start, rows.start + line < rows.size, coder};
   });

@@ -76,7 +76,9 @@ def _settings(folder: Path) -> dict[str, Any]:
         settings.get("bits", settings.get("w_bit")),
     )
     if method not in ("gptq", "awq") or bits != 4:
-        raise refusal(folder, f"expected gptq or awq in 4 bits, got {method} in {bits}")
+        raise refusal(
+            folder, f"expected `quant_method` gptq or awq and `bits` 4, got {method!r} and {bits!r}"
+        )
     if method == "awq":
         packing, known = settings.get("version", "gemm"), ["gemm"]
     else:
