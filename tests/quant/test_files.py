@@ -21,7 +21,7 @@ class Tiny(nn.Module):
         self.up, self.down = nn.Linear(24, width), nn.Linear(width, 24, bias=False)
         self.head = nn.Linear(24, 11, bias=False)
         self.head.weight = self.embed.weight
-        self.register_buffer("phase", torch.arange(24.0).sin(), persistent=False)
+        self.register_buffer("phase", torch.arange(24.0) / 32, persistent=False)
 
     def forward(self, ids):
         return self.head(self.down(self.up(self.embed(ids) + self.phase).relu()))
@@ -204,7 +204,8 @@ def test_whole_checkpoints(method, settings, tmp_path):
     dense, ids = write_checkpoint(tmp_path, method, settings), torch.arange(11)
     quant.load_checkpoint(model := Tiny(), tmp_path)
     assert isinstance(model.up, quant.Linear)
-    torch.testing.assert_close(model(ids), dense(ids))
+    # Act-order sums in another order, which fp32 would show.
+    torch.testing.assert_close(model.double()(ids), dense.double()(ids))
 
 
 @pytest.mark.parametrize(
