@@ -121,6 +121,11 @@ class GatherEpilogue {
     }
   }
 
+  static __device__ __forceinline__ void store_pack_if(bool condition, T* target,
+                                                       const Pack<T>& pack) {
+    store_if(condition, reinterpret_cast<uint32_t*>(target), bits_as<Pack<uint32_t>>(pack));
+  }
+
   __device__ __forceinline__ void store_plain(int piece) const {
     const int pack = thread() % kLinePacks;
     Packs packs;
@@ -133,7 +138,7 @@ class GatherEpilogue {
     }
 #pragma unroll
     for (int i = 0; i < kOwnPacks; ++i) {
-      store_if(offsets[i] >= 0 & pack * kPack < channels_,
+      store_pack_if(offsets[i] >= 0 & pack * kPack < channels_,
                static_cast<T*>(outputs_.out) + pack * kPack + offsets[i], packs[i]);
     }
   }
@@ -160,7 +165,7 @@ class GatherEpilogue {
       T* target = static_cast<T*>(is_out ? outputs_.out : outputs_.kept);
       if (outputs_.is_packed) {
 #pragma unroll
-        for (int i = 0; i < kOwnPacks; ++i) store_if(counts[i] > 0, target + offsets[i], packs[i]);
+        for (int i = 0; i < kOwnPacks; ++i) store_pack_if(counts[i] > 0, target + offsets[i], packs[i]);
       } else {
 #pragma unroll
         for (int i = 0; i < kOwnPacks; ++i) scatter(packs[i], target + offsets[i], counts[i]);

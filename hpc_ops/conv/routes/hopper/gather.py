@@ -44,6 +44,7 @@ from hpc_ops.runtime.library import launch
 _HEADER_BYTES = 21 * 1024
 _WIDTHS = 256, 192, 128, 64
 _TEAM_WARPS = 4
+_MAX_RUN_STEPS = 16
 
 
 class Reuse(IntEnum):
@@ -181,16 +182,19 @@ class Gathers:
         g = self.problem.geometry
         if walk := walk_over(images, rows, columns):
             yield _Layout(Reuse.NONE, walk, 0, g.taps)
-        if columns.can_reuse:
-            column_loads = sum(phase.taps > 0 for phase in columns.phases)
+        # Parts are added to the total only between loads, and must not wait too long for that.
+        most_taps = _MAX_RUN_STEPS if self.arithmetic.parts > 1 else g.taps
+        row_loads, column_loads = (
+            sum(phase.taps > 0 for phase in reach.phases) for reach in (rows, columns)
+        )
+        if columns.can_reuse and g.kernel_w <= most_taps:
             columns = columns.with_padding(images.columns.size)
             if walk := walk_over(images, rows, columns):
                 yield _Layout(Reuse.ROW, walk, columns.span, g.kernel_h * column_loads)
-            if rows.can_reuse:
-                row_loads = sum(phase.taps > 0 for phase in rows.phases)
-                if walk := walk_over(images, rows.with_padding(images.rows.size), columns):
-                    halo = rows.span * columns.positions + columns.span
-                    yield _Layout(Reuse.ALL, walk, halo, row_loads * column_loads)
+        if rows.can_reuse and (columns.can_reuse or columns.span == 0) and g.taps <= most_taps:
+            if walk := walk_over(images, rows.with_padding(images.rows.size), columns):
+                halo = rows.span * columns.positions + columns.span
+                yield _Layout(Reuse.ALL, walk, halo, row_loads * column_loads)
 
     def timed(self) -> Iterator[tuple[float, Tiling, _Layout]]:
         widths = _WIDTHS[self.arithmetic.method == Method.PARTS :]
