@@ -60,11 +60,11 @@ class GatherBlock {
     pixel_ring_.prepare(warp - 2, 1, teams * kTeamWarps);
     filter_ring_.initialize(warp, 1, teams * kTeamWarps);
     if (producer >= 0) {
-      cutlass::arch::warpgroup_reg_dealloc<56>();
+      cutlass::arch::warpgroup_reg_dealloc<40>();
       if (producer == 0 && cute::elect_one_sync()) load_filters();
       if (producer == 1 && cute::elect_one_sync()) load_pixels();
     } else {
-      cutlass::arch::warpgroup_reg_alloc<224>();
+      cutlass::arch::warpgroup_reg_alloc<232>();
       if (warp < teams * kTeamWarps) consume(warp);
     }
   }
@@ -209,12 +209,13 @@ class GatherBlock {
       for (float& sum : sums) sum = 0.0f;
       if (work.steps == 0) return;
     }
+    // Left undefined, they would keep their registers while the tile is stored.
+    [[maybe_unused]] Sums terms = {};
     schedule_.for_each_run<kMethod>(work, [&](Step& step, int steps) {
       if constexpr (kParts > 1) {
         const Step first = step;
 #pragma unroll 1
         for (int size = kParts - 1; size >= 0; --size) {
-          Sums terms;
           step = first;
           multiply<true>(work, filters, pixels, step, steps, size + 1, terms);
           Terms::add(size, terms, sums);

@@ -34,6 +34,7 @@ class GatherEpilogue {
   template <class Offset>
   __device__ __forceinline__ void aim_at(int first_channel, int channels, Offset offset_of) {
     channels_ = channels;
+    reread_thread();
     meet();
 #pragma unroll
     for (int first = 0; first < kPieces * kPiecePixels; first += kTeamThreads) {
@@ -54,6 +55,7 @@ class GatherEpilogue {
   }
 
   __device__ __forceinline__ void store(Sums& sums) {
+    reread_thread();
     if (outputs_.bias) {
 #pragma unroll
       for (int i = 0; i < kPixels / 2; ++i) sums[i] += static_cast<float>(biases_[i / 2 % 2]);
@@ -72,10 +74,15 @@ class GatherEpilogue {
   }
 
  private:
-  static __device__ __forceinline__ int thread() { return threadIdx.x % kTeamThreads; }
-  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-  static __device__ __forceinline__ int own_channel() {
+  __device__ __forceinline__ unsigned thread() const { return thread_ % kTeamThreads; }
+  __device__ __forceinline__ unsigned lane() const { return thread_ % kWarpSize; }
+  __device__ __forceinline__ int own_channel() const {
     return thread() / kWarpSize * 16 + lane() / 4;
+  }
+
+  // Keeps the compiler from holding all that follows from the thread in registers during the sum.
+  __device__ __forceinline__ void reread_thread() {
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread_));
   }
 
   __device__ __forceinline__ const T* residual() const {
@@ -87,7 +94,7 @@ class GatherEpilogue {
   }
 
   // Swizzled, so that eight pixels' packs do not meet in a bank.
-  __device__ __forceinline__ T* staged(int pixel, int pack) const {
+  __device__ __forceinline__ T* staged(unsigned pixel, unsigned pack) const {
     return reinterpret_cast<T*>(&scratch_.piece[pixel * kLinePacks + (pack ^ pixel % 8)]);
   }
 
@@ -222,6 +229,7 @@ class GatherEpilogue {
   const int64_t& channel_stride_;
   TeamScratch& scratch_;
   const int team_;
+  unsigned thread_;
   int channels_;
   T biases_[2];
 };
