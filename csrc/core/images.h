@@ -25,7 +25,8 @@ struct PixelWalk {
   int channels;
   Extent images;
   WalkedAxis rows, columns;
-  bool is_line;  // Whether there are no rows to speak of, which allows far wider padding.
+  bool is_line;        // Whether there are no rows to speak of, which allows far wider padding.
+  bool fetches_pairs;  // Whether a line that L2 lacks brings its neighbour along.
 };
 
 struct FilterLayout {

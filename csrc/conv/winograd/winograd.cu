@@ -91,9 +91,9 @@ template <class T>
 __device__ __forceinline__ float tap_at(const WinogradOperands& operands, int group, int filter,
                                         int channel, int row, int column) {
   const FilterStrides& by = operands.strides;
-  return static_cast<const T*>(operands.weight)[by.offset + group * by.group + filter * by.filter +
-                                                channel * by.channel + row * by.row +
-                                                column * by.column];
+  return static_cast<const T*>(
+      operands.weight)[by.offset + group * by.group + filter * by.filter + channel * by.channel +
+                       row * by.row + column * by.column];
 }
 
 // The first blocks take the filters, and the others the input.
@@ -174,7 +174,8 @@ __global__ void __launch_bounds__(kThreads)
         const int64_t offset = int64_t{pixel} * g.filters + filter;
         if (!isfinite(sum)) sum = direct_sum<T>(params.operands, own);
         sum += bias;
-        if (fusion.residual) sum += static_cast<float>(static_cast<const T*>(fusion.residual)[offset]);
+        if (fusion.residual)
+          sum += static_cast<float>(static_cast<const T*>(fusion.residual)[offset]);
         const T total = sum;
         if (fusion.kept) static_cast<T*>(fusion.kept)[offset] = total;
         with_activation(fusion.activation, [&]<Activation kKind>() {

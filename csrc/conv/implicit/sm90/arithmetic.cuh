@@ -19,9 +19,9 @@ constexpr int kSliceLines = kSquareSide / kSlices;  // For an operand that is su
 constexpr int kRunSteps = 8;
 
 template <Method kMethod>
-using Element =
-    std::conditional_t<kMethod == Method::kTf32, cute::tfloat32_t,
-                       std::conditional_t<kMethod == Method::kFp16, cute::half_t, cute::bfloat16_t>>;
+using Element = std::conditional_t<
+    kMethod == Method::kTf32, cute::tfloat32_t,
+    std::conditional_t<kMethod == Method::kFp16, cute::half_t, cute::bfloat16_t>>;
 
 template <Method kMethod>
 using Result = std::conditional_t<kMethod == Method::kBf16, bf16,
@@ -77,7 +77,9 @@ struct Terms {
   template <int kValues>
   static __device__ __forceinline__ void add(int size, const float (&terms)[kValues],
                                              float (&totals)[kValues]) {
-    const float scale = size == 0 ? 1.0f : size == 1 ? 1 / kPartScale : 1 / (kPartScale * kPartScale);
+    const float scale = size == 0   ? 1.0f
+                        : size == 1 ? 1 / kPartScale
+                                    : 1 / (kPartScale * kPartScale);
 #pragma unroll
     for (int i = 0; i < kValues; ++i) totals[i] = fmaf(terms[i], scale, totals[i]);
   }

@@ -49,8 +49,8 @@ class GatherBlock {
         schedule_(arguments.schedule),
         tiling_(schedule_.tiling),
         shared_(shared),
-        filter_ring_(shared.filter_barriers, tiling_.filter_stages, tiling_.cluster_size),
-        pixel_ring_(shared.pixel_barriers, tiling_.pixel_stages, 1, schedule_.rank()) {}
+        filter_ring_(shared.filter_barriers, tiling_.filter_stages, 1),
+        pixel_ring_(shared.pixel_barriers, tiling_.pixel_stages, 1) {}
 
   __device__ __forceinline__ void run(int warp) {
     const int producer = warp - kGatherTeams * kTeamWarps;
@@ -93,7 +93,6 @@ class GatherBlock {
 
   __device__ __forceinline__ void load_filters() {
     const Taps &rows = schedule_.rows, &columns = schedule_.columns;
-    const int first_line = schedule_.rank() * (kSquareSide / 2);
     const auto hint = static_cast<uint64_t>(CacheHint::EVICT_NORMAL);
     int squares = tiling_.channel_teams;
     schedule_.for_each_work([&](const GatherWork& work) {
@@ -107,22 +106,15 @@ class GatherBlock {
           if (square >= squares) break;
           const int summed = step.chunk * kLineChannels, out = work.channel + square * kSquareSide;
           const int dense = arguments_.filters_k_major ? summed : out;
-          const int line = (arguments_.filters_k_major ? out : summed) + first_line;
-          char* target =
-              filter_stage(filter_ring_.stage()) + square * kSquareBytes + first_line * kBoxBytes;
-          if (tiling_.cluster_size > 1) {
-            cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&arguments_.filters, full, 0b11, hint, target,
-                                                   dense, line, tap, work.group, part);
-          } else {
-            cute::SM90_TMA_LOAD_5D::copy(&arguments_.filters, full, hint, target, dense, line, tap,
-                                         work.group, part);
-          }
+          const int line = arguments_.filters_k_major ? out : summed;
+          cute::SM90_TMA_LOAD_5D::copy(&arguments_.filters, full, hint,
+                                       filter_stage(filter_ring_.stage()) + square * kSquareBytes,
+                                       dense, line, tap, work.group, part);
         }
         filter_ring_.advance();
       });
       if (tiling_.keeps_filters) squares = 0;
     });
-    filter_ring_.retire();
   }
 
   __device__ __forceinline__ void load_pixels() {
@@ -130,8 +122,7 @@ class GatherBlock {
     const PixelSource& source = arguments_.pixels;
     const Channels& channels = arguments_.channels;
     schedule_.for_each_work([&](const GatherWork& work) {
-      // A cluster's second block may have nothing left, but must keep in step.
-      const Pixel start = source.in_images(work.position < source.positions() ? work.position : 0);
+      const Pixel start = source.in_images(work.position);
       const int first_row = rows.phases[work.row_phase].first_offset;
       const int first_column = columns.phases[work.column_phase].first_offset;
       int served = 0;
@@ -166,8 +157,9 @@ class GatherBlock {
 #pragma unroll 1
       for (int i = 0; i < steps; ++i) {
         const TileAddress a = filters.offset(arguments_.filter_stage_bytes, filter_ring_.stage());
-        const TileAddress b = pixels.offset(arguments_.pixel_stage_bytes, pixel_ring_.stage())
-                                  .offset(kBoxBytes, step.row * row_lines + step.column * column_lines);
+        const TileAddress b =
+            pixels.offset(arguments_.pixel_stage_bytes, pixel_ring_.stage())
+                .offset(kBoxBytes, step.row * row_lines + step.column * column_lines);
         const int slices = step.chunk + 1 < schedule_.chunks ? kSlices : schedule_.last_slices;
         pixel_ring_.await_full();
         filter_ring_.await_full();
@@ -201,9 +193,9 @@ class GatherBlock {
   __device__ __forceinline__ void add_up(const GatherWork& work, TileAddress filters,
                                          TileAddress pixels, Sums& sums) {
     const Taps &rows = schedule_.rows, &columns = schedule_.columns;
-    pixels = pixels.offset(
-        kBoxBytes, rows.phases[work.row_phase].first_offset * rows.line_shift +
-                       columns.phases[work.column_phase].first_offset * columns.line_shift);
+    pixels = pixels.offset(kBoxBytes,
+                           rows.phases[work.row_phase].first_offset * rows.line_shift +
+                               columns.phases[work.column_phase].first_offset * columns.line_shift);
     if (kParts > 1 || work.steps == 0) {
 #pragma unroll
       for (float& sum : sums) sum = 0.0f;
@@ -256,9 +248,9 @@ class GatherBlock {
     schedule_.for_each_work([&](const GatherWork& work) {
       const int channel = work.channel + channel_team * kSquareSide;
       const int group_channels = arguments_.out_channels.size;
-      epilogue.aim_at(work.group * group_channels + channel, group_channels - channel, [&](int pixel) {
-        return out_offset(work, work.position + first_pixel + pixel);
-      });
+      epilogue.aim_at(
+          work.group * group_channels + channel, group_channels - channel,
+          [&](int pixel) { return out_offset(work, work.position + first_pixel + pixel); });
       Sums sums;
       add_up(work, filters, pixels, sums);
       if (tiling_.splits > 1) {
@@ -299,7 +291,7 @@ void gather_by(const Context& context, const GatherParams& params) {
   const PixelSource pixels(params.pixels, plan.walk, kElementBytes, tiling.box_pixels);
   const GatherSchedule schedule(plan, kElementBytes, pixels.positions());
   const GatherArguments arguments{
-      filter_map(params.filters, plan.filters, kElementBytes, kSquareSide / tiling.cluster_size),
+      filter_map(params.filters, plan.filters, kElementBytes, kSquareSide),
       pixels,
       schedule,
       params.outputs,
@@ -315,10 +307,8 @@ void gather_by(const Context& context, const GatherParams& params) {
                            tiling.pixel_stages * arguments.pixel_stage_bytes +
                            tiling.filter_stages * arguments.filter_stage_bytes;
   const auto start = [&]<int kPixels>() {
-    launch<gather_kernel<kMethod, kPixels>>(
-        context,
-        {tiling.clusters * tiling.cluster_size, kGatherThreads, shared_bytes, tiling.cluster_size},
-        arguments);
+    launch<gather_kernel<kMethod, kPixels>>(context, {tiling.blocks, kGatherThreads, shared_bytes},
+                                            arguments);
   };
   if constexpr (kMethod == Method::kParts) {
     dispatch_value<64, 128, 192>(tiling.pixels, start);

@@ -106,7 +106,8 @@ class GatherEpilogue {
     for (int pixel = 0; pixel < min(kPiecePixels, kPixels - kFirst); pixel += 16) {
       const float* values = &sums[(kFirst + pixel) / 2];
       if constexpr (sizeof(T) == 2) {
-        const T* row = staged(lane() / 16 * 8 + lane() % 8, thread() / kWarpSize * 2 + lane() / 8 % 2);
+        const T* row =
+            staged(lane() / 16 * 8 + lane() % 8, thread() / kWarpSize * 2 + lane() / 8 % 2);
         asm volatile(
             "stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4}; // %5" ::"r"(
                 cute::cast_smem_ptr_to_uint(row + pixel * kSquareSide)),
@@ -146,7 +147,7 @@ class GatherEpilogue {
 #pragma unroll
     for (int i = 0; i < kOwnPacks; ++i) {
       store_pack_if(offsets[i] >= 0 & pack * kPack < channels_,
-               static_cast<T*>(outputs_.out) + pack * kPack + offsets[i], packs[i]);
+                    static_cast<T*>(outputs_.out) + pack * kPack + offsets[i], packs[i]);
     }
   }
 
@@ -172,7 +173,8 @@ class GatherEpilogue {
       T* target = static_cast<T*>(is_out ? outputs_.out : outputs_.kept);
       if (outputs_.is_packed) {
 #pragma unroll
-        for (int i = 0; i < kOwnPacks; ++i) store_pack_if(counts[i] > 0, target + offsets[i], packs[i]);
+        for (int i = 0; i < kOwnPacks; ++i)
+          store_pack_if(counts[i] > 0, target + offsets[i], packs[i]);
       } else {
 #pragma unroll
         for (int i = 0; i < kOwnPacks; ++i) scatter(packs[i], target + offsets[i], counts[i]);

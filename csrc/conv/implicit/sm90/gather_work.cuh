@@ -69,25 +69,23 @@ struct GatherSchedule {
     last_slices = slices - (chunks - 1) * kSlices;
     group_tiles = ceil_div(plan.out_channels.size, tiling.channel_teams * kSquareSide);
     channel_tiles = group_tiles.divisor * plan.filters.groups.size;
-    tiles = channel_tiles.divisor * ceil_div(positions, tile_pixels() * tiling.cluster_size);
+    tiles = channel_tiles.divisor * ceil_div(positions, tile_pixels());
     column_phases = columns.phase_count;
     phases = rows.phase_count * columns.phase_count;
     slots = tiles.divisor * (tiling.spreads_phases ? phases : 1);
     units = slots * tiling.splits;
-    require(tiling.splits == 1 || (units == tiling.clusters && slots == tiles.divisor * phases &&
-                                   tiling.cluster_size == 1),
+    require(tiling.splits == 1 || (units == tiling.blocks && slots == tiles.divisor * phases),
             "a block for each part of a split sum");
   }
 
   __host__ __device__ int tile_pixels() const { return tiling.pixel_teams * tiling.pixels; }
-  __device__ int rank() const { return blockIdx.x & (tiling.cluster_size - 1); }
 
   // A sum's first part goes to the last blocks, so the others are running when it waits for them.
   template <class Body>
   __device__ __forceinline__ void for_each_work(Body body) const {
     await_prior_kernels();
 #pragma unroll 1
-    for (int unit = blockIdx.x >> (tiling.cluster_size - 1); unit < units; unit += tiling.clusters) {
+    for (int unit = blockIdx.x; unit < units; unit += tiling.blocks) {
       GatherWork work;
       int tile, channel_tile;
       work.part = tiling.splits > 1 ? tiling.splits - 1 - unit / slots : 0;
@@ -95,7 +93,7 @@ struct GatherSchedule {
       int phase = tiles.divmod(tile, work.slot);
       const int end_phase = tiling.spreads_phases ? phase + 1 : phases;
       const int pixel_tile = channel_tiles.divmod(channel_tile, tile);
-      work.position = (pixel_tile * tiling.cluster_size + rank()) * tile_pixels();
+      work.position = pixel_tile * tile_pixels();
       work.group = group_tiles.divmod(work.channel, channel_tile);
       work.channel *= tiling.channel_teams * kSquareSide;
 #pragma unroll 1

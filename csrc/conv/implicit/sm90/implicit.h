@@ -46,8 +46,7 @@ struct GatherTiling {
   int box_pixels;  // A tile's, with the halo that its taps reach.
   int pixel_stages, filter_stages;
   bool keeps_filters;  // Whether the stages hold all of the filters that a block ever needs.
-  int cluster_size;    // Its blocks share their filters.
-  int clusters;
+  int blocks;
   bool spreads_phases;  // Over blocks. Otherwise a block goes through all of a tile's phases.
   int splits;           // Along the sum. If there are several, all blocks must run at once.
   int lead_nanoseconds;
@@ -87,12 +86,15 @@ struct GatherParams {
 // A square is 64 x 64 of the gradient: output channels by input channels, for one tap. A strip is
 // the squares of one warpgroup.
 struct CorrelationTiling {
-  int squares;                   // Of a strip.
+  int squares;                     // Of a strip.
   int channel_teams, strip_teams;  // The warpgroups along each side.
-  bool reuses;                   // Whether a strip's squares are taps of one row, and one load.
+  bool reuses;                     // Whether a strip's squares are taps of one row, and one load.
   int box_pixels;
   int stages;
   int splits;  // Along the pixels.
+  // Whether it runs beside the kernel before it. That must have awaited all of this one's inputs
+  // before admitting it, and must touch none of its outputs or workspace.
+  bool runs_beside;
 };
 
 struct KernelAxis {

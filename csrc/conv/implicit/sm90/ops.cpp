@@ -13,7 +13,7 @@ void gather(const Context& context, const GatherParams& params) {
 }
 
 void correlate(const Context& context, const CorrelationParams& params) {
-  dispatch_value<kBf16, kFp16, kParts>(
+  dispatch_value<kBf16, kFp16, kParts, kTf32>(
       params.plan.method, [&]<Method kMethod>() { correlate_by<kMethod>(context, params); });
 }
 

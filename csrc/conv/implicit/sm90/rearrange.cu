@@ -109,14 +109,16 @@ __device__ __forceinline__ void store(const Copy& copy, int pixel, int octet,
 }
 
 template <class Bits>
-__global__ void __launch_bounds__(kThreads) rearrange_kernel(const __grid_constant__ Copies copies) {
+__global__ void __launch_bounds__(kThreads)
+    rearrange_kernel(const __grid_constant__ Copies copies) {
   constexpr int kWords = sizeof(Bits) / 2;
   __shared__ uint4 turned[kWords][kTilePixels][kTileOctets + 1];
   const bool is_second = blockIdx.x >= copies.of[0].blocks;
   const Copy& copy = copies.of[is_second];
   int first_octet;
   const int first_pixel =
-      kTilePixels * copy.octet_tiles.divmod(first_octet, blockIdx.x - is_second * copies.of[0].blocks);
+      kTilePixels *
+      copy.octet_tiles.divmod(first_octet, blockIdx.x - is_second * copies.of[0].blocks);
   first_octet *= kTileOctets;
   await_prior_kernels();
   uint4 words[kTurns][kWords];

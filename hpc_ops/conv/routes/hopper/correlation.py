@@ -1,6 +1,7 @@
 """Plans for the kernel of the weight's gradient."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -9,12 +10,11 @@ from torch import Tensor
 from hpc_ops.conv.problem import Call, Problem
 from hpc_ops.conv.routes.hopper import costs
 from hpc_ops.conv.routes.hopper.operands import (
-    LINE_BYTES,
-    MAX_STAGES,
     SIDE,
-    SQUARE_BYTES,
+    Arithmetic,
     Channels,
     Extent,
+    Images,
     Method,
     Rearrangement,
     arithmetic_of,
@@ -22,37 +22,11 @@ from hpc_ops.conv.routes.hopper.operands import (
     images_of,
     rearranged,
 )
+from hpc_ops.conv.routes.hopper.tilings import CORRELATION_HEADER_BYTES, MAX_STAGES, CorrelationTiling
 from hpc_ops.conv.routes.hopper.walks import PixelWalk, Reach, forward_reach, walk_over
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import ceil_div, round_up
+from hpc_ops.runtime.layout import ceil_div
 from hpc_ops.runtime.library import launch
-
-_HEADER_BYTES = 1024
-
-
-class Tiling(NamedTuple):
-    """Fills a `CorrelationTiling`."""
-
-    squares: int
-    channel_teams: int
-    strip_teams: int
-    reuses: bool
-    box_pixels: int
-    stages: int
-    splits: int
-
-    @property
-    def stage_bytes(self) -> int:
-        strip = round_up(self.box_pixels, 8) * LINE_BYTES * (1 if self.reuses else self.squares)
-        return self.channel_teams * SQUARE_BYTES + self.strip_teams * strip
-
-    @property
-    def shared_bytes(self) -> int:
-        return _HEADER_BYTES + self.stages * self.stage_bytes
-
-    def __str__(self) -> str:
-        name = f"{self.channel_teams * SIDE}x{self.strip_teams}x{self.squares * SIDE}"
-        return name + "/row" * self.reuses + f"/split{self.splits}" * (self.splits > 1)
 
 
 class KernelAxis(NamedTuple):
@@ -73,7 +47,7 @@ class CorrelationPlan(NamedTuple):
     out_channel_stride: int
     in_channel_stride: int
     is_packed: bool
-    tiling: Tiling
+    tiling: CorrelationTiling
 
 
 class Correlation(NamedTuple):
@@ -81,16 +55,15 @@ class Correlation(NamedTuple):
     input_copy: Rearrangement | None
     grad_copy: Rearrangement | None
     partial_sums: int
+    shared_bytes: int
 
     def run(self, device: int, call: Call) -> None:
         assert call.x is not None
         x, grad = rearranged(device, call.x, self.input_copy, call.y, self.grad_copy)
-        self.multiply(device, x, grad, call.weight_grad)
+        launch("conv_correlate_sm90", device, x, grad, call.weight_grad, self.partials(x), self.plan)
 
-    def multiply(self, device: int, x: Tensor, grad: Tensor, out: Tensor | None) -> None:
-        count = self.partial_sums
-        partials = x.new_empty(count, dtype=torch.float32) if count else None
-        launch("conv_correlate_sm90", device, x, grad, out, partials, self.plan)
+    def partials(self, like: Tensor) -> Tensor | None:
+        return like.new_empty(self.partial_sums, dtype=torch.float32) if self.partial_sums else None
 
     @property
     def workspace_bytes(self) -> int:
@@ -101,72 +74,124 @@ class Correlation(NamedTuple):
         return str(self.plan.tiling)
 
 
-class _Layout(NamedTuple):
+class CorrelationCut(NamedTuple):
+    """The gradient in tiles, not yet split along the pixels."""
+
+    tiling: CorrelationTiling
     walks: tuple[PixelWalk, PixelWalk]
     tiles: int
+    steps: int
+    cost: costs.Cost
+
+
+class CorrelationWay(NamedTuple):
+    cut: CorrelationCut
+    tiling: CorrelationTiling
+    load: costs.Load
+
+
+def _operands(problem: Problem, arithmetic: Arithmetic) -> tuple[Images, Images]:
+    g = problem.geometry
+    rest = g.groups, problem.dtype.itemsize, arithmetic
+    x, y = format_of(problem.x), format_of(problem.y)
+    return images_of(g.x_shape, x, *rest), images_of(g.y_shape, y, *rest)
 
 
 class Correlations:
     """The ways to run one pass."""
 
     def __init__(self, card: Card, problem: Problem) -> None:
-        g, itemsize = problem.geometry, problem.dtype.itemsize
+        g = problem.geometry
         self.card, self.problem = card, problem
-        self.arithmetic = arithmetic = arithmetic_of(problem, sums_pixels=True)
-        self.input = images_of(g.x_shape, format_of(problem.x), g.groups, itemsize, arithmetic)
-        self.grad = images_of(g.y_shape, format_of(problem.y), g.groups, itemsize, arithmetic)
+        arithmetic = arithmetic_of(problem)
+        self.input, self.grad = _operands(problem, arithmetic)
+        # The kernel cuts TF32 values into two parts, unless copies can do so on their way.
+        if arithmetic.method == Method.TF32 and self.input.copy and self.grad.copy:
+            arithmetic = Arithmetic(Method.PARTS, 2)
+            self.input, self.grad = _operands(problem, arithmetic)
+        self.arithmetic = arithmetic
         self.rows = forward_reach(g.out_height, g.kernel_h, g.stride_h, g.pad_h, g.dilation_h)
         self.columns = forward_reach(g.out_width, g.kernel_w, g.stride_w, g.pad_w, g.dilation_w)
         self.strides = problem.weight_grad_strides
-        self.is_packed = (self.strides[1] == 1) and g.group_channels % 4 == 0
-        self.traits = costs.CorrelationTraits.of(problem, arithmetic, self.is_packed)
+        self.is_packed = (self.strides[1] == 1 or g.taps == 1) and g.group_channels % 4 == 0
+        self.copying = costs.copy_time(self.input.copy, self.grad.copy)
+
+        value_bytes = arithmetic.parts * arithmetic.itemsize
+        self.grad_bytes = g.y_elements * value_bytes
+        traffic = costs.Traffic(
+            min(g.pixels, g.out_pixels * g.taps) * g.channels * value_bytes + self.grad_bytes,
+            g.weight_elements * problem.dtype.itemsize,
+            self.input.straddles(arithmetic.itemsize) or self.grad.straddles(arithmetic.itemsize),
+            False,
+        )
+        converts = arithmetic.method == Method.TF32
+        terms = Arithmetic(Method.PARTS, 2).terms if converts else arithmetic.terms
+        self.traits = costs.CorrelationTraits(traffic, terms, converts, not self.is_packed)
+        ways = (self.way(cut, splits) for cut in self._cuts() for splits in self._splits(cut))
+        timed = ((costs.time_alone(way.load, traffic), way) for way in ways)
+        self.ranked = sorted(timed, key=itemgetter(0))
+
+    def best(self, count: int) -> list[tuple[float, Correlation]]:
+        return [(time + self.copying, self.config(way)) for time, way in self.ranked[:count]]
 
     def _walks(self, columns: Reach) -> tuple[PixelWalk, PixelWalk] | None:
         grid = (forward_reach(reach.positions, 1, 1, 0, 1) for reach in (self.rows, columns))
         over_input, over_grad = walk_over(self.input, self.rows, columns), walk_over(self.grad, *grid)
         return over_input and over_grad and (over_input, over_grad)
 
-    def timed(self) -> Iterator[tuple[float, Tiling, _Layout]]:
+    def _cuts(self) -> Iterator[CorrelationCut]:
         g = self.problem.geometry
-        widest = 3 if self.arithmetic.parts > 1 else 4
+        widest = 3 if self.problem.dtype == torch.float32 else 4
         chunks = ceil_div(g.group_channels, SIDE)
         if walks := self._walks(self.columns):
             for squares in range(1, min(widest, g.taps * chunks) + 1):
-                yield from self._timed(walks, squares, False, ceil_div(g.taps * chunks, squares))
+                yield from self._teamed(walks, squares, False, ceil_div(g.taps * chunks, squares))
         if self.columns.can_reuse and g.dilation_w <= SIDE:
             row_loads = ceil_div(g.kernel_w, widest)
             if walks := self._walks(self.columns.with_padding(g.width)):
                 squares = ceil_div(g.kernel_w, row_loads)
-                yield from self._timed(walks, squares, True, g.kernel_h * row_loads * chunks)
+                yield from self._teamed(walks, squares, True, g.kernel_h * row_loads * chunks)
 
-    def _timed(
+    def _teamed(
         self, walks: tuple[PixelWalk, PixelWalk], squares: int, reuses: bool, strips: int
-    ) -> Iterator[tuple[float, Tiling, _Layout]]:
-        g, blocks = self.problem.geometry, self.card.multiprocessors
-        most_teams = 2 if self.arithmetic.parts > 1 or squares == 4 else 3
+    ) -> Iterator[CorrelationCut]:
+        g = self.problem.geometry
+        most_teams = 2 if self.problem.dtype == torch.float32 or squares == 4 else 3
         box = SIDE + reuses * (squares - 1) * g.dilation_w
         steps, bands = ceil_div(walks[0].positions, SIDE), ceil_div(g.group_filters, SIDE)
         teams = [(count, 1) for count in range(1, min(most_teams, bands) + 1)]
         teams += [(1, count) for count in range(2, min(most_teams, strips) + 1)]
+        room = self.card.shared_bytes - CORRELATION_HEADER_BYTES
         for channel_teams, strip_teams in teams:
             tiles = g.groups * ceil_div(bands, channel_teams) * ceil_div(strips, strip_teams)
             shape = squares, channel_teams, strip_teams, reuses, box
-            stages = (self.card.shared_bytes - _HEADER_BYTES) // Tiling(*shape, 0, 0).stage_bytes
-            if stages < 3:
-                continue
-            most = min(blocks // tiles, steps)
-            for splits in {1, most, most // 2, min(2 * blocks // tiles, steps, 4)} - {0}:
-                tiling = Tiling(*shape, min(stages, MAX_STAGES), splits)
-                time = costs.correlation_time(self.traits, tiling, tiles, steps, blocks)
-                yield time, tiling, _Layout(walks, tiles)
+            lines = CorrelationTiling(*shape, 0, 1, False).stage_lines
+            stages = min(room // (lines * SIDE * self.arithmetic.itemsize), MAX_STAGES)
+            if stages >= 3:
+                tiling = CorrelationTiling(*shape, stages, 1, False)
+                cost = costs.correlation_step(self.traits, tiling, lines)
+                yield CorrelationCut(tiling, walks, tiles, steps, cost)
 
-    def config(self, tiling: Tiling, layout: _Layout) -> Correlation:
-        g = self.problem.geometry
+    def _splits(self, cut: CorrelationCut) -> set[int]:
+        blocks = self.card.multiprocessors
+        most = min(blocks // cut.tiles, cut.steps)
+        if most < 2:  # More waves may be fuller.
+            return {1, min(max(2 * blocks // cut.tiles, 1), cut.steps)}
+        # A short sum is not worth all of the blocks.
+        return {most, most // 2} | ({1, max(most // 4, 1)} if cut.steps < 4 * blocks else set())
+
+    def way(self, cut: CorrelationCut, splits: int, runs_beside: bool = False) -> CorrelationWay:
+        tiling = CorrelationTiling(*cut.tiling[:6], splits, runs_beside)
+        load = costs.correlation_load(self.traits, tiling, cut.cost, cut.tiles, cut.steps)
+        return CorrelationWay(cut, tiling, load)
+
+    def config(self, way: CorrelationWay) -> Correlation:
+        g, (cut, tiling, _) = self.problem.geometry, way
         by_filter, by_channel, by_row, by_column = self.strides
         plan = CorrelationPlan(
             *self.arithmetic,
             g.groups,
-            *layout.walks,
+            *cut.walks,
             self.input.channels,
             self.grad.channels,
             KernelAxis(Extent(g.kernel_h, by_row), g.dilation_h),
@@ -176,6 +201,8 @@ class Correlations:
             self.is_packed,
             tiling,
         )
-        squares = layout.tiles * tiling.channel_teams * tiling.strip_teams * tiling.squares
+        squares = cut.tiles * tiling.channel_teams * tiling.strip_teams * tiling.squares
         partial_sums = tiling.splits * squares * SIDE * SIDE if tiling.splits > 1 else 0
-        return Correlation(plan, self.input.copy, self.grad.copy, partial_sums)
+        stage_bytes = tiling.stage_lines * SIDE * self.arithmetic.itemsize
+        shared_bytes = CORRELATION_HEADER_BYTES + tiling.stages * stage_bytes
+        return Correlation(plan, self.input.copy, self.grad.copy, partial_sums, shared_bytes)

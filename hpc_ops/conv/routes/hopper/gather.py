@@ -1,7 +1,8 @@
 """Plans for the kernel of the forward pass and the input gradient."""
 
+import math
 from collections.abc import Iterator
-from enum import IntEnum
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ from hpc_ops.conv.problem import FORWARD, Call, Problem
 from hpc_ops.conv.routes.hopper import costs
 from hpc_ops.conv.routes.hopper.operands import (
     LINE_BYTES,
-    MAX_STAGES,
     SIDE,
+    SLICE_BYTES,
     SQUARE_BYTES,
     Channels,
     Extent,
@@ -25,7 +26,9 @@ from hpc_ops.conv.routes.hopper.operands import (
     format_of,
     images_of,
     rearranged,
+    straddles,
 )
+from hpc_ops.conv.routes.hopper.tilings import GATHER_HEADER_BYTES, MAX_STAGES, GatherTiling, Reuse, box_bytes
 from hpc_ops.conv.routes.hopper.walks import (
     MAX_BOX_PIXELS,
     MAX_STRIDE,
@@ -41,48 +44,12 @@ from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
 from hpc_ops.runtime.library import launch
 
-_HEADER_BYTES = 21 * 1024
 _WIDTHS = 256, 192, 128, 64
 _TEAM_WARPS = 4
 _MAX_RUN_STEPS = 16
-
-
-class Reuse(IntEnum):
-    NONE = 0
-    ROW = 1
-    ALL = 2
-
-
-class Tiling(NamedTuple):
-    """Fills a `GatherTiling`."""
-
-    pixels: int
-    channel_teams: int
-    pixel_teams: int
-    reuse: Reuse
-    box_pixels: int
-    pixel_stages: int
-    filter_stages: int
-    keeps_filters: bool
-    cluster_size: int
-    clusters: int
-    spreads_phases: bool
-    splits: int
-    lead_nanoseconds: int
-
-    @property
-    def shared_bytes(self) -> int:
-        filters = self.filter_stages * self.channel_teams * SQUARE_BYTES
-        return _HEADER_BYTES + self.pixel_stages * _tile_bytes(self.box_pixels) + filters
-
-    def __str__(self) -> str:
-        name = f"{self.channel_teams * SIDE}x{self.pixel_teams}x{self.pixels}"
-        name += ("", "/row", "/halo")[self.reuse] + "/pair" * (self.cluster_size > 1)
-        return name + "/phases" * self.spreads_phases + f"/split{self.splits}" * (self.splits > 1)
-
-
-def _tile_bytes(pixels: int) -> int:
-    return round_up(pixels, 8) * LINE_BYTES
+_MAX_SPLITS = 16
+# Blocks that keep their filters come in multiples of the tiles along the channels.
+_MAX_KEPT_TILES = 4
 
 
 class TapAxis(NamedTuple):
@@ -102,7 +69,7 @@ class GatherPlan(NamedTuple):
     columns: TapAxis
     out_channels: Extent
     out_image_stride: int
-    tiling: Tiling
+    tiling: GatherTiling
 
 
 class Gather(NamedTuple):
@@ -118,12 +85,14 @@ class Gather(NamedTuple):
         source, out = (y, x_grad) if x is None else (x, y)
         source, weight = rearranged(device, source, self.pixel_copy, weight, self.filter_copy)
         outputs = out, kept, bias, residual, ACTIVATIONS[activation].code, self.is_packed
-        self.multiply(device, source, weight, outputs)
+        launch("conv_gather_sm90", device, source, weight, outputs, self.partials(y), self.plan)
 
-    def multiply(self, device: int, pixels: Tensor, filters: Tensor, outputs: object) -> None:
-        count = self.partial_sums
-        partials = pixels.new_empty(count, dtype=torch.float32) if count else None
-        launch("conv_gather_sm90", device, pixels, filters, outputs, partials, self.plan)
+    def partials(self, like: Tensor) -> Tensor | None:
+        return like.new_empty(self.partial_sums, dtype=torch.float32) if self.partial_sums else None
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.plan.tiling.shared_bytes
 
     @property
     def workspace_bytes(self) -> int:
@@ -144,13 +113,29 @@ class _Layout(NamedTuple):
     loads: int
 
 
+class GatherCut(NamedTuple):
+    """A pass in tiles, not yet dealt to blocks."""
+
+    tiling: GatherTiling
+    layout: _Layout
+    channel_tiles: int
+    tiles: int
+    cost: costs.Cost
+
+
+class GatherWay(NamedTuple):
+    cut: GatherCut
+    tiling: GatherTiling
+    load: costs.Load
+
+
 class Gathers:
     """The ways to run one pass."""
 
     def __init__(self, card: Card, problem: Problem) -> None:
         g, itemsize = problem.geometry, problem.dtype.itemsize
         self.card, self.problem = card, problem
-        self.arithmetic = arithmetic_of(problem, sums_pixels=False)
+        self.arithmetic = arithmetic_of(problem)
         if problem.kind == FORWARD:
             source, out = (g.x_shape, format_of(problem.x)), (g.y_shape, format_of(problem.y))
             reach = forward_reach
@@ -173,9 +158,38 @@ class Gathers:
         line_bytes = self.images.channels.per_group * self.arithmetic.itemsize
         self.chunks = ceil_div(line_bytes, LINE_BYTES)
         self.steps = self.chunks * g.taps
-        self.traits = costs.GatherTraits.of(problem, self.arithmetic, self.phases, self.is_packed)
+        self.copying = costs.copy_time(self.images.copy, self.filters.copy)
 
-    def layouts(self) -> Iterator[_Layout]:
+        batch, _, source_height, source_width = source[0]
+        positions = self.rows.positions * self.columns.positions
+        read_pixels = batch * min(source_height * source_width, positions * g.taps)
+        read = read_pixels * line_bytes * g.groups + g.weight_elements * self.arithmetic.itemsize
+        out_bytes, has_residual = math.prod(out[0]) * itemsize, problem.residual is not None
+        traffic = costs.Traffic(
+            read * self.arithmetic.parts + has_residual * out_bytes,
+            (1 + problem.keeps) * out_bytes,
+            self.images.straddles(self.arithmetic.itemsize),
+            straddles(self.out_channels.size * itemsize) or not self.is_packed,
+        )
+        self.traits = costs.GatherTraits(
+            traffic,
+            self.steps,
+            self.phases,
+            round_up(line_bytes, SLICE_BYTES) / (self.chunks * LINE_BYTES),
+            self.arithmetic.terms,
+            itemsize == 4,
+            not self.is_packed,
+            problem.activated,
+            has_residual,
+        )
+        ways = (way for cut in self._cuts() for way in self.ways(cut, card.multiprocessors))
+        timed = ((costs.time_alone(way.load, traffic), way) for way in ways)
+        self.ranked = sorted(timed, key=itemgetter(0))
+
+    def best(self, count: int) -> list[tuple[float, Gather]]:
+        return [(time + self.copying, self.config(way)) for time, way in self.ranked[:count]]
+
+    def _layouts(self) -> Iterator[_Layout]:
         rows, columns, images = self.rows, self.columns, self.images
         if max(len(rows.phases), len(columns.phases)) > MAX_STRIDE:
             return
@@ -196,59 +210,63 @@ class Gathers:
                 halo = rows.span * columns.positions + columns.span
                 yield _Layout(Reuse.ALL, walk, halo, row_loads * column_loads)
 
-    def timed(self) -> Iterator[tuple[float, Tiling, _Layout]]:
+    def _cuts(self) -> Iterator[GatherCut]:
         widths = _WIDTHS[self.arithmetic.method == Method.PARTS :]
         teams = [(1, 2), (1, 1)] + [(2, 1)] * (self.out_channels.size > SIDE)
-        for layout in self.layouts():
+        for layout in self._layouts():
             for pixels in widths:
                 for channel_teams, pixel_teams in teams:
-                    for tiling, tiles in self._tilings(layout, pixels, channel_teams, pixel_teams):
-                        loads = layout.loads * self.chunks
-                        time = costs.gather_time(self.traits, tiling, tiles, self.steps, loads)
-                        yield time, tiling, layout
+                    if cut := self._cut(layout, pixels, channel_teams, pixel_teams):
+                        yield cut
 
-    def _tilings(
+    def _cut(
         self, layout: _Layout, pixels: int, channel_teams: int, pixel_teams: int
-    ) -> Iterator[tuple[Tiling, int]]:
-        """Each with its count of tiles, a cluster's counted as one."""
-        blocks, loads = self.card.multiprocessors, layout.loads * self.chunks
+    ) -> GatherCut | None:
+        steps, loads = self.steps, layout.loads * self.chunks
         box = pixels * pixel_teams + layout.halo
         channel_tiles = ceil_div(self.out_channels.size, channel_teams * SIDE)
         channel_tiles *= self.problem.geometry.groups
-        pixel_tiles = ceil_div(layout.walk.positions, pixels * pixel_teams)
-        tiles = channel_tiles * pixel_tiles
-        room, filter_bytes = self.card.shared_bytes - _HEADER_BYTES, channel_teams * SQUARE_BYTES
-        pixel_bytes, served = _tile_bytes(box), ceil_div(self.steps, loads)
-        # Both rings should look equally many steps ahead.
-        pixel_stages = (room + (served - 1) * filter_bytes) // (pixel_bytes + served * filter_bytes)
-        pixel_stages = min(max(pixel_stages, 2), MAX_STAGES)
-        filter_stages = min((room - pixel_stages * pixel_bytes) // filter_bytes, MAX_STAGES)
-        if box > MAX_BOX_PIXELS or filter_stages < 3:
-            return
+        tiles = channel_tiles * ceil_div(layout.walk.positions, pixels * pixel_teams)
+        room = self.card.shared_bytes - GATHER_HEADER_BYTES
+        pixel_bytes, filter_bytes = box_bytes(box), channel_teams * SQUARE_BYTES
+        spare = (room - steps * filter_bytes) // pixel_bytes
+        keeps = steps <= MAX_STAGES and spare >= 2 and channel_tiles <= _MAX_KEPT_TILES
+        keeps = keeps and self.phases == self.arithmetic.parts == 1
+        if keeps:
+            pixel_stages, filter_stages = min(spare, MAX_STAGES), steps
+        else:
+            # Both rings should look equally many steps ahead.
+            served = ceil_div(steps, loads)
+            even = (room + (served - 1) * filter_bytes) // (pixel_bytes + served * filter_bytes)
+            pixel_stages = min(max(even, 2), MAX_STAGES)
+            filter_stages = min((room - pixel_stages * pixel_bytes) // filter_bytes, MAX_STAGES)
+        if box > MAX_BOX_PIXELS or (filter_stages < 3 and not keeps):
+            return None
         shape = pixels, channel_teams, pixel_teams, layout.reuse, box
-        stages = pixel_stages, filter_stages, False
-        lead = costs.lead_nanoseconds(pixels) if tiles > blocks else 0
-        spare = min((room - self.steps * filter_bytes) // pixel_bytes, MAX_STAGES)
-        is_short = self.steps <= MAX_STAGES and self.phases == self.arithmetic.parts == 1
-        if is_short and spare >= 2 and tiles > blocks and blocks % channel_tiles == 0:
-            yield Tiling(*shape, spare, self.steps, True, 1, blocks, False, 1, lead), tiles
-            return
-        yield Tiling(*shape, *stages, 1, min(tiles, blocks), False, 1, lead), tiles
-        if 2 * tiles > blocks and pixel_tiles > 1 and 2 in self.card.cluster_sizes:
-            pairs = channel_tiles * ceil_div(pixel_tiles, 2)
-            clusters = min(pairs, self.card.clusters(2))
-            yield Tiling(*shape, *stages, 2, clusters, False, 1, lead), pairs
-        slots, spreads = tiles * self.phases, self.phases > 1
-        if spreads and tiles < blocks:
-            yield Tiling(*shape, *stages, 1, min(slots, blocks), True, 1, 0), tiles
-        most = min(blocks // slots, loads // self.phases, 16)
-        for splits in {most, most // 2, most // 4} - {0, 1}:
-            yield Tiling(*shape, *stages, 1, slots * splits, spreads, splits, 0), tiles
+        tiling = GatherTiling(*shape, pixel_stages, filter_stages, keeps, 0, False, 1, 0)
+        cost = costs.gather_tile(self.traits, tiling, loads)
+        return GatherCut(tiling, layout, channel_tiles, tiles, cost)
 
-    def config(self, tiling: Tiling, layout: _Layout) -> Gather:
+    def ways(self, cut: GatherCut, blocks: int) -> Iterator[GatherWay]:
+        """To deal the tiles to at most so many blocks."""
+        tiling, layout, channel_tiles, tiles, cost = cut
+        slots, spreads = tiles * self.phases, self.phases > 1
+        whole = blocks - blocks % channel_tiles if tiling.keeps_filters else blocks
+        deals = [(min(tiles, whole), False, 1)] if whole else []
+        if spreads and tiles < blocks:
+            deals.append((min(slots, blocks), True, 1))
+        most = min(blocks // slots, layout.loads * self.chunks // self.phases, _MAX_SPLITS)
+        if most > 1:
+            deals += [(slots * n, spreads, n) for n in {most, most // 2, most // 4} if n > 1]
+        for deal in deals:
+            dealt = GatherTiling(*tiling[:8], *deal, 0)
+            yield GatherWay(cut, dealt, costs.gather_load(self.traits, dealt, cost, tiles))
+
+    def config(self, way: GatherWay) -> Gather:
+        tiling = way.tiling
         plan = GatherPlan(
             self.arithmetic.method,
-            layout.walk,
+            way.cut.layout.walk,
             self.images.channels,
             self.filters.layout,
             self.filters.k_major,
@@ -258,7 +276,7 @@ class Gathers:
             tiling,
         )
         # `SplitSums` has a slab and a flag for each of two teams' warps.
-        slabs = (tiling.clusters - tiling.clusters // tiling.splits) * 2 * _TEAM_WARPS
+        slabs = (tiling.blocks - tiling.blocks // tiling.splits) * 2 * _TEAM_WARPS
         partial_sums = slabs * (16 * tiling.pixels + 2)
         return Gather(plan, self.is_packed, self.images.copy, self.filters.copy, partial_sums)
 

@@ -18,7 +18,6 @@ from hpc_ops.runtime.library import launch
 LINE_BYTES = 128
 SIDE = 64
 SQUARE_BYTES = SIDE * LINE_BYTES
-MAX_STAGES = 12
 # What one instruction sums over.
 SLICE_BYTES = 32
 
@@ -45,13 +44,10 @@ class Arithmetic(NamedTuple):
         return self.parts * (self.parts + 1) // 2
 
 
-def arithmetic_of(problem: Problem, sums_pixels: bool) -> Arithmetic:
+def arithmetic_of(problem: Problem) -> Arithmetic:
     if problem.dtype != torch.float32:
         return Arithmetic(Method.BF16 if problem.dtype == torch.bfloat16 else Method.FP16)
-    if not problem.tf32:
-        return Arithmetic(Method.PARTS, 3)
-    # TF32 instructions sum only along lines. Two parts are more exact than they would be.
-    return Arithmetic(Method.PARTS, 2) if sums_pixels else Arithmetic(Method.TF32)
+    return Arithmetic(Method.TF32) if problem.tf32 else Arithmetic(Method.PARTS, 3)
 
 
 class Extent(NamedTuple):
@@ -124,6 +120,14 @@ class Images(NamedTuple):
     columns: Extent
     channels: Channels
     copy: Rearrangement | None
+
+    def straddles(self, itemsize: int) -> bool:
+        """Whether pixels start in the midst of cache lines."""
+        return straddles(self.channels.group_stride * itemsize)
+
+
+def straddles(pixel_bytes: int) -> bool:
+    return pixel_bytes % LINE_BYTES > 0 and LINE_BYTES % pixel_bytes > 0
 
 
 def images_of(

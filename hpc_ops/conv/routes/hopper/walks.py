@@ -75,6 +75,7 @@ class PixelWalk(NamedTuple):
     rows: WalkedAxis
     columns: WalkedAxis
     is_line: bool
+    fetches_pairs: bool
 
     @property
     def positions(self) -> int:
@@ -94,5 +95,5 @@ def walk_over(images: Images, rows: Reach, columns: Reach) -> PixelWalk | None:
         if max(abs(first), abs(beyond), span // 2) >= limit or step > MAX_STRIDE:
             return None
         axes.append(WalkedAxis(extent, first, step, positions))
-    walk = PixelWalk(images.columns.stride, images.images, axes[0], axes[1], is_line)
+    walk = PixelWalk(images.columns.stride, images.images, axes[0], axes[1], is_line, False)
     return walk if walk.positions < _MAX_POSITIONS else None
