@@ -26,7 +26,7 @@ struct PixelWalk {
   Extent images;
   WalkedAxis rows, columns;
   bool is_line;        // Whether there are no rows to speak of, which allows far wider padding.
-  bool fetches_pairs;  // Whether a line that L2 lacks brings its neighbour along.
+  bool streams;  // Whether L2 should drop the pixels before anything else.
 };
 
 struct FilterLayout {

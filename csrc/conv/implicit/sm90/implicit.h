@@ -50,6 +50,7 @@ struct GatherTiling {
   bool spreads_phases;  // Over blocks. Otherwise a block goes through all of a tile's phases.
   int splits;           // Along the sum. If there are several, all blocks must run at once.
   int lead_nanoseconds;
+  bool streams_out;  // Whether L2 should drop the output before anything else.
 };
 
 // out = activation(kept = sum + bias + residual). All but `out` may be absent.

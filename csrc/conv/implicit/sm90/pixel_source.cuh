@@ -9,6 +9,11 @@
 
 namespace hpc::sm90::conv {
 
+__host__ __device__ constexpr uint64_t cache_hint(bool streams) {
+  using cute::TMA::CacheHintSm90;
+  return static_cast<uint64_t>(streams ? CacheHintSm90::EVICT_FIRST : CacheHintSm90::EVICT_NORMAL);
+}
+
 struct Pixel {
   int image, row, column;
 };
@@ -18,6 +23,7 @@ class PixelSource {
  public:
   PixelSource(const void* data, const PixelWalk& walk, int element_bytes, int box_pixels)
       : map_(pixel_map(data, walk, element_bytes, box_pixels)),
+        hint_(cache_hint(walk.streams)),
         walk_(walk),
         rows_(walk.rows.positions),
         columns_(walk.columns.positions) {}
@@ -44,17 +50,29 @@ class PixelSource {
   __device__ __forceinline__ void load(void* target, uint64_t* barrier, int channel,
                                        const Pixel& start, int row_offset = 0,
                                        int column_offset = 0) const {
+    const uint32_t to = cute::cast_smem_ptr_to_uint(target);
+    const uint32_t full = cute::cast_smem_ptr_to_uint(barrier);
+    const uint16_t across = column_offset, down = row_offset;
     if (walk_.is_line) {
-      cute::SM90_TMA_LOAD_IM2COL_3D::copy(&map_, barrier, target, channel, start.column,
-                                          start.image, column_offset);
+      asm volatile(
+          "cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+          ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], {%6}, %7;" ::"r"(to),
+          "l"(&map_), "r"(full), "r"(channel), "r"(start.column), "r"(start.image), "h"(across),
+          "l"(hint_)
+          : "memory");
     } else {
-      cute::SM90_TMA_LOAD_IM2COL_4D::copy(&map_, barrier, target, channel, start.column, start.row,
-                                          start.image, column_offset, row_offset);
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+          ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8}, %9;" ::"r"(to),
+          "l"(&map_), "r"(full), "r"(channel), "r"(start.column), "r"(start.row), "r"(start.image),
+          "h"(across), "h"(down), "l"(hint_)
+          : "memory");
     }
   }
 
  private:
   CUtensorMap map_;
+  uint64_t hint_;
   PixelWalk walk_;
   cutlass::FastDivmod rows_, columns_;
 };

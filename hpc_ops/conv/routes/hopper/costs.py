@@ -91,7 +91,7 @@ def gather_tile(traits: GatherTraits, tiling: GatherTiling, loads: int) -> Cost:
 
 
 def gather_load(traits: GatherTraits, tiling: GatherTiling, tile: Cost, tiles: int) -> Load:
-    pixels, channel_teams, pixel_teams, *_, blocks, spreads_phases, splits, _ = tiling
+    pixels, channel_teams, pixel_teams, *_, blocks, spreads_phases, splits = tiling[:11]
     shares = splits * (1 + spreads_phases * (traits.phases - 1))
     time = ceil_div(tiles * shares, blocks) * tile.time / shares * (1 + 0.715 * spreads_phases)
     width = pixels / 256

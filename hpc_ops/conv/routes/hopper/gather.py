@@ -48,6 +48,8 @@ _WIDTHS = 256, 192, 128, 64
 _TEAM_WARPS = 4
 _MAX_RUN_STEPS = 16
 _MAX_SPLITS = 16
+# About the time of storing a tile, which short sums need to hide.
+_LEAD_NANOSECONDS = 800
 # Blocks that keep their filters come in multiples of the tiles along the channels.
 _MAX_KEPT_TILES = 4
 
@@ -243,7 +245,7 @@ class Gathers:
         if box > MAX_BOX_PIXELS or (filter_stages < 3 and not keeps):
             return None
         shape = pixels, channel_teams, pixel_teams, layout.reuse, box
-        tiling = GatherTiling(*shape, pixel_stages, filter_stages, keeps, 0, False, 1, 0)
+        tiling = GatherTiling(*shape, pixel_stages, filter_stages, keeps, 0, False, 1)
         cost = costs.gather_tile(self.traits, tiling, loads)
         return GatherCut(tiling, layout, channel_tiles, tiles, cost)
 
@@ -259,11 +261,13 @@ class Gathers:
         if most > 1:
             deals += [(slots * n, spreads, n) for n in {most, most // 2, most // 4} if n > 1]
         for deal in deals:
-            dealt = GatherTiling(*tiling[:8], *deal, 0)
+            dealt = GatherTiling(*tiling[:8], *deal)
             yield GatherWay(cut, dealt, costs.gather_load(self.traits, dealt, cost, tiles))
 
     def config(self, way: GatherWay) -> Gather:
         tiling = way.tiling
+        if tiling.keeps_filters and tiling.reuse and way.cut.tiles > 2 * tiling.blocks:
+            tiling = tiling._replace(lead_nanoseconds=_LEAD_NANOSECONDS)
         plan = GatherPlan(
             self.arithmetic.method,
             way.cut.layout.walk,

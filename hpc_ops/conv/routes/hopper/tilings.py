@@ -32,7 +32,8 @@ class GatherTiling(NamedTuple):
     blocks: int
     spreads_phases: bool
     splits: int
-    lead_nanoseconds: int
+    lead_nanoseconds: int = 0
+    streams_out: bool = False
 
     @property
     def shared_bytes(self) -> int:

@@ -75,7 +75,7 @@ class PixelWalk(NamedTuple):
     rows: WalkedAxis
     columns: WalkedAxis
     is_line: bool
-    fetches_pairs: bool
+    streams: bool
 
     @property
     def positions(self) -> int:
