@@ -25,7 +25,7 @@ struct PixelWalk {
   int channels;
   Extent images;
   WalkedAxis rows, columns;
-  bool is_line;        // Whether there are no rows to speak of, which allows far wider padding.
+  bool is_line;  // Whether there are no rows to speak of, which allows far wider padding.
   bool streams;  // Whether L2 should drop the pixels before anything else.
 };
 

@@ -82,12 +82,11 @@ CUtensorMap pixel_map(const void* data, const PixelWalk& walk, int element_bytes
   sizes[1 + axes] = walk.images.size;
   strides[axes] = walk.images.stride * element_bytes;
   CUtensorMap map;
-  const CUresult status = encode(
-      &map, data_type(element_bytes, element_bytes == 4), 2 + axes, const_cast<void*>(data), sizes,
-      strides, lower, upper, kBoxBytes / element_bytes, box_pixels, steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, data_type(element_bytes, element_bytes == 4), 2 + axes, const_cast<void*>(data),
+             sizes, strides, lower, upper, kBoxBytes / element_bytes, box_pixels, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "images that the copy engine accepts");
   return map;
 }

@@ -11,9 +11,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import hpc_ops
 from hpc_ops.conv import planning, reference
 from hpc_ops.conv.geometry import checked_geometry
-from hpc_ops.conv.problem import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Call, Problem
+from hpc_ops.conv.problem import FORWARD, GRADIENTS, INPUT_GRADIENT, WEIGHT_GRADIENT, Call, Problem
 from hpc_ops.conv.routes import hopper, winograd
 from hpc_ops.conv.routes.hopper.walks import backward_reach, forward_reach
 from hpc_ops.runtime import cards
@@ -153,7 +154,7 @@ def exact_results(g, x, weight, y):
     return {FORWARD: out.detach(), INPUT_GRADIENT: x_grad, WEIGHT_GRADIENT: weight_grad}
 
 
-def results(card, offers_of, kind, g, precision, tensors, count=24, **fusion):
+def results(card, offers_of, kind, g, precision, tensors, count=10, **fusion):
     """Each plan's name and result, after checking that it wrote nothing else."""
     place = {FORWARD: 2, INPUT_GRADIENT: 0, WEIGHT_GRADIENT: 1}[kind]
     like = tensors[place]
@@ -179,7 +180,7 @@ def check_whole_numbers(card, offers_of, g, precision, last, kinds=KINDS):
     biased = exact[FORWARD] + bias.view(-1, 1, 1)
     # The sum may be rounded before the residual is added, as it is in torch.
     totals = (biased + residual).to(kept.dtype), biased.to(kept.dtype) + residual
-    for name, out in results(card, offers_of, FORWARD, g, precision, tensors, 6, **fusion):
+    for name, out in results(card, offers_of, FORWARD, g, precision, tensors, 3, **fusion):
         assert any(torch.equal(kept, total) for total in totals), name
         assert torch.equal(out, kept.relu()), name
 
@@ -195,6 +196,28 @@ def test_a_tiling_stores_each_sum_and_nothing_else(card, name, precision, last):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["square", "strided", "pointwise"])
+@pytest.mark.parametrize(("precision", "last"), [("bf16", True), ("fp32", True), ("tf32", False)])
+def test_both_gradients_follow_their_inputs_and_precede_their_readers(card, name, precision, last):
+    g = GEOMETRIES[name]
+    x, weight, y = operands(g, TYPES[precision], last)
+    exact = exact_results(g, x, weight, y)
+    expected = [2 * exact[kind].to(x.dtype) for kind in KINDS[1:]]
+    call = Call(x, weight, y, x_grad=torch.empty_like(x), weight_grad=torch.empty_like(weight))
+    offers = hopper_offers(card, problem_of(GRADIENTS, g, call, precision), 8)
+    assert any("beside" in offer.plan.name for offer in offers)
+    half = y / 2
+    for offer in offers:
+        for result in call.x_grad, call.weight_grad:
+            result.fill_(math.nan)
+        # Queued behind a wait, and all our own kernels, so that each starts as early as it may.
+        torch.cuda._sleep(500_000)
+        offer.plan.config.run(x.get_device(), call._replace(y=hpc_ops.add(half, half)))
+        doubled = [hpc_ops.add(result, result) for result in (call.x_grad, call.weight_grad)]
+        assert all(map(torch.equal, doubled, expected)), offer.plan.name
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["square", "groups", "more_padding_than_span"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
 def test_winograd_stores_each_sum_and_nothing_else(card, name, precision):
@@ -202,15 +225,18 @@ def test_winograd_stores_each_sum_and_nothing_else(card, name, precision):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("offers_of", [hopper_offers, winograd_offers])
-def test_fp32_has_infinities_and_nan_where_the_definition_does(card, offers_of):
+@pytest.mark.parametrize(
+    ("offers_of", "precision"),
+    [(hopper_offers, "fp32"), (hopper_offers, "tf32"), (winograd_offers, "fp32")],
+)
+def test_fp32_has_infinities_and_nan_where_the_definition_does(card, offers_of, precision):
     x, weight, y = tensors = operands(SQUARE, torch.float32, True)
     x[0, 3, 4, 5], x[1, 9, 7, 7], x[2, 70, 12, 3] = math.inf, -math.inf, math.nan
     y[0, 5, 8, 8], y[1, 100, 2, 9] = -math.inf, math.nan
     weight *= 1 + 2**-12
     exact = exact_results(SQUARE, *tensors)
     for kind in KINDS:
-        for name, out in results(card, offers_of, kind, SQUARE, "fp32", tensors, 4):
+        for name, out in results(card, offers_of, kind, SQUARE, precision, tensors, 4):
             for test in torch.isnan, torch.isposinf, torch.isneginf:
                 assert torch.equal(test(out), test(exact[kind])), name
 

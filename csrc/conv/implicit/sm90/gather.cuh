@@ -240,7 +240,8 @@ class GatherBlock {
     const TileAddress filters = TileAddress::of(filter_stage(0)).offset(kSquareBytes, channel_team);
     const TileAddress pixels = TileAddress::of(pixel_stage(0)).offset(kBoxBytes, first_pixel);
     GatherEpilogue<Result<kMethod>, kPixels> epilogue(
-        arguments_.outputs, arguments_.out_channels.stride, arguments_.out_hint, shared_.scratch[team], team);
+        arguments_.outputs, arguments_.out_channels.stride, arguments_.out_hint,
+        shared_.scratch[team], team);
     // With a lead, one warpgroup multiplies while the other stores, from then on.
     if (team == 1 && tiling_.lead_nanoseconds) {
       pixel_ring_.await_full();

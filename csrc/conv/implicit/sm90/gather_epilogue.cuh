@@ -26,9 +26,13 @@ class GatherEpilogue {
   using Packs = Pack<T>[kOwnPacks];
 
  public:
-  __device__ GatherEpilogue(const GatherOutputs& outputs, const int64_t& channel_stride, const uint64_t& hint,
-                            TeamScratch& scratch, int team)
-      : outputs_(outputs), channel_stride_(channel_stride), hint_(hint), scratch_(scratch), team_(team) {}
+  __device__ GatherEpilogue(const GatherOutputs& outputs, const int64_t& channel_stride,
+                            const uint64_t& hint, TeamScratch& scratch, int team)
+      : outputs_(outputs),
+        channel_stride_(channel_stride),
+        hint_(hint),
+        scratch_(scratch),
+        team_(team) {}
 
   // Before the sum, which hides the loads. `channels` are left in the group from the first.
   template <class Offset>
@@ -155,22 +159,34 @@ class GatherEpilogue {
     }
   }
 
-  // Where channels are not packs, lanes go along the pixels, which are then likely to be dense.
+  // Where channels are not packs, lanes go along whichever is dense: the pixels, or else the
+  // channels, of which a thread then takes every few.
   __device__ __forceinline__ void store_any(int piece) const {
+    const bool is_ragged = !outputs_.is_packed && channel_stride_ == 1;
+    const bool along_channels = outputs_.is_packed || is_ragged;
+    const int64_t stride = is_ragged ? kLinePacks : channel_stride_;
     Packs packs;
     int64_t offsets[kOwnPacks];
     int counts[kOwnPacks];
 #pragma unroll
     for (int i = 0; i < kOwnPacks; ++i) {
       const unsigned index = thread() + i * kTeamThreads;
-      const int pixel = outputs_.is_packed ? index / kLinePacks : index % kPiecePixels;
-      const int pack = outputs_.is_packed ? index % kLinePacks : index / kPiecePixels;
+      const int pixel = along_channels ? index / kLinePacks : index % kPiecePixels;
+      const int pack = along_channels ? index % kLinePacks : index / kPiecePixels;
+      const int channel = is_ragged ? pack : pack * kPack, left = channels_ - channel;
       const int64_t offset = scratch_.offsets[piece * kPiecePixels + pixel];
-      counts[i] = offset < 0 ? 0 : channels_ - pack * kPack;
-      offsets[i] = offset + pack * kPack * channel_stride_;
-      packs[i] = Pack<T>::load(staged(pixel, pack));
+      counts[i] = offset < 0 ? 0 : is_ragged ? ceil_div(left, kLinePacks) : left;
+      offsets[i] = offset + channel * channel_stride_;
+      if (is_ragged) {
+        packs[i] = Pack<T>::from([&](int j) {
+          const unsigned own = channel + j * kLinePacks;
+          return static_cast<float>(staged(pixel, own / kPack)[own % kPack]);
+        });
+      } else {
+        packs[i] = Pack<T>::load(staged(pixel, pack));
+      }
     }
-    if (outputs_.residual) add_residual(packs, offsets, counts);
+    if (outputs_.residual) add_residual(packs, offsets, stride, counts);
 #pragma unroll 1
     for (int is_out = !outputs_.kept; is_out < 2; ++is_out) {
       if (is_out && outputs_.activation != Activation::kNone) activate(packs);
@@ -181,14 +197,16 @@ class GatherEpilogue {
           store_pack_if(counts[i] > 0, target + offsets[i], packs[i]);
       } else {
 #pragma unroll
-        for (int i = 0; i < kOwnPacks; ++i) scatter(packs[i], target + offsets[i], counts[i]);
+        for (int i = 0; i < kOwnPacks; ++i)
+          scatter(packs[i], target + offsets[i], stride, counts[i]);
       }
     }
   }
 
-  __device__ __forceinline__ void scatter(const Pack<T>& pack, T* target, int count) const {
+  __device__ __forceinline__ void scatter(const Pack<T>& pack, T* target, int64_t stride,
+                                          int count) const {
 #pragma unroll
-    for (int j = 0; j < kPack; ++j, target += channel_stride_) {
+    for (int j = 0; j < kPack; ++j, target += stride) {
       if constexpr (sizeof(T) == 2) {
         store_if(j < count, target, static_cast<uint16_t>(pack.words[j / 2] >> j % 2 * 16));
       } else if (j < count) {
@@ -198,6 +216,7 @@ class GatherEpilogue {
   }
 
   __device__ __forceinline__ void add_residual(Packs& packs, const int64_t (&offsets)[kOwnPacks],
+                                               int64_t stride,
                                                const int (&counts)[kOwnPacks]) const {
     Packs terms = {};
     if (outputs_.is_packed) {
@@ -209,8 +228,7 @@ class GatherEpilogue {
 #pragma unroll
       for (int i = 0; i < kOwnPacks; ++i) {
         terms[i] = Pack<T>::from([&](int j) {
-          return static_cast<float>(j < counts[i] ? residual()[offsets[i] + j * channel_stride_]
-                                                  : T{});
+          return static_cast<float>(j < counts[i] ? residual()[offsets[i] + j * stride] : T{});
         });
       }
     }

@@ -12,14 +12,17 @@ from typing import NamedTuple
 
 from hpc_ops.conv.problem import Call
 from hpc_ops.conv.routes.hopper import costs
-from hpc_ops.conv.routes.hopper.correlation import Correlation, CorrelationWay, Correlations
-from hpc_ops.conv.routes.hopper.gather import Gather, Gathers, GatherWay
+from hpc_ops.conv.routes.hopper.correlation import Correlation, CorrelationCut, CorrelationWay, Correlations
+from hpc_ops.conv.routes.hopper.gather import Gather, GatherCut, Gathers, GatherWay
 from hpc_ops.conv.routes.hopper.operands import Rearrangement, rearranged
 from hpc_ops.runtime.activations import ACTIVATIONS
+from hpc_ops.runtime.layout import ceil_div
 from hpc_ops.runtime.library import launch
 
 # Each kernel's best cuts that are tried in pairs.
-_PAIRED_CUTS = 4
+_PAIRED_CUTS = 3
+# Of a share of the pixels that is worth a block.
+_LEAST_STEPS = 5
 _NO_FUSION = None, None, None, ACTIVATIONS[None].code
 
 
@@ -76,15 +79,26 @@ def side_by_side(
 ) -> Iterator[tuple[float, GatherWay, CorrelationWay]]:
     blocks, grad_bytes = gathers.card.multiprocessors, correlations.grad_bytes
     traffics = gathers.traits.traffic, correlations.traits.traffic
-    first_cuts = [*dict.fromkeys(way.cut for _, way in gathers.ranked[: 2 * cuts])][:cuts]
-    second_ways = {way.cut: way for _, way in correlations.ranked[3 * cuts :: -1]}
-    alone = gathers.ranked[0][1].load
-    for cut, way in [*second_ways.items()][-cuts:]:
-        work = way.load.blocks * way.load.time
-        fair = blocks * work / (work + alone.blocks * alone.time) / cut.tiles
-        most = min((blocks - 1) // cut.tiles, way.tiling.splits)
-        for splits in {min(int(share), most) for share in (0.85 * fair, fair + 0.5, fair * 1.1 + 1)}:
-            if splits == 0:
+    first_alone, second_alone = gathers.ranked[0][1].load, correlations.ranked[0][1].load
+    first_work, second_work = (load.blocks * load.time for load in (first_alone, second_alone))
+    fair = blocks * second_work / (first_work + second_work)
+
+    def first_score(cut: GatherCut) -> float:
+        return max(cut.tiles / (blocks - fair) + 0.25, 1) * cut.cost.time
+
+    def fair_way(cut: CorrelationCut) -> CorrelationWay:
+        most = min((blocks - 1) // cut.tiles, ceil_div(cut.steps, _LEAST_STEPS))
+        return correlations.way(cut, min(max(round(fair / cut.tiles), 1), most), True)
+
+    def second_score(way: CorrelationWay) -> float:
+        return way.load.time * max(way.load.blocks / fair, 1) + way.load.tail
+
+    first_cuts = [gathers.ranked[0][1].cut, *nsmallest(cuts, gathers.cuts, key=first_score)]
+    fair_ways = (fair_way(cut) for cut in correlations.cuts if cut.tiles < blocks)
+    for cut, tiling, _ in nsmallest(cuts, fair_ways, key=second_score):
+        near = max(tiling.splits // 6, 1)
+        for splits in (tiling.splits - near, tiling.splits, tiling.splits + near):
+            if not 0 < splits <= min(cut.steps, (blocks - 1) // cut.tiles):
                 continue
             second, left = correlations.way(cut, splits, True), blocks - splits * cut.tiles
             timed = [

@@ -127,7 +127,8 @@ class Correlations:
         converts = arithmetic.method == Method.TF32
         terms = Arithmetic(Method.PARTS, 2).terms if converts else arithmetic.terms
         self.traits = costs.CorrelationTraits(traffic, terms, converts, not self.is_packed)
-        ways = (self.way(cut, splits) for cut in self._cuts() for splits in self._splits(cut))
+        self.cuts = [*self._cuts()]
+        ways = (self.way(cut, splits) for cut in self.cuts for splits in self._splits(cut))
         timed = ((costs.time_alone(way.load, traffic), way) for way in ways)
         self.ranked = sorted(timed, key=itemgetter(0))
 
@@ -176,7 +177,7 @@ class Correlations:
         blocks = self.card.multiprocessors
         most = min(blocks // cut.tiles, cut.steps)
         if most < 2:  # More waves may be fuller.
-            return {1, min(max(2 * blocks // cut.tiles, 1), cut.steps)}
+            return {1, *(min(n * blocks // cut.tiles, cut.steps) or 1 for n in (2, 4))}
         # A short sum is not worth all of the blocks.
         return {most, most // 2} | ({1, max(most // 4, 1)} if cut.steps < 4 * blocks else set())
 

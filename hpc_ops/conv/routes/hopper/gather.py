@@ -169,7 +169,7 @@ class Gathers:
         out_bytes, has_residual = math.prod(out[0]) * itemsize, problem.residual is not None
         traffic = costs.Traffic(
             read * self.arithmetic.parts + has_residual * out_bytes,
-            (1 + problem.keeps) * out_bytes,
+            out_bytes,
             self.images.straddles(self.arithmetic.itemsize),
             straddles(self.out_channels.size * itemsize) or not self.is_packed,
         )
@@ -177,14 +177,18 @@ class Gathers:
             traffic,
             self.steps,
             self.phases,
+            math.prod(max(p.taps for p in r.phases) for r in (self.rows, self.columns)) / g.taps,
             round_up(line_bytes, SLICE_BYTES) / (self.chunks * LINE_BYTES),
             self.arithmetic.terms,
             itemsize == 4,
             not self.is_packed,
+            not self.is_packed and by_channel == 1,
+            self.filters.layout.dense * self.arithmetic.itemsize % LINE_BYTES > 0,
             problem.activated,
             has_residual,
         )
-        ways = (way for cut in self._cuts() for way in self.ways(cut, card.multiprocessors))
+        self.cuts = [*self._cuts()]
+        ways = (way for cut in self.cuts for way in self.ways(cut, card.multiprocessors))
         timed = ((costs.time_alone(way.load, traffic), way) for way in ways)
         self.ranked = sorted(timed, key=itemgetter(0))
 
