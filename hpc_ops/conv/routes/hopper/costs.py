@@ -74,7 +74,7 @@ def copy_time(*copies: Rearrangement | None) -> float:
 
 
 def _rearranging_time(byte_count: int) -> float:
-    return 2.84 + 0.376 * byte_count / _MEGABYTE
+    return 2.7 + 0.379 * byte_count / _MEGABYTE
 
 
 def gather_tile(traits: GatherTraits, tiling: GatherTiling, loads: int) -> Cost:
@@ -82,46 +82,46 @@ def gather_tile(traits: GatherTraits, tiling: GatherTiling, loads: int) -> Cost:
     traffic, steps, phases, _, fullness, terms, stores_fp32, scatters, *_ = traits
     pixels, channel_teams, pixel_teams, _, box, pixel_stages, filter_stages, keeps, *_ = tiling
     teams, width = channel_teams * pixel_teams, pixels / 256
-    pixel_lines = loads * box / 256 * (1 + 0.785 * traffic.reads_straddle)
+    pixel_lines = loads * box / 256 * (1 + 0.353 * traffic.reads_straddle)
     filter_lines = steps * channel_teams * (1 - keeps) / 4
-    tensor_cores = steps * teams * fullness * (0.225 * width + 0.000816)
-    one_team = steps * (0.131 + 0.000875 * width * fullness)
-    intake = 0.111 * pixel_lines + 0.263 * filter_lines
-    latency = 0.747 * loads / (pixel_stages - 1) + 0.268 * steps * (1 - keeps) / filter_stages
-    loop = overlapped(5.72, tensor_cores, one_team, intake, latency)
-    loop *= terms * (1 + 0.0665 * (terms > 1))
-    scatters = scatters * (1 + 1.0 * traits.is_ragged + 0.5 * (phases > 1))
-    store = (0.311 + 0.463 * teams + 1.84 * scatters + 3.42 * traits.has_residual) * (1 + 0.773 * stores_fp32)
-    store = 0.262 + width * (store + 2.65 * traits.activated)
-    filter_lines *= 1 + 2.0 * traits.filters_straddle
-    return Cost(loop + phases * store, terms * (0.0029 * pixel_lines + 0.00256 * filter_lines))
+    tensor_cores = steps * teams * fullness * (0.227 * width + 0.000596)
+    one_team = steps * (0.128 + 0.000562 * width * fullness)
+    intake = 0.14 * pixel_lines + 0.224 * filter_lines
+    latency = 0.693 * loads / (pixel_stages - 1) + 0.352 * steps * (1 - keeps) / filter_stages
+    loop = overlapped(5.71, tensor_cores, one_team, intake, latency)
+    loop *= terms * (1 + 0.0674 * (terms > 1))
+    scatters = scatters * (1 + 1.0 * traits.is_ragged + 1.75 * (phases > 1))
+    store = (0.253 + 0.472 * teams + 0.889 * scatters + 3.52 * traits.has_residual) * (1 + 0.881 * stores_fp32)
+    store = 0.295 + width * (store + 2.42 * traits.activated)
+    filter_lines *= 1 + 1.88 * traits.filters_straddle
+    return Cost(loop + phases * store, terms * (0.00336 * pixel_lines + 0.00178 * filter_lines))
 
 
 def gather_load(traits: GatherTraits, tiling: GatherTiling, tile: Cost, tiles: int) -> Load:
     pixels, channel_teams, pixel_teams, *_, blocks, spreads_phases, splits = tiling[:11]
     units = tiles * splits * (1 + spreads_phases * (traits.phases - 1))
-    share = 1 + spreads_phases * (0.8 * traits.longest_phase + 0.4 / traits.phases - 1)
+    share = 1 + spreads_phases * (0.256 * traits.longest_phase + 0.742 / traits.phases - 1)
     time = ceil_div(units, blocks) * tile.time * share / splits
     # Where filters are kept, each block still loads them once.
     kept = tiling.keeps_filters * traits.steps * channel_teams / splits
-    time += kept * (0.01 + 0.3 * traits.filters_straddle * blocks / _BLOCKS)
+    time += kept * (0.00392 + 0.169 * traits.filters_straddle * blocks / _BLOCKS)
     width = pixels / 256
     area = width * channel_teams * pixel_teams
-    gathering = 1.1 + 0.34 * width + 2.71 * area * blocks / _BLOCKS + splits * (0.0301 + 0.585 * area)
-    tail = 0.462 * area + (splits > 1) * gathering
+    gathering = 1.13 + 0.212 * width + 2.69 * area * blocks / _BLOCKS + splits * (0.0322 + 0.605 * area)
+    tail = 0.49 * area + (splits > 1) * gathering
     return Load(blocks, time, tiles * tile.cache_time, tail)
 
 
 def correlation_step(traits: CorrelationTraits, tiling: CorrelationTiling, lines: int) -> Cost:
     traffic, terms, converts, _ = traits
     squares, channel_teams, strip_teams, _, _, stages, *_ = tiling
-    loaded = lines / 256 * (1 + 0.324 * traffic.reads_straddle) * (1 + converts * 0.194)
-    tensor_cores = channel_teams * strip_teams * (0.0504 * squares + 0.0121)
-    one_team = 0.128 + 0.000721 * squares
-    latency = 0.722 / (stages - 1) / (1 + 0.913 * converts)
-    step = overlapped(2.83, tensor_cores, one_team, 0.0776 * loaded, latency)
-    step *= terms * (1 + 0.0066 * (terms > 1))
-    return Cost(step + 0.207 * converts * loaded, terms * 0.0027 * loaded / (1 + 3.31 * converts))
+    loaded = lines / 256 * (1 + 0.238 * traffic.reads_straddle) * (1 + converts * 0.256)
+    tensor_cores = channel_teams * strip_teams * (0.0499 * squares + 0.0137)
+    one_team = 0.129 + 0.000434 * squares
+    latency = 0.669 / (stages - 1) / (1 + 0.937 * converts)
+    step = overlapped(2.84, tensor_cores, one_team, 0.0946 * loaded, latency)
+    step *= terms * (1 + 0.00387 * (terms > 1))
+    return Cost(step + 0.214 * converts * loaded, terms * 0.00284 * loaded / (1 + 4.48 * converts))
 
 
 def correlation_load(
@@ -130,23 +130,23 @@ def correlation_load(
     squares, channel_teams, strip_teams, *_, splits, _ = tiling
     area, blocks = squares * channel_teams * strip_teams, tiles * splits
     waves = ceil_div(blocks, _BLOCKS)
-    storing = 0.351 + area * (0.199 + (splits == 1) * (0.098 + 4.15 * traits.scatters))
+    storing = 0.242 + area * (0.225 + (splits == 1) * (0.121 + 4.25 * traits.scatters))
     time = waves * (ceil_div(steps, splits) * step.time + storing)
-    adding = 0.728 + area * (0.00443 * blocks + 0.00734 * tiles + 0.0375 * tiles * traits.scatters)
-    tail = (splits > 1) * (adding + 0.0181 * splits)
+    adding = 0.658 + area * (0.00414 * blocks + 0.00826 * tiles + 0.0386 * tiles * traits.scatters)
+    tail = (splits > 1) * (adding + 0.0169 * splits)
     return Load(blocks / waves, time, tiles * steps * step.cache_time, tail)
 
 
 def _memory_time(traffic: Traffic) -> float:
-    read = 0.355 * traffic.read * (1 + 0.0349 * traffic.reads_straddle)
-    return (read + 0.35 * traffic.written * (1 + 0.208 * traffic.writes_straddle)) / _MEGABYTE
+    read = 0.351 * traffic.read * (1 + 0.051 * traffic.reads_straddle)
+    return (read + 0.356 * traffic.written * (1 + 0.112 * traffic.writes_straddle)) / _MEGABYTE
 
 
 def _total_time(load: Load, memory_time: float) -> float:
     blocks, time, cache_time, tail = load
     # The clock sags as more of the card works, for longer.
-    time = time * (1 + 0.337 * blocks / _BLOCKS * time / (time + 0.0117))
-    return 2.4 + overlapped(4.0, time, cache_time, memory_time) + tail
+    time = time * (1 + 0.322 * blocks / _BLOCKS * time / (time + 0.00731))
+    return 2.55 + overlapped(4.05, time, cache_time, memory_time) + tail
 
 
 def time_alone(load: Load, traffic: Traffic) -> float:
@@ -157,9 +157,9 @@ def time_together(first: Load, second: Load, traffics: tuple[Traffic, Traffic], 
     """Of two kernels side by side, which both read `shared` bytes, the second mostly from L2."""
     both = Load(
         first.blocks + second.blocks,
-        overlapped(19.5, first.time + first.tail, second.time),
-        1.08 * (first.cache_time + second.cache_time),
-        1.42 + 1.06 * second.tail,
+        overlapped(25.1, first.time + first.tail, second.time),
+        1.06 * (first.cache_time + second.cache_time),
+        1.27 + 1.15 * second.tail,
     )
     memory_time = _memory_time(traffics[0]) + _memory_time(traffics[1])
-    return _total_time(both, memory_time - 0.191 * shared / _MEGABYTE)
+    return _total_time(both, memory_time - 0.181 * shared / _MEGABYTE)
