@@ -12,7 +12,12 @@ from typing import NamedTuple
 
 from hpc_ops.conv.problem import Call
 from hpc_ops.conv.routes.hopper import costs
-from hpc_ops.conv.routes.hopper.correlation import Correlation, CorrelationCut, CorrelationWay, Correlations
+from hpc_ops.conv.routes.hopper.correlation import (
+    Correlation,
+    CorrelationCut,
+    Correlations,
+    CorrelationWay,
+)
 from hpc_ops.conv.routes.hopper.gather import Gather, GatherCut, Gathers, GatherWay
 from hpc_ops.conv.routes.hopper.operands import Rearrangement, rearranged
 from hpc_ops.runtime.activations import ACTIVATIONS

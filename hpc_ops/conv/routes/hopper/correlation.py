@@ -22,7 +22,11 @@ from hpc_ops.conv.routes.hopper.operands import (
     images_of,
     rearranged,
 )
-from hpc_ops.conv.routes.hopper.tilings import CORRELATION_HEADER_BYTES, MAX_STAGES, CorrelationTiling
+from hpc_ops.conv.routes.hopper.tilings import (
+    CORRELATION_HEADER_BYTES,
+    MAX_STAGES,
+    CorrelationTiling,
+)
 from hpc_ops.conv.routes.hopper.walks import PixelWalk, Reach, forward_reach, walk_over
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
@@ -60,7 +64,9 @@ class Correlation(NamedTuple):
     def run(self, device: int, call: Call) -> None:
         assert call.x is not None
         x, grad = rearranged(device, call.x, self.input_copy, call.y, self.grad_copy)
-        launch("conv_correlate_sm90", device, x, grad, call.weight_grad, self.partials(x), self.plan)
+        launch(
+            "conv_correlate_sm90", device, x, grad, call.weight_grad, self.partials(x), self.plan
+        )
 
     def partials(self, like: Tensor) -> Tensor | None:
         return like.new_empty(self.partial_sums, dtype=torch.float32) if self.partial_sums else None
@@ -137,7 +143,10 @@ class Correlations:
 
     def _walks(self, columns: Reach) -> tuple[PixelWalk, PixelWalk] | None:
         grid = (forward_reach(reach.positions, 1, 1, 0, 1) for reach in (self.rows, columns))
-        over_input, over_grad = walk_over(self.input, self.rows, columns), walk_over(self.grad, *grid)
+        over_input, over_grad = (
+            walk_over(self.input, self.rows, columns),
+            walk_over(self.grad, *grid),
+        )
         return over_input and over_grad and (over_input, over_grad)
 
     def _cuts(self) -> Iterator[CorrelationCut]:

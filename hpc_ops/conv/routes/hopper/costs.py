@@ -90,8 +90,10 @@ def gather_tile(traits: GatherTraits, tiling: GatherTiling, loads: int) -> Cost:
     latency = 0.693 * loads / (pixel_stages - 1) + 0.352 * steps * (1 - keeps) / filter_stages
     loop = overlapped(5.71, tensor_cores, one_team, intake, latency)
     loop *= terms * (1 + 0.0674 * (terms > 1))
-    scatters = scatters * (1 + 1.0 * traits.is_ragged + 1.75 * (phases > 1))
-    store = (0.253 + 0.472 * teams + 0.889 * scatters + 3.52 * traits.has_residual) * (1 + 0.881 * stores_fp32)
+    scattering = scatters * (1 + 1.0 * traits.is_ragged + 1.75 * (phases > 1))
+    store = (0.253 + 0.472 * teams + 0.889 * scattering + 3.52 * traits.has_residual) * (
+        1 + 0.881 * stores_fp32
+    )
     store = 0.295 + width * (store + 2.42 * traits.activated)
     filter_lines *= 1 + 1.88 * traits.filters_straddle
     return Cost(loop + phases * store, terms * (0.00336 * pixel_lines + 0.00178 * filter_lines))
@@ -107,7 +109,9 @@ def gather_load(traits: GatherTraits, tiling: GatherTiling, tile: Cost, tiles: i
     time += kept * (0.00392 + 0.169 * traits.filters_straddle * blocks / _BLOCKS)
     width = pixels / 256
     area = width * channel_teams * pixel_teams
-    gathering = 1.13 + 0.212 * width + 2.69 * area * blocks / _BLOCKS + splits * (0.0322 + 0.605 * area)
+    gathering = (
+        1.13 + 0.212 * width + 2.69 * area * blocks / _BLOCKS + splits * (0.0322 + 0.605 * area)
+    )
     tail = 0.49 * area + (splits > 1) * gathering
     return Load(blocks, time, tiles * tile.cache_time, tail)
 
@@ -134,7 +138,7 @@ def correlation_load(
     time = waves * (ceil_div(steps, splits) * step.time + storing)
     adding = 0.658 + area * (0.00414 * blocks + 0.00826 * tiles + 0.0386 * tiles * traits.scatters)
     tail = (splits > 1) * (adding + 0.0169 * splits)
-    return Load(blocks / waves, time, tiles * steps * step.cache_time, tail)
+    return Load(blocks // waves, time, tiles * steps * step.cache_time, tail)
 
 
 def _memory_time(traffic: Traffic) -> float:
@@ -153,7 +157,9 @@ def time_alone(load: Load, traffic: Traffic) -> float:
     return _total_time(load, _memory_time(traffic))
 
 
-def time_together(first: Load, second: Load, traffics: tuple[Traffic, Traffic], shared: int) -> float:
+def time_together(
+    first: Load, second: Load, traffics: tuple[Traffic, Traffic], shared: int
+) -> float:
     """Of two kernels side by side, which both read `shared` bytes, the second mostly from L2."""
     both = Load(
         first.blocks + second.blocks,

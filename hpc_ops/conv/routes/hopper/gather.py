@@ -28,7 +28,13 @@ from hpc_ops.conv.routes.hopper.operands import (
     rearranged,
     straddles,
 )
-from hpc_ops.conv.routes.hopper.tilings import GATHER_HEADER_BYTES, MAX_STAGES, GatherTiling, Reuse, box_bytes
+from hpc_ops.conv.routes.hopper.tilings import (
+    GATHER_HEADER_BYTES,
+    MAX_STAGES,
+    GatherTiling,
+    Reuse,
+    box_bytes,
+)
 from hpc_ops.conv.routes.hopper.walks import (
     MAX_BOX_PIXELS,
     MAX_STRIDE,
@@ -211,10 +217,11 @@ class Gathers:
             columns = columns.with_padding(images.columns.size)
             if walk := walk_over(images, rows, columns):
                 yield _Layout(Reuse.ROW, walk, columns.span, g.kernel_h * column_loads)
-        if rows.can_reuse and (columns.can_reuse or columns.span == 0) and g.taps <= most_taps:
-            if walk := walk_over(images, rows.with_padding(images.rows.size), columns):
-                halo = rows.span * columns.positions + columns.span
-                yield _Layout(Reuse.ALL, walk, halo, row_loads * column_loads)
+        reuses_rows = rows.can_reuse and (columns.can_reuse or columns.span == 0)
+        padded = rows.with_padding(images.rows.size)
+        if reuses_rows and g.taps <= most_taps and (walk := walk_over(images, padded, columns)):
+            halo = rows.span * columns.positions + columns.span
+            yield _Layout(Reuse.ALL, walk, halo, row_loads * column_loads)
 
     def _cuts(self) -> Iterator[GatherCut]:
         widths = _WIDTHS[self.arithmetic.method == Method.PARTS :]

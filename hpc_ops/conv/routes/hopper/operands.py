@@ -85,7 +85,7 @@ class Rearrangement(NamedTuple):
         return like.new_empty(self.target_bytes // self.element_bytes)
 
 
-_NO_COPY = Rearrangement(0, 0, *[Extent(0, 0)] * 5, 0)
+_NO_COPY = Rearrangement._make((0, 0, *[Extent(0, 0)] * 5, 0))
 
 
 def rearranged(

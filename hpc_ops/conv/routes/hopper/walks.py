@@ -43,12 +43,12 @@ class Reach(NamedTuple):
         return self._replace(positions=min(shared, self.positions + self.span))
 
 
-def forward_reach(outputs: int, kernel: int, stride: int, pad: int, dilation: int) -> Reach:
+def forward_reach(outputs: int, /, kernel: int, stride: int, pad: int, dilation: int) -> Reach:
     step = stride if outputs > 1 else 1
     return Reach(-pad, step, outputs, (kernel - 1) * dilation, 1, dilation, (Phase(kernel, 0, 0),))
 
 
-def backward_reach(inputs: int, kernel: int, stride: int, pad: int, dilation: int) -> Reach:
+def backward_reach(inputs: int, /, kernel: int, stride: int, pad: int, dilation: int) -> Reach:
     """Over the incoming gradient. Input `stride * i + phase` is reached by every n-th tap only."""
     common = gcd(stride, dilation)
     tap_step, offset_step = stride // common, dilation // common
@@ -75,7 +75,7 @@ class PixelWalk(NamedTuple):
     rows: WalkedAxis
     columns: WalkedAxis
     is_line: bool
-    streams: bool
+    streams: bool = False
 
     @property
     def positions(self) -> int:
@@ -95,5 +95,5 @@ def walk_over(images: Images, rows: Reach, columns: Reach) -> PixelWalk | None:
         if max(abs(first), abs(beyond), span // 2) >= limit or step > MAX_STRIDE:
             return None
         axes.append(WalkedAxis(extent, first, step, positions))
-    walk = PixelWalk(images.columns.stride, images.images, axes[0], axes[1], is_line, False)
+    walk = PixelWalk(images.columns.stride, images.images, axes[0], axes[1], is_line)
     return walk if walk.positions < _MAX_POSITIONS else None
