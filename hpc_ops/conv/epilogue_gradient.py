@@ -24,7 +24,7 @@ _BLOCKS_PER_MULTIPROCESSOR, _LEAST_PACKS = 8, 2048
 
 
 def bias_gradient_time(byte_count: int) -> float:
-    return 3.5 + byte_count / 2_800_000
+    return 1.5 + min(1.5, byte_count / 200_000) + byte_count / 3_000_000
 
 
 def bias_gradient(device: int, sums: Tensor, grad: Tensor) -> None:

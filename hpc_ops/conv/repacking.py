@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hpc_ops.conv.formats import NHWC
+from hpc_ops.runtime.allocation import scratch
 from hpc_ops.runtime.layout import DTYPE_CODES
 from hpc_ops.runtime.library import launch
 
@@ -46,14 +47,14 @@ class Repack(NamedTuple):
 
     @property
     def microseconds(self) -> float:
-        return 1.7 + self.elements * self.itemsize / 1_000_000
+        return 1.56 + self.elements * self.itemsize / 750_000
 
     def into(self, device: int, target: Tensor, source: Tensor) -> None:
         launch("conv_repack", device, source, target, self)
 
     def __call__(self, device: int, source: Tensor) -> Tensor:
         """A flat copy, made by one launch."""
-        target = source.new_empty(self.elements)
+        target = scratch(device, self.elements, source.dtype)
         launch("conv_repack", device, source, target, self)
         return target
 
@@ -89,10 +90,10 @@ class PartialSum(NamedTuple):
 
     @property
     def microseconds(self) -> float:
-        return 2.0 + self.workspace_bytes / 2_500_000
+        return 1.64 + self.workspace_bytes / 2_500_000
 
     def empty(self, like: Tensor) -> Tensor:
-        return like.new_empty(self.workspace_bytes // 4, dtype=torch.float32)
+        return scratch(like.get_device(), self.workspace_bytes // 4, torch.float32)
 
     def __call__(self, device: int, partials: Tensor, out: Tensor, bias: Tensor | None) -> None:
         launch("conv_sum_partials", device, partials, out, bias, self)

@@ -10,9 +10,10 @@ from hpc_ops.conv.geometry import Shape
 from hpc_ops.conv.problem import FORWARD, Call, Offer, Problem
 from hpc_ops.conv.repacking import Repack, in_format
 from hpc_ops.elementwise.copying import copy
+from hpc_ops.runtime import allocation
 from hpc_ops.runtime.plans import Plan
 
-_COPY_LAUNCH_US, _COPIED_BYTES_PER_US = 1.7, 1_350_000
+_COPY_LAUNCH_US, _COPIED_BYTES_PER_US = 1.85, 1_200_000
 _FORMAT_NAMES = {NCHW: "nchw", NHWC: "nhwc"}
 
 
@@ -29,7 +30,7 @@ class _Copy(NamedTuple):
     repack: Repack | None
 
     def empty(self, like: Tensor) -> Tensor:
-        return like.new_empty_strided(self.shape, self.strides)
+        return allocation.empty(like.get_device(), self.shape, self.strides, like.dtype)
 
 
 class Staged(NamedTuple):

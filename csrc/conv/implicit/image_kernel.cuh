@@ -65,7 +65,7 @@ struct ImageJob {
   ImageParams params;
   Side down, across;
   int pixels;        // Of a phase, counting any that lie past the output's edge.
-  int out_channels;  // Of a group.
+  int out_channels, filters;  // Of a group.
   cutlass::FastDivmod column_tiles, groups, source_channels;
   int step_taps, step_channels;  // A step's depth.
   int cluster_shift;
@@ -79,6 +79,7 @@ struct ImageJob {
                       g.dilation_w);
     pixels = g.batch * down.places * across.places;
     out_channels = (plan.is_gradient ? g.channels : g.filters) / g.groups;
+    filters = g.filters / g.groups;
     column_tiles = ceil_div(out_channels, S::kColumns);
     groups = g.groups;
     source_channels = plan.source_channels;
@@ -101,7 +102,7 @@ struct ImageJob {
 };
 
 // One block's work. Blocks that run together share their source pixels, and their output's sectors.
-template <class S>
+template <class S, bool kInPlace>
 struct ImageTask {
   using E = typename S::Element;
   const ImageJob<S>& job;
@@ -163,6 +164,8 @@ struct ImageTask {
     return split_taps(tap, channel);
   }
 
+  __device__ __forceinline__ Depth step() const { return split_taps(job.step_taps, job.step_channels); }
+
   __device__ __forceinline__ void advance(Depth& at, const Depth& step) const {
     at = {at.i + step.i, at.j + step.j, at.channel + step.channel};
     if (at.channel >= job.source_channels) at.channel -= job.source_channels, ++at.j;
@@ -183,11 +186,18 @@ struct ImageTask {
   __device__ __forceinline__ bool weight(int line, const Depth& at, const E*& address) const {
     const unsigned r = taps_h.first + at.i * job.down.tap_step;
     const unsigned s = taps_w.first + at.j * job.across.tap_step;
-    const E* first = static_cast<const E*>(job.params.weight) +
-                     ((r * job.across.kernel + s) * job.source_channels + at.channel);
-    address = moved(first, first_channel() + line,
-                    job.down.kernel * job.across.kernel * job.source_channels * sizeof(E));
-    return (at.i < taps_h.count) & (line < job.out_channels - column);
+    const unsigned taps = job.down.kernel * job.across.kernel, tap = r * job.across.kernel + s;
+    const E* first = static_cast<const E*>(job.params.weight);
+    const bool exists = (at.i < taps_h.count) & (line < job.out_channels - column);
+    if constexpr (kInPlace) {
+      address = moved(first + (column + line), (group * job.filters + at.channel) * taps + tap,
+                      job.out_channels * sizeof(E));
+      return exists & (at.channel < job.filters);
+    } else {
+      address = moved(first + (tap * job.source_channels + at.channel), first_channel() + line,
+                      taps * job.source_channels * sizeof(E));
+      return exists;
+    }
   }
 
   __device__ __forceinline__ int first_channel() const { return group * job.out_channels + column; }
@@ -218,29 +228,27 @@ struct ImageTask {
   }
 };
 
-// Both factors' lines run along the depth, and a thread has the same pack in each.
-template <class S, int kRows>
+// For a factor whose lines run along the depth. A thread has the same pack in each.
+template <class S, int kRows, class Task>
 struct DepthWalk : Share<S, kRows, true> {
-  const ImageTask<S>& task;
-  typename ImageTask<S>::Depth at, step;
+  const Task& task;
+  typename Task::Depth at, step;
 
-  __device__ __forceinline__ explicit DepthWalk(const ImageTask<S>& given)
-      : task(given),
-        at(task.depth_at(task.first_k + this->element())),
-        step(task.split_taps(task.job.step_taps, task.job.step_channels)) {}
+  __device__ __forceinline__ explicit DepthWalk(const Task& given)
+      : task(given), at(task.depth_at(task.first_k + this->element())), step(task.step()) {}
 
   __device__ __forceinline__ void advance() { task.advance(at, step); }
 };
 
-template <class S>
-struct SourceWalk : DepthWalk<S, S::kRows> {
-  typename ImageTask<S>::Window windows[SourceWalk::kPasses];
+template <class S, class Task>
+struct SourceWalk : DepthWalk<S, S::kRows, Task> {
+  typename Task::Window windows[SourceWalk::kPasses];
 
-  __device__ __forceinline__ explicit SourceWalk(const ImageTask<S>& task)
-      : DepthWalk<S, S::kRows>(task) {
+  __device__ __forceinline__ explicit SourceWalk(const Task& task) : SourceWalk::DepthWalk(task) {
 #pragma unroll
-    for (int pass = 0; pass < SourceWalk::kPasses; ++pass)
+    for (int pass = 0; pass < SourceWalk::kPasses; ++pass) {
       windows[pass] = task.window(this->line(pass));
+    }
   }
 
   __device__ __forceinline__ bool source(int pass, const typename S::Element*& address) const {
@@ -248,30 +256,55 @@ struct SourceWalk : DepthWalk<S, S::kRows> {
   }
 };
 
-template <class S>
-struct FilterWalk : DepthWalk<S, S::kColumns> {
-  using DepthWalk<S, S::kColumns>::DepthWalk;
+template <class S, class Task>
+struct FilterWalk : DepthWalk<S, S::kColumns, Task> {
+  using DepthWalk<S, S::kColumns, Task>::DepthWalk;
 
   __device__ __forceinline__ bool source(int pass, const typename S::Element*& address) const {
     return this->task.weight(this->line(pass), this->at, address);
   }
 };
 
-template <class S>
+// For a gradient that reads the weight in place. Each line is then a place in the depth.
+template <class S, class Task>
+struct CrossWalk : Share<S, S::kColumns, false> {
+  const Task& task;
+  typename Task::Depth places[CrossWalk::kPasses], step;
+
+  __device__ __forceinline__ explicit CrossWalk(const Task& given) : task(given), step(task.step()) {
+#pragma unroll
+    for (int pass = 0; pass < CrossWalk::kPasses; ++pass) {
+      places[pass] = task.depth_at(task.first_k + this->line(pass));
+    }
+  }
+
+  __device__ __forceinline__ bool source(int pass, const typename S::Element*& address) const {
+    return task.weight(this->element(), places[pass], address);
+  }
+
+  __device__ __forceinline__ void advance() {
+#pragma unroll
+    for (auto& at : places) task.advance(at, step);
+  }
+};
+
+template <class S, bool kInPlace>
 __global__ void __launch_bounds__(S::kThreads, S::kCut.blocks)
     image_kernel(const __grid_constant__ ImageJob<S> job, int inbox_offset) {
+  using Task = ImageTask<S, kInPlace>;
+  using Source = SourceWalk<S, Task>;
+  using Filters = std::conditional_t<kInPlace, CrossWalk<S, Task>, FilterWalk<S, Task>>;
   using E = typename S::Element;
   static_assert(S::kThreads >= std::max(S::kRows, S::kColumns));
   extern __shared__ __align__(128) char implicit_memory[];
   __shared__ typename TileOutput<S>::Tables tables;
   const sm80::Inbox<S> inbox(implicit_memory + inbox_offset, job.params.plan.choice.cluster);
-  const ImageTask<S> task(job);
+  const Task task(job);
   const Fusion& fusion = job.params.fusion;
   const int columns = job.out_channels - task.column;
   if (threadIdx.x < S::kRows) tables.rows[threadIdx.x] = task.row_offset(threadIdx.x);
 
-  sm80::Ring<S, Gatherer<SourceWalk<S>>, Gatherer<FilterWalk<S>>> ring(
-      task.steps, {SourceWalk<S>(task)}, {FilterWalk<S>(task)}, implicit_memory);
+  sm80::Ring<S, Gatherer<Source>, Gatherer<Filters>> ring(task.steps, {Source(task)}, {Filters(task)}, implicit_memory);
   inbox.await_other_blocks();
   ring.start();
   if (threadIdx.x < S::kColumns) {

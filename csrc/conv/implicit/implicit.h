@@ -20,6 +20,7 @@ struct ImagePlan {
   bool is_gradient;     // Whether it goes from y to x.
   int source_channels;  // Of a group, padded.
   bool is_planar;       // Whether the output is NCHW.
+  bool is_in_place;  // Whether a gradient gets the weight as it is, [K, R, S, C], C in whole packs.
 };
 
 // The forward pass or the input's gradient.

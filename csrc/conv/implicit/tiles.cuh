@@ -42,7 +42,14 @@ void launch_job(const Context& context, const Job& job) {
 
 template <class T>
 void Passes<T>::image(const Context& context, const ImageParams& params) {
-  const auto run = [&]<class S>() { launch_job<image_kernel<S>, S>(context, ImageJob<S>(params)); };
+  const auto run = [&]<class S>() {
+    const ImageJob<S> job(params);
+    if (!params.plan.is_in_place) return launch_job<image_kernel<S, false>, S>(context, job);
+    // Only where the work is short enough for a copy of the weight to count.
+    constexpr bool kIsCompiled = !S::kIsLarge && S::kRows == S::kColumns;
+    require(kIsCompiled, "a small, square tile for a weight that is read in place");
+    if constexpr (kIsCompiled) launch_job<image_kernel<S, true>, S>(context, job);
+  };
   if constexpr (sizeof(sm80::Stored<T>) == 2) {
     with_tile<T, kHalfImageTiles>(params.plan.choice.tile, run);
   } else {

@@ -13,7 +13,7 @@ from hpc_ops.conv.routes.portable import factors
 from hpc_ops.conv.routes.portable.tiles import Grid, cluster_sizes, tiles_for
 from hpc_ops.runtime.activations import ACTIVATIONS
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import DTYPE_CODES, ceil_div
+from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES, ceil_div
 from hpc_ops.runtime.library import launch
 
 MOST_OFFERS = 5
@@ -94,28 +94,34 @@ def _image_offers(card: Card, problem: Problem) -> Iterable[Offer]:
     padded = source.group_channels
     if not source.fits or padded * max(g.taps, g.groups) >= _LONGEST_LINE:
         return
-    filters = factors.filters(problem, padded)
+    repacked = factors.filters(problem, padded)
+    is_aligned = g.group_channels * itemsize % PACK_BYTES == 0
+    may_read_across = not is_forward and is_aligned and problem.weight in (NHWC, NHWC | NCHW)
     moved = (source.elements + written + g.weight_elements) * itemsize
 
     timed = []
     for place, tile in enumerate(tiles_for(problem)):
         tiles = ceil_div(pixels, tile.rows) * phases * g.groups * ceil_div(channels, tile.columns)
         steps = ceil_div(taps * padded, tile.depth)
+        in_place = may_read_across and not tile.is_large and tile.rows == tile.columns
+        copying = _copies(source.padding, None if in_place else repacked)[0]
         for cluster in cluster_sizes(card, tile) if tiles < 2**31 else ():
             if cluster == 1 or (cluster <= steps and tiles * cluster <= 3 * card.multiprocessors):
                 grid = Grid(place, tile, tiles, cluster, ceil_div(steps, cluster))
                 # Phases differ in their taps.
                 mean = ceil_div(ceil_div(g.taps * padded, phases), tile.depth * cluster)
-                timed.append((grid._replace(steps=mean).time(card, problem, moved), grid))
+                time = grid._replace(steps=mean).time(card, problem, moved)
+                timed.append((time + copying, grid, in_place))
 
     out = NHWC if formats & NHWC else NCHW
     x, y = (source.format, out) if is_forward else (out, source.format)
-    copying, copied = _copies(source.padding, filters)
-    for time, grid in sorted(timed, key=itemgetter(0))[:MOST_OFFERS]:
-        plan = g, _choice(problem, grid), not is_forward, padded, out == NCHW
+    for time, grid, in_place in sorted(timed, key=itemgetter(0))[:MOST_OFFERS]:
+        plan = g, _choice(problem, grid), not is_forward, padded, out == NCHW, in_place
+        filters = None if in_place else repacked
+        copied = _copies(source.padding, filters)[1]
         config = ImageLaunch(str(grid), source.padding, filters, plan)
         sizes: Any = {"workspace_bytes": copied, "shared_bytes": grid.shared_bytes(itemsize)}
-        yield staging.offer(problem, "implicit", config, time + copying, x=x, y=y, **sizes)
+        yield staging.offer(problem, "implicit", config, time, x=x, y=y, **sizes)
 
 
 def _phase_taps(kernel: int, stride: int, dilation: int) -> int:

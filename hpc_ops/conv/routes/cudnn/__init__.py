@@ -1,4 +1,4 @@
-"""cuDNN, through torch: a model of its time, and the call."""
+"""`cudnn`: the vendor's library, through torch."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hpc_ops.conv import reference
 from hpc_ops.conv.geometry import Geometry
-from hpc_ops.conv.problem import GRADIENTS, Call, Offer, Problem
+from hpc_ops.conv.problem import Call, Offer, Problem
+from hpc_ops.conv.routes.cudnn.costs import likely_time
 from hpc_ops.runtime.activations import ACTIVATIONS
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.plans import Plan
@@ -60,7 +61,6 @@ def as_last_resort(problem: Problem, reason: str) -> Offer:
 
 
 def offers(card: Card, problem: Problem) -> list[Offer]:
-    g = problem.geometry
-    moved = (g.x_elements + g.y_elements) * problem.dtype.itemsize
-    time = 5 + max(g.products / 3e8, moved / 2e6) * (2 if problem.kind == GRADIENTS else 1)
-    return [Offer(time, Plan("cudnn", f"modelled at {time:.1f} us", Stock(g), vendor=True))]
+    time = likely_time(card, problem)
+    plan = Plan("cudnn", f"modelled at {time:.1f} us", Stock(problem.geometry), vendor=True)
+    return [Offer(time, plan)]
