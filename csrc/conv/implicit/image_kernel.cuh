@@ -64,7 +64,7 @@ template <class S>
 struct ImageJob {
   ImageParams params;
   Side down, across;
-  int pixels;        // Of a phase, counting any that lie past the output's edge.
+  int pixels;                 // Of a phase, counting any that lie past the output's edge.
   int out_channels, filters;  // Of a group.
   cutlass::FastDivmod column_tiles, groups, source_channels;
   int step_taps, step_channels;  // A step's depth.
@@ -164,7 +164,9 @@ struct ImageTask {
     return split_taps(tap, channel);
   }
 
-  __device__ __forceinline__ Depth step() const { return split_taps(job.step_taps, job.step_channels); }
+  __device__ __forceinline__ Depth step() const {
+    return split_taps(job.step_taps, job.step_channels);
+  }
 
   __device__ __forceinline__ void advance(Depth& at, const Depth& step) const {
     at = {at.i + step.i, at.j + step.j, at.channel + step.channel};
@@ -271,7 +273,8 @@ struct CrossWalk : Share<S, S::kColumns, false> {
   const Task& task;
   typename Task::Depth places[CrossWalk::kPasses], step;
 
-  __device__ __forceinline__ explicit CrossWalk(const Task& given) : task(given), step(task.step()) {
+  __device__ __forceinline__ explicit CrossWalk(const Task& given)
+      : task(given), step(task.step()) {
 #pragma unroll
     for (int pass = 0; pass < CrossWalk::kPasses; ++pass) {
       places[pass] = task.depth_at(task.first_k + this->line(pass));
@@ -304,7 +307,8 @@ __global__ void __launch_bounds__(S::kThreads, S::kCut.blocks)
   const int columns = job.out_channels - task.column;
   if (threadIdx.x < S::kRows) tables.rows[threadIdx.x] = task.row_offset(threadIdx.x);
 
-  sm80::Ring<S, Gatherer<Source>, Gatherer<Filters>> ring(task.steps, {Source(task)}, {Filters(task)}, implicit_memory);
+  sm80::Ring<S, Gatherer<Source>, Gatherer<Filters>> ring(task.steps, {Source(task)},
+                                                          {Filters(task)}, implicit_memory);
   inbox.await_other_blocks();
   ring.start();
   if (threadIdx.x < S::kColumns) {

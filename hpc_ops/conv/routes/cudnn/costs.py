@@ -78,7 +78,7 @@ COSTS = {
         Costs(5, 9, 35, 0.5, 1),
     ),
 }
-_TF32_FACTOR, _CONVERSION, _CONVERTED_MEGABYTE, _SHARPNESS = 1.17, 2.09, 0.877, 2.51
+_TF32_FACTOR, _CONVERSION, _CONVERTED_MEGABYTE, _SHARPNESS = 1.9, 2.09, 0.877, 2.51
 # What our kernels fuse takes torch a launch each, and so much for a megabyte of the output.
 _LAUNCH, _BIAS_ADDED, _BIAS_SUMMED, _RESIDUAL_ADDED, _ACTIVATED = 2.0, 1.3, 0.45, 1.0, 0.66
 # Nothing was measured on other cards, so cuDNN gets the benefit of the doubt: it is taken to match
