@@ -1,6 +1,7 @@
 """`pointwise`: a 1x1 convolution is a dense product, in either memory format."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from hpc_ops.gemm.problem import Product
 from hpc_ops.runtime.cards import Card
 
 MOST_OFFERS = 3
+# Measured on networks' layers, against the products' own models.
+_SLOWDOWNS = {"few_rows": 1.16}
 _X, _WEIGHT, _Y, _BIAS, _RESIDUAL, _, _, _X_GRAD, _WEIGHT_GRAD = range(len(Call._fields))
 
 
@@ -73,7 +76,9 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
     _, left, right, addend, has_bias, partials = form
     factors = left.matrix, right.matrix, addend.matrix if addend else None
     kinds = dtype, torch.float32 if partials else dtype, problem.tf32, has_bias, problem.activated
-    for time, plan in best_products(card, *factors, *kinds)[:MOST_OFFERS]:
+    products = best_products(card, *factors, *kinds)
+    timed = [(time * _SLOWDOWNS.get(plan.algorithm, 1.02), plan) for time, plan in products]
+    for time, plan in sorted(timed, key=itemgetter(0))[:MOST_OFFERS]:
         yield staging.offer(
             problem,
             "pointwise",

@@ -1,6 +1,6 @@
 """A model of cuDNN's time in microseconds, fitted to networks' layers and random ones on an H100.
 
-Its times scatter by 2x, so the fit is for ranking: low where in doubt.
+Its times scatter by 2x and more, so the fit is for ranking: low where in doubt.
 """
 
 from typing import NamedTuple
@@ -23,8 +23,12 @@ class Costs(NamedTuple):
     # For 10^9 products, and for 10^6 bytes.
     products: float
     memory: float
-    # The factor by which a stride slows its products.
+    # The factors by which a stride, and 4-byte elements, slow its products.
     strided: float
+    wide: float
+    # More with channels first: once, and for 10^6 bytes.
+    planar_launch: float
+    planar_memory: float
 
 
 class Layer(NamedTuple):
@@ -36,85 +40,96 @@ class Layer(NamedTuple):
     products: float
     megabytes: float
     is_strided: bool
-    # Whether it converts its tensors to channels-last and back.
-    converts: bool
+    is_wide: bool
+    is_planar: bool
 
 
 # For each of the passes.
 COSTS = {
-    "pointwise": (
-        Costs(2.79, 2.54, 2.35, 0.327, 1),
-        Costs(2.76, 3.51, 2.95, 0.338, 1),
-        Costs(2.65, 5.62, 2.38, 0.326, 1),
+    "1x1": (
+        Costs(2.87, 3.86, 2.11, 0.324, 9.65, 3.15, 1.14, 0.0316),
+        Costs(2.83, 4.64, 2.08, 0.338, 6.5, 4.97, 1.34, 0.0229),
+        Costs(2.81, 6.38, 2.31, 0.3, 7.74, 5.11, 2.42, 0.135),
     ),
     "dense": (
-        Costs(3.56, 8.64, 2.96, 0.18, 0.894),
-        Costs(3.88, 8.58, 2.78, 0.419, 1.2),
-        Costs(3.79, 9.36, 2.92, 0.17, 1),
+        Costs(3.65, 11.8, 2.68, 0.356, 0.883, 3.1, 2.21, 0.985),
+        Costs(4.15, 11.5, 2.52, 0.453, 1.22, 2.35, 6.47, 1.15),
+        Costs(3.76, 12.9, 2.75, 0.335, 0.897, 5.56, 5.75, 1.49),
     ),
-    "padded": (
-        Costs(2.17, 4.74, 10.8, 0.625, 0.899),
-        Costs(2.62, 4.78, 11.9, 0.459, 1.63),
-        Costs(4.17, 7.04, 15, 0.613, 0.493),
+    "unaligned": (
+        Costs(2.59, 27.3, 6.84, 0.597, 2.9, 1.45, 6.07, 0.463),
+        Costs(2.88, 5.57, 8.52, 0.608, 3.87, 1.57, 9.56, 0.547),
+        Costs(4.52, 8.73, 10.5, 0.444, 2.79, 1.92, 6.33, 0.56),
+    ),
+    "few channels": (
+        Costs(3.69, 38, 60.2, 0.593, 1.1, 0.927, 0.141, 0.0594),
+        Costs(2.7, 17.2, 95, 1.01, 1.05, 1.21, 1.23, 0.0381),
+        Costs(3.13, 17.7, 43.7, 0.981, 0.851, 1.25, 0.106, 0.045),
     ),
     "grouped": (
-        Costs(5.33, 3.09, 6.03, 0.351, 0.909),
-        Costs(5.18, 2.4, 4.23, 0.94, 1.88),
-        Costs(3.83, 6.11, 35.8, 0.556, 0.565),
+        Costs(3.87, 2.58, 6.28, 0.538, 1.06, 7.4, 4, 0.8),
+        Costs(5.95, 2.01, 6.5, 0.422, 0.973, 4.04, 5.66, 3.95),
+        Costs(2.76, 12.3, 37.4, 0.363, 0.472, 2.39, 5.77, 0.803),
     ),
     "depthwise": (
-        Costs(3.53, 3.61, 155, 0.287, 1.53),
-        Costs(2.74, 3.52, 314, 0.39, 4.78),
-        Costs(2.96, 10.3, 133, 0.453, 1.14),
+        Costs(2.98, 158, 157, 0.273, 2.53, 0.477, 0, 0),
+        Costs(2.16, 143, 295, 0.456, 5.03, 1.59, 0, 0),
+        Costs(3.02, 13.9, 129, 0.425, 2.37, 1.09, 0, 0),
     ),
-    "planar": (
-        Costs(3.17, 3.04, 587, 0.95, 0.837),
-        Costs(3.25, 3.02, 905, 0.792, 4.04),
-        Costs(2.96, 3.75, 1010, 0.9, 1.59),
+    "planar depthwise": (
+        Costs(2.99, 3.72, 494, 0.815, 0.952, 1.1, 0, 0),
+        Costs(3.12, 3.47, 713, 1.18, 5.25, 0.846, 0, 0),
+        Costs(3.05, 3.78, 1400, 1.14, 1.05, 1.04, 0, 0),
     ),
     "fp32": (
-        Costs(5, 9, 35, 0.5, 1),
-        Costs(5, 9, 35, 0.5, 2),
-        Costs(5, 9, 35, 0.5, 1),
+        Costs(4.2, 68.3, 49.4, 0.323, 1.08, 1.23, 0.0762, 0.00814),
+        Costs(5.97, 17, 56.2, 1.15, 0.801, 1.41, 0.0786, 0.00881),
+        Costs(5.7, 23, 31.7, 0.751, 2.91, 0.792, 0.129, 0.0109),
     ),
 }
-_TF32_FACTOR, _CONVERSION, _CONVERTED_MEGABYTE, _SHARPNESS = 1.9, 2.09, 0.877, 2.51
 # What our kernels fuse takes torch a launch each, and so much for a megabyte of the output.
-_LAUNCH, _BIAS_ADDED, _BIAS_SUMMED, _RESIDUAL_ADDED, _ACTIVATED = 2.0, 1.3, 0.45, 1.0, 0.66
-# Nothing was measured on other cards, so cuDNN gets the benefit of the doubt: it is taken to match
+_LAUNCH, _BIAS_ADDED, _BIAS_SUMMED, _RESIDUAL_ADDED, _ACTIVATED = 2.0, 1.0, 0.45, 1.0, 0.66
+# Nothing was measured on other cards, so cuDNN gets the benefit of the doubt: it is taken to beat
 # our best portable tile, whose time is an H100's. A GeForce card's plain fp32 units reach half the
 # rate of its tensor cores, which no split product can beat.
-_PORTABLE_PRODUCTS = {"half": 3.6, "tf32": 7.2, "fp32": 7.2}
-_HALF_LENGTH = 2000
+_PORTABLE_PRODUCTS = {"half": 4.5, "tf32": 9.0, "fp32": 18.0}
+_HALF_LENGTH, _SHARPNESS = 3000, 2.5
 _LEAST_TILE = 16
 
 
 def layer_of(problem: Problem, kind: str) -> Layer:
     g, itemsize = problem.geometry, problem.dtype.itemsize
-    is_planar = NHWC not in (problem.x, problem.weight, problem.y, problem.x_grad)
-    is_planar &= NCHW in (problem.x, problem.y, problem.x_grad)
+    formats = problem.x, problem.weight, problem.y, problem.x_grad
+    is_planar = NCHW in formats and NHWC not in formats
     channels, filters = g.group_channels, g.group_filters
     if channels == 1 and g.groups > 1:
-        family = "planar" if is_planar else "depthwise"
+        family = "planar depthwise" if is_planar else "depthwise"
+    elif g.groups == 1 and min(channels, filters) < 8:
+        family = "few channels"
+    elif problem.precision == "fp32":
+        family = "fp32"
     else:
         channels, filters = round_up(channels, _LEAST_TILE), round_up(filters, _LEAST_TILE)
-        if problem.precision == "fp32":
-            family, channels = "fp32", round_up(g.group_channels, 4)
-        elif g.groups > 1:
+        if g.groups > 1:
             family = "grouped"
+        elif g.taps == 1 and is_planar:
+            family = "1x1"
         elif (g.channels | g.filters) * itemsize % PACK_BYTES:
-            family = "padded"
+            family = "unaligned"
         else:
-            family = "pointwise" if g.is_pointwise else "dense"
+            family = "1x1" if g.is_pointwise else "dense"
     depth = {FORWARD: g.group_channels * g.taps, INPUT_GRADIENT: g.group_filters * g.taps}
     length = depth.get(kind, g.out_pixels)
+    # A stride may skip pixels, whose gradient must still be written.
+    seen = g.pixels if kind == INPUT_GRADIENT else min(g.pixels, g.out_pixels * g.taps)
     return Layer(
         family,
         length / (length + _HALF_LENGTH),
         g.out_pixels * g.groups * channels * filters * g.taps / 1e9,
-        (g.x_elements + g.y_elements + g.weight_elements) * itemsize / 1e6,
+        (seen * g.channels + g.y_elements + g.weight_elements) * itemsize / 1e6,
         g.stride_h * g.stride_w > 1,
-        is_planar and family not in ("planar", "fp32") and not g.is_pointwise,
+        itemsize == 4,
+        is_planar,
     )
 
 
@@ -128,13 +143,11 @@ def likely_time(card: Card, problem: Problem) -> float:
 
 
 def _pass_time(card: Card, problem: Problem, kind: str) -> float:
-    layer = layer_of(problem, kind)
-    costs = COSTS[layer.family][_PASSES.index(kind)]
-    rate = costs.products * (costs.strided if layer.is_strided else 1)
-    if layer.family not in ("depthwise", "planar"):
-        rate *= _TF32_FACTOR if problem.tf32 else 1
-        if not card.is_hopper and layer.family in ("pointwise", "dense", "fp32"):
-            rate = _PORTABLE_PRODUCTS[problem.precision]
-    work = overlapped(_SHARPNESS, rate * layer.products, costs.memory * layer.megabytes)
-    converting = layer.converts * (_CONVERSION + _CONVERTED_MEGABYTE * layer.megabytes)
-    return costs.launch + costs.long_sum * layer.length + work + converting
+    family, length, products, megabytes, is_strided, is_wide, is_planar = layer_of(problem, kind)
+    costs = COSTS[family][_PASSES.index(kind)]
+    rate = costs.products * costs.strided**is_strided * costs.wide**is_wide
+    if not card.is_hopper and family in ("1x1", "dense", "fp32"):
+        rate = _PORTABLE_PRODUCTS[problem.precision]
+    work = overlapped(_SHARPNESS, rate * products, costs.memory * megabytes)
+    converting = is_planar * (costs.planar_launch + costs.planar_memory * megabytes)
+    return costs.launch + costs.long_sum * length + work + converting

@@ -17,6 +17,7 @@ from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES, ceil_div
 from hpc_ops.runtime.library import launch
 
 MOST_OFFERS = 5
+_SECTOR_BYTES = 32
 _MOST_PARTIAL_SUMS = 2**25
 # Of padded channels in a pixel or a filter, whose bytes the kernels count in 32 bits.
 _LONGEST_LINE = 2**29
@@ -90,7 +91,9 @@ def _image_offers(card: Card, problem: Problem) -> Iterable[Offer]:
         phases = min(g.stride_h, g.height) * min(g.stride_w, g.width)
         taps = _phase_taps(g.kernel_h, g.stride_h, g.dilation_h)
         taps *= _phase_taps(g.kernel_w, g.stride_w, g.dilation_w)
-        channels, written = g.group_channels, g.x_elements
+        # In a plane, a phase's pixels lie apart, and each store fills only part of its sectors.
+        spread = 1 if formats & NHWC else min(g.stride_w**2, _SECTOR_BYTES // itemsize)
+        channels, written = g.group_channels, g.x_elements * spread
     padded = source.group_channels
     if not source.fits or padded * max(g.taps, g.groups) >= _LONGEST_LINE:
         return
