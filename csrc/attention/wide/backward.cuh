@@ -1,7 +1,6 @@
 // What backward's two kernels share. One holds keys and the other queries, so results repeat.
 #pragma once
 
-#include "attention/slopes.cuh"
 #include "attention/wide/block.cuh"
 
 namespace hpc::attention::wide {

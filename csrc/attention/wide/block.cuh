@@ -8,8 +8,7 @@
 #include <bit>
 
 #include "attention/schedule.cuh"
-#include "attention/wide/rows.cuh"
-#include "attention/wide/wide.h"
+#include "attention/wide/statistics.cuh"
 #include "core/launch.cuh"
 #include "tile/sm80/instructions.cuh"
 
@@ -70,7 +69,7 @@ struct Block {
     char streamed[2][kSplitParts][kPlaneBytes];
     Fragment low_parts[kHeld][kWidth / 16][kThreads];
     float4 scores[kSlabs > 1 ? kHeld * kStep / 8 * kThreads : 1];
-    float statistics[3][kStep];
+    StreamedStatistics<kStep> statistics;
   };
 
   using Held = Fragment[kWidth / 16][2];

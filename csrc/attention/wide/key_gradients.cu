@@ -12,42 +12,11 @@ __device__ __forceinline__ Range part_of(Range rows, int part, unsigned parts) {
   return {first + part * length, min(first + (part + 1) * length, rows.end)};
 }
 
-// Leaves the kept weights in `scores`, and their slopes in `grads`.
-template <class B>
-__device__ __forceinline__ void weigh(typename B::Scores& scores, typename B::Scores& grads,
-                                      const Scoring& scoring, const Dropout& dropout, int batch,
-                                      ScorePlace place) {
-  const auto row_of = [](int value) {
-    const auto& all = B::shared().statistics;
-    const int row = lane_column() + column_of(value);
-    return ExactStatistics{all[0][row], all[1][row], all[2][row]};
-  };
-  const Slopes<true> slopes(scoring);
-  if (dropout.is_on()) {
-#pragma unroll
-    for (int i = 0; i < B::kStep / 2; ++i) scores[i] = row_of(i).weight(scores[i]);
-    drop<true>(scores, dropout, batch, place, [](float weight) { return -weight; });
-#pragma unroll
-    for (int i = 0; i < B::kStep / 2; ++i) {
-      grads[i] = slopes.slope(scores[i], grads[i], row_of(i).delta);
-      scores[i] = scores[i] < 0.0f ? 0.0f : scores[i];
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < B::kStep / 2; ++i) {
-      const ExactStatistics row = row_of(i);
-      const float cap = slopes.through_cap(scores[i]);
-      scores[i] = row.weight(scores[i]);
-      grads[i] = scores[i] * cap * (grads[i] - row.delta);
-    }
-  }
-}
-
 template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::kResident)
     key_gradients_kernel(const __grid_constant__ BackwardCall call,
                          const __grid_constant__ Schedule schedule,
-                         const __grid_constant__ Dropout dropout, unsigned head_parts,
+                         const __grid_constant__ Dropout dropout, Refined refined, unsigned head_parts,
                          unsigned row_parts) {
   await_prior_kernels();
   const AttentionCall& forward = call.forward;
@@ -97,10 +66,10 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
     };
     const auto fetch_gradients = [&] {
       fetch(out_grads, call.grad, size.value_depth);
-      // A thread has one of a row's three. Past the last row, the weights are hidden in any case.
+      // A thread has one of a row's three.
       const int kind = threadIdx.x / B::kStep, row = threadIdx.x % B::kStep;
-      const float* all = kind == 0 ? forward.lse : kind == 1 ? call.deltas : forward.peaks;
-      const bool wanted = kind < 3 && all && row < count();
+      const float* all = StreamedStatistics<B::kStep>::source(refined, call.deltas, kind);
+      const bool wanted = kind < 3 && row < count();
       statistic = wanted ? all[sequence.statistic(size, head, walk.position() + row)] : 0.0f;
     };
     fetch(queries, forward.q, size.depth);
@@ -112,7 +81,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
       __syncthreads();
       B::template score<true>(scores, keys, 0, &out_grads);
       if (threadIdx.x < 3 * B::kStep) {
-        B::shared().statistics[threadIdx.x / B::kStep][threadIdx.x % B::kStep] = statistic;
+        B::shared().statistics.values[threadIdx.x / B::kStep][threadIdx.x % B::kStep] = statistic;
       }
       __syncthreads();
       B::template score<true>(grads, values, 1);
@@ -121,7 +90,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
       B::join(grads, 1);
       const ScorePlace place{head, walk.position(), tile.first + B::row()};
       make_scores<true>(scores, scoring, sequence, place, walk.is_altered());
-      weigh<B>(scores, grads, scoring, dropout, sequence.batch, place);
+      B::shared().statistics.template weigh<true>(scores, grads, 1.0f, scoring, dropout, sequence.batch, place);
       // Only now are there registers for the next rows.
       has_more = walk.advance(state);
       fetch(queries, forward.q, size.depth);
@@ -146,7 +115,7 @@ void key_gradients(const Context& context, const BackwardParams& params) {
   offer_backward_blocks([&]<class... B>(B...) {
     return (B::template offer<key_gradients_kernel<B>>(context, params.call, params.call.forward,
                                                        params.keys, params.pieces, true, lanes,
-                                                       params.head_parts, params.row_parts) ||
+                                                       params.refined, params.head_parts, params.row_parts) ||
             ...);
   });
 }

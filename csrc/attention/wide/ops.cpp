@@ -7,8 +7,8 @@ namespace {
 
 void backward(const Context& context, const BackwardParams& params) {
   open_rows(context, params.call, {});
-  key_gradients(context, params);
   query_gradient(context, params);
+  key_gradients(context, params);
 }
 
 const binding::Export<forward> export_forward("attention_wide_forward");

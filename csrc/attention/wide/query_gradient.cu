@@ -8,15 +8,14 @@ template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::kResident)
     query_gradient_kernel(const __grid_constant__ BackwardCall call,
                           const __grid_constant__ Schedule schedule,
-                          const __grid_constant__ Dropout dropout) {
+                          const __grid_constant__ Dropout dropout, Refined refined) {
   await_prior_kernels();
   Tile tile;
   if (!schedule.deal(blockIdx.x, 0, tile)) return;
   const AttentionCall& forward = call.forward;
   const Sequence& sequence = tile.sequence;
   const int row = tile.first + B::row() + lane_row();
-  const ExactStatistics rows[2] = {ExactStatistics::load(call, sequence, tile.lane, row),
-                                   ExactStatistics::load(call, sequence, tile.lane, row + 8)};
+  HeldStatistics statistics(forward, call.deltas, sequence, tile.lane, row);
   typename B::Held queries, out_grads;
   const auto hold = [&] {
     B::hold(queries, 0, query_lines(forward.q, tile, forward.size.depth));
@@ -33,25 +32,16 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
         B::join(scores, 0);
         B::join(grads, 1);
         make_scores<false>(scores, forward.scoring, sequence, place, is_altered);
-        const Slopes<true> slopes(forward.scoring);
-#pragma unroll
-        for (int i = 0; i < B::kStep / 2; ++i) {
-          scores[i] = rows[half_of(i)].weight(scores[i]) * slopes.through_cap(scores[i]);
-        }
-        if (dropout.is_on()) {
-          drop<false>(scores, dropout, sequence.batch, place, [](float weight) { return -weight; });
-        }
-#pragma unroll
-        for (int i = 0; i < B::kStep / 2; ++i) {
-          grads[i] = slopes.slope(scores[i], grads[i], rows[half_of(i)].delta);
-        }
+        statistics.weigh<true>(scores, grads, 1.0f, forward.scoring, dropout, sequence.batch, place);
         if (call.mask_grad.data && B::slab() == 0) {
           add_to_mask_gradient(grads, call.mask_grad, sequence, place);
         }
         B::add(sums, grads, 0, &values);
       });
-  const float scale = forward.scoring.scale;
-  B::store(sums, {scale, scale}, call.q_grad, sequence.batch, tile.lane,
+  const float2 factors =
+      statistics.close(forward, refined, tile.lane, sequence.statistic(forward.size, tile.lane, row),
+                       B::slab() ? 0 : sequence.queries - row);
+  B::store(sums, factors, call.q_grad, sequence.batch, tile.lane,
            sequence.query_start + tile.first, sequence.queries - tile.first, forward.size.depth);
 }
 
@@ -61,7 +51,7 @@ void query_gradient(const Context& context, const BackwardParams& params) {
   offer_backward_blocks([&]<class... B>(B...) {
     return (B::template offer<query_gradient_kernel<B>>(context, params.call, params.call.forward,
                                                         params.queries, params.pieces, false,
-                                                        params.call.forward.size.heads) ||
+                                                        params.call.forward.size.heads, params.refined) ||
             ...);
   });
 }

@@ -11,6 +11,12 @@ __device__ __forceinline__ SplitPair parts_of(float first, float second) {
   return split_pair(first, second, 1.0f);
 }
 
+// A division would call a subroutine, for ranges that a total never reaches.
+__device__ __forceinline__ float exact_reciprocal(float total) {
+  const float rough = fast_reciprocal(total);
+  return fmaf(fmaf(-total, rough, 1.0f), rough, rough);
+}
+
 // Unlike `RunningSoftmax`, this keeps the true maximum and subtracts it before anything is rounded,
 // so the largest weights are the most accurate.
 class ExactSoftmax {
@@ -52,7 +58,7 @@ class ExactSoftmax {
         share = total == 0.0f ? 0.0f : expf(peak - top);
         total = fmaf(total, share, expf(sink - top)), peak = top;
       }
-      factors[half] = total == 0.0f ? 0.0f : share * reciprocal(total);
+      factors[half] = total == 0.0f ? 0.0f : share * exact_reciprocal(total);
       if (threadIdx.x % 4 == 0 && 8 * half < rows_left) {
         call.lse[statistic + 8 * half] = logf(total) + (call.peaks ? 0.0f : peak);
         if (call.peaks) call.peaks[statistic + 8 * half] = peak;
@@ -62,37 +68,11 @@ class ExactSoftmax {
   }
 
  private:
-  // A division would call a subroutine, for ranges that a total never reaches.
-  static __device__ __forceinline__ float reciprocal(float total) {
-    const float rough = fast_reciprocal(total);
-    return fmaf(fmaf(-total, rough, 1.0f), rough, rough);
-  }
-
   __device__ __forceinline__ float finite_peak(int half) const {
     return peak_[half] == -INFINITY ? 0.0f : peak_[half];
   }
 
   float peak_[2] = {-INFINITY, -INFINITY}, total_[2] = {};
-};
-
-// As `RowStatistics`, but with the logarithm as it was stored: scaling would round it again.
-struct ExactStatistics {
-  float lse, delta, peak;
-
-  static __device__ __forceinline__ ExactStatistics load(const BackwardCall& call,
-                                                         const Sequence& sequence, int head,
-                                                         int row) {
-    const AttentionCall& forward = call.forward;
-    if (row >= sequence.queries) return {INFINITY, 0.0f, 0.0f};
-    const int64_t index = sequence.statistic(forward.size, head, row);
-    return {forward.lse[index], call.deltas[index], forward.peaks ? forward.peaks[index] : 0.0f};
-  }
-
-  // Forward may have rounded a huge score otherwise, which must not make the weight overflow.
-  __device__ __forceinline__ float weight(float score) const {
-    const float power = score - peak - (lse == -INFINITY ? INFINITY : lse);
-    return fast_exp2(power > 0.0f ? 0.0f : power * kLog2E);
-  }
 };
 
 // As `store_rows`. The offset may include a first column, from which `depth` then counts.

@@ -17,8 +17,14 @@ struct ForwardParams {
   Tiling tiling;
 };
 
+// Room for backward's own statistics, laid out as forward's: see statistics.cuh.
+struct Refined {
+  float *lse, *peaks;
+};
+
 struct BackwardParams {
   BackwardCall call;  // With `deltas`.
+  Refined refined;
   PieceEntry* pieces;
   Tiling queries, keys;
   // As in hpc_ops/attention/routes/key_parts.py.

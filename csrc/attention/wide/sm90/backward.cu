@@ -1,135 +1,208 @@
-// Backward for plain scores, to a depth of 128. The gradients of k and v are those of a problem
-// whose queries and keys have changed places, so both kernels are the one that holds queries.
+// The gradients of k and v are those of a problem whose queries and
+// keys have changed places, so both kernels are the one that holds queries.
 #include "attention/row_passes.h"
+#include "attention/wide/sm90/halves.cuh"
 #include "attention/wide/sm90/products.cuh"
+#include "attention/wide/statistics.cuh"
 
 namespace hpc::attention::wide {
 namespace {
 
-template <int kWidth, int kRows, int kStep, bool kHoldsKeys>
-struct GradientShape : SplitShape<kWidth, kRows, kStep, false, 2> {
-  using Cursor = QueryCursor<GradientShape>;
+// Has descriptors worked out in uniform registers when needed. Kept, they would take too many.
+template <class Stage>
+__device__ __forceinline__ Stage anew(const Stage& stage) {
+  return {{uint32_t(uniform(stage.address.start_and_square_stride))}};
+}
 
-  struct Extra {
-    const float* deltas;
-    Heads gradients[2];  // Of q; or of k and v.
-    int depths[2];
+template <int kWidth, bool kGeneral>
+struct GradientShape
+    : SplitShape<kWidth, kWidth == 64 ? 128 : 64, kWidth == 64 ? 64 : 32, kGeneral, 2> {
+  static constexpr int kCount = GradientShape::kKeys / 2;
+  using OwnHalves = Halves<GradientShape::kMayHalve ? 2 * kCount : 8>;
+
+  struct Shared : GradientShape::SplitShape::Shared {
+    typename OwnHalves::Shared halves;
+    StreamedStatistics<2 * kCount> statistics[GradientShape::kStages];
   };
 
-  // A lane has the statistics of its two rows or, for the whole warp, of two streamed queries.
-  static __device__ __forceinline__ ExactStatistics statistics(const Cursor& cursor, int which) {
-    const AttentionCall& call = cursor.arguments.call;
-    const auto [sequence, head, first] = cursor.tile();
-    const int query = kHoldsKeys ? cursor.place().key + threadIdx.x % kWarpSize + kWarpSize * which
-                                 : first + 16 * cursor.warp + lane_row() + 8 * which;
-    if (query >= (kHoldsKeys ? sequence.keys : sequence.queries)) return {};
-    const int64_t lane = int64_t{sequence.batch} * call.size.heads + head;
-    const int64_t index = kHoldsKeys ? lane * call.size.keys + sequence.key_start + query
-                                     : sequence.statistic(call.size, head, query);
-    return {call.lse[index], cursor.arguments.extra.deltas[index]};
-  }
+  struct Extra : Sources {
+    const float* deltas;
+    Refined refined;
+    Heads gradients[2];  // Of q; or of k and v.
+    Planes mask_grad;
+  };
 
-  static __device__ __forceinline__ void consume(Cursor cursor) {
-    const typename GradientShape::OwnTurns turns(cursor.warp / 4);
-    const float scale = cursor.score_unit();
-    QueryRings& rings = cursor.rings;
-    while (cursor.open_next_tile()) {
-      float sums[kWidth / 2] = {}, value_sums[kWidth / 2] = {};
-      ExactStatistics own[2];
-      if (!kHoldsKeys) own[0] = statistics(cursor, 0), own[1] = statistics(cursor, 1);
-#pragma unroll 1
-      for (bool has_more = true; has_more;) {
-        float scores[kStep / 2], grads[kStep / 2];
-        SlabScores<kWidth, kStep / 2> score_slabs;
-        float grad_slabs[1][kStep / 2];
-        has_more = cursor.step();
-        if (kHoldsKeys) own[0] = statistics(cursor, 0), own[1] = statistics(cursor, 1);
-        rings.keys.await_full();
-        rings.values.await_full();
-        turns.await();
-        start_scores<kWidth, kHoldsKeys>(score_slabs, cursor.held(0),
-                                         cursor.template keys<false>());
-        start_scores<kWidth, kHoldsKeys>(grad_slabs, cursor.held(1),
-                                         cursor.template values<false>());
-        turns.pass();
-        cute::warpgroup_wait<0>();
-        join_scores(scores, score_slabs);
-        join_scores(grads, grad_slabs);
-        if (!kHoldsKeys) release(rings.values);
-        if (!has_more) release(rings.held);
-        cursor.make_scores(scores);
-        weigh(scores, grads, own, scale);
-        if (kHoldsKeys) {
-          add_rows<kHoldsKeys ? 64 : kWidth>(value_sums, scores, cursor.template values<true>(),
-                                             rings.values, turns);
-          pin(grads);
-        }
-        add_rows<kHoldsKeys ? 64 : kWidth>(sums, grads, cursor.template keys<true>(), rings.keys,
-                                           turns);
-      }
-      store(cursor, sums, scale, 0);
-      if (kHoldsKeys) store(cursor, value_sums, 1.0f, 1);
+  // The products of both held tensors with the step's rows.
+  template <bool kTransposed, class Cursor, class OwnTurns>
+  static __device__ __forceinline__ void multiply(Cursor& cursor, const OwnTurns& turns, OwnHalves& halves,
+                                                  float (&scores)[kCount], float (&grads)[kCount]) {
+    SlabScores<kWidth, kCount> score_slabs;
+    float grad_slabs[1][kCount];
+    cursor.rings.keys.await_full();
+    cursor.rings.values.await_full();
+    turns.await();
+    start_scores<kWidth, kTransposed>(score_slabs, anew(cursor.held(0)), anew(cursor.template keys<false>()));
+    start_scores<kWidth, kTransposed>(grad_slabs, anew(cursor.held(1)), anew(cursor.template values<false>()));
+    turns.pass();
+    cute::warpgroup_wait<0>();
+    join_scores(scores, score_slabs);
+    join_scores(grads, grad_slabs);
+    if constexpr (GradientShape::kMayHalve) {
+      if (cursor.arguments.cluster > 1) halves.add(cursor.shared.halves, cursor.warp, scores, grads);
     }
   }
 
-  // Leaves the weights in `scores`, and their slopes in `grads`.
-  static __device__ __forceinline__ void weigh(float (&scores)[kStep / 2],
-                                               float (&grads)[kStep / 2],
-                                               const ExactStatistics (&own)[2], float scale) {
-    ExactStatistics columns[2] = {};
-#pragma unroll
-    for (int i = 0; i < kStep / 2; ++i) {
-      if (kHoldsKeys && half_of(i) == 0) {
-        const ExactStatistics& source = own[column_of(i) / kWarpSize];
-        const int lane = column_of(i) % kWarpSize + lane_column();
-        columns[i % 2] = {__shfl_sync(kFullWarp, source.lse, lane),
-                          __shfl_sync(kFullWarp, source.delta, lane)};
-      }
-      const ExactStatistics& query = kHoldsKeys ? columns[i % 2] : own[half_of(i)];
-      // Rounded, as the peak within the logarithm was.
-      scores[i] = query.weight(__fmul_rn(scores[i], scale));
-      grads[i] = scores[i] * (grads[i] - query.delta);
-    }
-  }
-
+  template <class Cursor>
   static __device__ __forceinline__ void store(const Cursor& cursor, float (&sums)[kWidth / 2],
-                                               float factor, int tensor) {
+                                               float2 factors, int tensor) {
     const auto [sequence, head, first] = cursor.tile();
     // Tokens outside all sequences may hold anything.
 #pragma unroll
     for (float& sum : sums) sum = sequence.keys ? sum : 0.0f;
     const Heads& target = cursor.arguments.extra.gradients[tensor];
-    const int row = first + 16 * cursor.warp + lane_row();
-    store_sums(sums, {factor, factor}, target,
-               target.offset(sequence.batch, head, sequence.query_start + row),
-               sequence.queries - row, cursor.arguments.extra.depths[tensor]);
+    const int row = first + 16 * cursor.warp + lane_row(), column = GradientShape::first_column();
+    store_sums(sums, factors, target,
+               target.offset(sequence.batch, head, sequence.query_start + row) + column,
+               sequence.queries - row, cursor.arguments.extra.held[tensor].depth - column);
   }
 };
 
-template <int kWidth, int kRows, int kStep>
-void backward_at(const Context& context, const HopperBackwardParams& params) {
-  const auto& [call, pieces, queries, keys, q, k, v, grad] = params;
-  AttentionCall own = call.forward;
-  const int depth = own.size.depth, value_depth = own.size.value_depth;
-  open_rows(context, call, {});
-  split_heads(context, kWidth,
-              {{{own.q, q, depth},
-                {own.k, k, depth},
-                {own.v, v, value_depth},
-                {call.grad, grad, value_depth}}});
-  own.q = q.heads, own.k = k.heads, own.v = v.heads;
-  own.size.kv_heads = own.size.heads;
-  own.size.depth = own.size.value_depth = kSplitParts * kWidth;
-  bool found = launch_queries<GradientShape<kWidth, kRows, kStep, false>>(
-      context, own, queries, pieces, {call.deltas, {call.q_grad}, {depth}}, grad.heads);
+template <int kWidth, bool kGeneral>
+struct QueryGradient : GradientShape<kWidth, kGeneral> {
+  using Base = GradientShape<kWidth, kGeneral>;
 
-  own.q = k.heads, own.k = q.heads, own.v = grad.heads;
+  static __device__ __forceinline__ void consume(QueryCursor<QueryGradient> cursor) {
+    const typename Base::OwnTurns turns(cursor.warp / 4);
+    typename Base::OwnHalves halves;
+    const AttentionCall& call = cursor.arguments.call;
+    const auto& extra = cursor.arguments.extra;
+    QueryRings& rings = cursor.rings;
+    const auto row = [&] { return cursor.tile().first + 16 * cursor.warp + lane_row(); };
+    while (cursor.open_next_tile()) {
+      const QueryTile& tile = cursor.tile();
+      float sums[kWidth / 2] = {};
+      HeldStatistics statistics(call, extra.deltas, tile.sequence, tile.head, row());
+#pragma unroll 1
+      for (bool has_more = true; has_more;) {
+        float scores[Base::kCount], grads[Base::kCount];
+        has_more = cursor.step();
+        Base::template multiply<false>(cursor, turns, halves, scores, grads);
+        release(rings.values);
+        if (!has_more) release(rings.held);
+        cursor.make_scores(scores);
+        statistics.weigh<kGeneral>(scores, grads, cursor.score_unit(), call.scoring,
+                                   cursor.arguments.dropout, tile.sequence.batch, cursor.place());
+        if (kGeneral && extra.mask_grad.data && !Base::half())
+          add_to_mask_gradient(grads, extra.mask_grad, tile.sequence, cursor.place());
+        add_rows<kWidth>(sums, grads, anew(cursor.template keys<true>()), rings.keys, turns);
+      }
+      const float2 factors = statistics.close(call, extra.refined, tile.head,
+                                              tile.sequence.statistic(call.size, tile.head, row()),
+                                              Base::half() ? 0 : tile.sequence.queries - row());
+      Base::store(cursor, sums, factors, 0);
+    }
+  }
+};
+
+// The call, its tiles and the cursor have queries and keys swapped. The mask and dropout have not.
+template <int kWidth, bool kGeneral>
+struct KeyGradients : GradientShape<kWidth, kGeneral> {
+  using Base = GradientShape<kWidth, kGeneral>;
+  using Statistics = StreamedStatistics<Base::kKeys>;
+
+  static constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+  static constexpr int kLoadsAhead = kWidth == 64 ? 4 : 8;
+
+  static __device__ __forceinline__ Sequence swapped(const Sequence& own) {
+    return {own.batch, own.key_start, own.keys, own.query_start, own.queries};
+  }
+
+  static __device__ __forceinline__ auto states(const Scoring& scoring, const QueryTile& tile) {
+    return [&](Range queries) {
+      return state_of(scoring.mask, tile.sequence.batch, tile.head, queries, Base::rows_of(tile));
+    };
+  }
+
+  static __device__ __forceinline__ typename Base::Walk walk(const Scoring& scoring,
+                                                             const QueryTile& tile) {
+    const Range keys = Base::rows_of(tile);
+    return {tile.sequence.keys_seen(scoring.band, keys.begin, keys.end - 1), states(scoring, tile)};
+  }
+
+  // Two kinds of statistics come with the queries, and the third with the output's gradient.
+  template <class Loader, class Fill>
+  static __device__ __forceinline__ void around_fill(const Loader& loader, const QueryTile& tile,
+                                                     int first, int tensor, Fill fill) {
+    const AttentionSize& size = loader.arguments.call.size;
+    const auto& extra = loader.arguments.extra;
+    const int kind = 2 * tensor + loader.thread() / Base::kKeys;
+    const int own = loader.thread() % Base::kKeys;
+    const bool takes_part = kind < 2 + tensor;
+    const int64_t lane = int64_t{tile.sequence.batch} * size.heads + tile.head;
+    const float* source = Statistics::source(extra.refined, extra.deltas, kind) + lane * size.keys +
+                          tile.sequence.key_start + first;
+    const float value = takes_part && first + own < tile.sequence.keys ? source[own] : 0.0f;
+    fill();
+    const Pipeline& ring = tensor ? loader.rings.values : loader.rings.keys;
+    if (takes_part) loader.shared.statistics[ring.stage()].values[kind][own] = value;
+  }
+
+  static __device__ __forceinline__ void consume(QueryCursor<KeyGradients> cursor) {
+    const typename Base::OwnTurns turns(cursor.warp / 4);
+    typename Base::OwnHalves halves;
+    const Scoring& scoring = cursor.arguments.call.scoring;
+    QueryRings& rings = cursor.rings;
+    while (cursor.open_next_tile()) {
+      float key_sums[kWidth / 2] = {}, value_sums[kWidth / 2] = {};
+#pragma unroll 1
+      for (bool has_more = true; has_more;) {
+        float scores[Base::kCount], grads[Base::kCount];
+        has_more = cursor.step();
+        Base::template multiply<true>(cursor, turns, halves, scores, grads);
+        if (!has_more) release(rings.held);
+        const Sequence& sequence = cursor.tile().sequence;
+        const auto [head, key, row] = cursor.place();
+        const ScorePlace place{head, row, key};
+        if constexpr (kGeneral) {
+          scale_and_cap<float>(scores, scoring);
+          if (scoring.mask.kind != MaskKind::kNone)
+            add_transposed_mask<float>(scores, scoring.mask, swapped(sequence), place);
+          hide_outside_band(scores, scoring.band, sequence, cursor.place());
+        } else {
+          cursor.make_scores(scores);
+        }
+        cursor.shared.statistics[rings.keys.stage()].template weigh<kGeneral>(
+            scores, grads, cursor.score_unit(), scoring, cursor.arguments.dropout, sequence.batch,
+            place);
+        pin(grads);
+        add_rows<64>(value_sums, scores, anew(cursor.template values<true>()), rings.values, turns);
+        pin(grads);
+        add_rows<64>(key_sums, grads, anew(cursor.template keys<true>()), rings.keys, turns);
+      }
+      Base::store(cursor, key_sums, {scoring.scale, scoring.scale}, 0);
+      Base::store(cursor, value_sums, {scoring.dropout.rescale, scoring.dropout.rescale}, 1);
+    }
+  }
+};
+
+template <int kWidth, bool kGeneral>
+void backward_at(const Context& context, const HopperBackwardParams& params) {
+  const auto& [call, refined, pieces, queries, keys] = params;
+  AttentionCall own = call.forward;
+  const Dropout dropout(own);
+  Sources sources = sources_of_queries(own, call.grad);
+  open_rows(context, call, {});
+  bool found = launch_split<QueryGradient<kWidth, kGeneral>>(
+      context, own, dropout, queries, pieces,
+      {sources, call.deltas, refined, {call.q_grad}, call.mask_grad});
+
+  std::swap(sources.held, sources.streamed);
   std::swap(own.size.queries, own.size.keys);
   std::swap(own.offsets.queries, own.offsets.keys);
   std::swap(own.scoring.band.left, own.scoring.band.right);
-  found &= launch_queries<GradientShape<kWidth, kRows, kStep, true>>(
-      context, own, keys, pieces, {call.deltas, {call.k_grad, call.v_grad}, {depth, value_depth}},
-      v.heads);
+  found &= launch_split<KeyGradients<kWidth, kGeneral>>(
+      context, own, dropout, keys, pieces,
+      {sources, call.deltas, refined, {call.k_grad, call.v_grad}});
   require(found, "a configuration that was compiled");
 }
 
@@ -137,7 +210,7 @@ void backward_at(const Context& context, const HopperBackwardParams& params) {
 
 void backward_on_hopper(const Context& context, const HopperBackwardParams& params) {
   dispatch_value<64, 128>(params.keys.depth, [&]<int kWidth>() {
-    backward_at<kWidth, kWidth == 64 ? 128 : 64, kWidth == 64 ? 64 : 32>(context, params);
+    (params.keys.general ? backward_at<kWidth, true> : backward_at<kWidth, false>)(context, params);
   });
 }
 

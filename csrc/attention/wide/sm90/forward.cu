@@ -9,9 +9,7 @@ struct ForwardShape : SplitShape<kWidth, kRows, kKeys, kGeneral, 1> {
   using Cursor = QueryCursor<ForwardShape>;
   using OwnTurns = typename ForwardShape::SplitShape::OwnTurns;
 
-  struct Extra {
-    int value_depth;
-  };
+  using Extra = Sources;
 
   static __device__ __forceinline__ void consume(Cursor cursor) {
     const AttentionCall& call = cursor.arguments.call;
@@ -27,7 +25,7 @@ struct ForwardShape : SplitShape<kWidth, kRows, kKeys, kGeneral, 1> {
                                            sequence.statistic(call.size, head, row), rows_left);
       store_sums(sums, factors, call.out,
                  call.out.offset(sequence.batch, head, sequence.query_start + row), rows_left,
-                 cursor.arguments.extra.value_depth);
+                 call.size.value_depth);
     }
   }
 
@@ -63,17 +61,10 @@ struct ForwardShape : SplitShape<kWidth, kRows, kKeys, kGeneral, 1> {
 }  // namespace
 
 void forward_on_hopper(const Context& context, const HopperForwardParams& params) {
-  AttentionCall call = params.call;
-  split_heads(context, params.tiling.depth,
-              {{{call.q, params.q, call.size.depth},
-                {call.k, params.k, call.size.depth},
-                {call.v, params.v, call.size.value_depth}}});
-  call.q = params.q.heads, call.k = params.k.heads, call.v = params.v.heads;
-  call.size.depth = call.size.value_depth = kSplitParts * params.tiling.depth;
+  const auto& [call, pieces, tiling] = params;
   const auto offer = [&]<class... Shape>(Shape...) {
-    return ((Shape::kDepth == call.size.depth &&
-             launch_queries<Shape>(context, call, params.tiling, params.pieces,
-                                   {params.call.size.value_depth})) ||
+    return (launch_split<Shape>(context, call, Dropout(call), tiling, pieces,
+                                sources_of_queries(call)) ||
             ...);
   };
   require(offer(ForwardShape<64, 128, 128, false>(), ForwardShape<64, 128, 96, true>(),

@@ -1,37 +1,16 @@
-// A warpgroup's products of split factors. Two groups take turns at the tensor cores: six products
-// last long enough to hide the other group's arithmetic. Deep heads leave room for one group only.
+// A warpgroup's products of split factors.
 #pragma once
 
-#include "attention/sm90/query_kernel.cuh"
-#include "attention/wide/rows.cuh"
-#include "attention/wide/sm90/hopper.h"
+#include "attention/wide/sm90/kernel.cuh"
 
 namespace hpc::attention::wide {
-
-using namespace sm90;
-
-struct NoTurns {
-  __device__ explicit NoTurns(int) {}
-  __device__ __forceinline__ void await() const {}
-  __device__ __forceinline__ void pass() const {}
-};
-
-template <int kWidth, int kRows, int kKeys, bool kGeneral, int kHeld>
-struct SplitShape : QueryShape<bf16, kSplitParts * kWidth, kRows, kKeys, kGeneral, kHeld> {
-  // The cursor works out scores for this type.
-  using T = float;
-  using OwnTurns = std::conditional_t<kRows == 64, NoTurns, Turns<2>>;
-  static constexpr int kProducerRegisters = kRows == 64 ? 64 : kGeneral ? 40 : 24;
-  static constexpr int kConsumerRegisters = kRows == 64 ? 256 : 252 - kProducerRegisters / 2;
-};
 
 template <int kWidth, class Whole>
 __device__ __forceinline__ Whole part_of(const Whole& operand, int index) {
   return operand.moved(kWidth / kSlabColumns * Whole::kSlabBytes, index);
 }
 
-// Each slab has sums of its own. Truncated over a longer run, scores would drift from those of the
-// portable kernels, which may compute the other pass.
+// Each slab has sums of its own. Truncated over a longer run, scores would drift.
 template <int kWidth, int kCount>
 using SlabScores = float[kWidth / kSlabColumns][kCount];
 
