@@ -22,7 +22,6 @@ from hpc_ops.attention.problem import (
     Size,
 )
 from hpc_ops.attention.reference import DROPOUT_LEVELS, Outputs, dropout_rescale
-from hpc_ops.attention.routes.wide import backward_algorithm
 from hpc_ops.runtime.errors import bad_argument, check_dtype
 from hpc_ops.runtime.layout import DTYPE_CODES, round_up
 from hpc_ops.runtime.prepared import Kernel
@@ -65,7 +64,7 @@ def prepare_backward(outputs: tuple[Any, ...], *args: Any) -> Kernel:
         return _differentiate_nothing
     device, wants_mask_grad = inputs.q.get_device(), saved.wants_mask_grad
     problems = [_problem(inputs, deterministic, wants_mask_grad) for deterministic in (False, True)]
-    algorithms = [backward_algorithm(inputs.algorithm, problem) for problem in problems]
+    algorithm = inputs.algorithm
     size, call = problems[0].size, _caller(device, inputs, problems[0])
     out_source, grad_source = (
         operands.source(t, size.value_depth) for t in (saved.out, saved.grad)
@@ -77,7 +76,7 @@ def prepare_backward(outputs: tuple[Any, ...], *args: Any) -> Kernel:
         q_grad, k_grad, v_grad, mask_grad, sinks_grad = outputs
         grad, lse_grad, out, lse, peaks, _ = args[:SAVED]
         deterministic = torch.are_deterministic_algorithms_enabled()
-        plan = backward_planner(device, algorithms[deterministic], problems[deterministic])
+        plan = backward_planner(device, algorithm, problems[deterministic])
         lse = lse.contiguous()
         lse_grad = lse_grad if lse_grad is None else lse_grad.contiguous()
         peaks = peaks if peaks is None else peaks.contiguous()

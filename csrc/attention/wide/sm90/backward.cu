@@ -38,11 +38,14 @@ struct GradientShape
                                                   float (&scores)[kCount], float (&grads)[kCount]) {
     SlabScores<kWidth, kCount> score_slabs;
     float grad_slabs[1][kCount];
+    const auto held = [&](int tensor) {
+      return kWidth == 64 ? cursor.held(tensor) : anew(cursor.held(tensor));
+    };
     cursor.rings.keys.await_full();
     cursor.rings.values.await_full();
     turns.await();
-    start_scores<kWidth, kTransposed>(score_slabs, anew(cursor.held(0)), anew(cursor.template keys<false>()));
-    start_scores<kWidth, kTransposed>(grad_slabs, anew(cursor.held(1)), anew(cursor.template values<false>()));
+    start_scores<kWidth, kTransposed>(score_slabs, held(0), anew(cursor.template keys<false>()));
+    start_scores<kWidth, kTransposed>(grad_slabs, held(1), anew(cursor.template values<false>()));
     turns.pass();
     cute::warpgroup_wait<0>();
     join_scores(scores, score_slabs);
@@ -110,7 +113,8 @@ struct KeyGradients : GradientShape<kWidth, kGeneral> {
   using Base = GradientShape<kWidth, kGeneral>;
   using Statistics = StreamedStatistics<Base::kKeys>;
 
-  static constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+  static constexpr int kProducerRegisters = kWidth == 64 ? 56 : 160;
+  static constexpr int kConsumerRegisters = kWidth == 64 ? 224 : 256;
   static constexpr int kLoadsAhead = kWidth == 64 ? 4 : 8;
 
   static __device__ __forceinline__ Sequence swapped(const Sequence& own) {

@@ -198,7 +198,8 @@ struct SplitShape : QueryShape<bf16, kSplitParts * kHeadWidth, kRows, kKeys, kGe
   using T = float;
   using OwnTurns = std::conditional_t<kRows == 64, NoTurns, Turns<2>>;
   static constexpr int kWidth = kHeadWidth;
-  static constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
+  static constexpr int kProducerRegisters = kRows == 64 ? 160 : 72;
+  static constexpr int kConsumerRegisters = kRows == 64 ? 256 : 216;
   static constexpr int kLoadsAhead = kRows == 64 ? 16 : 8;
 
   // Only backward's lone warpgroup may share a head with a second block: see halves.cuh.
@@ -237,14 +238,11 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
   await_prior_kernels();
 
-  // Two warpgroups in all have as many registers as a thread can use.
-  constexpr bool kTradesRegisters = Shape::kGroups > 1;
   if (warp >= Shape::kConsumerWarps) {
-    if constexpr (kTradesRegisters)
-      cutlass::arch::warpgroup_reg_dealloc<Shape::kProducerRegisters>();
+    cutlass::arch::warpgroup_reg_dealloc<Shape::kProducerRegisters>();
     Splitter<Shape>{arguments, shared, rings}.run();
   } else {
-    if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<Shape::kConsumerRegisters>();
+    cutlass::arch::warpgroup_reg_alloc<Shape::kConsumerRegisters>();
     Shape::consume(QueryCursor<Shape>(arguments, shared, rings, warp));
   }
 }

@@ -24,12 +24,6 @@ def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
 def _routes(card: Card, problem: Problem, backward: bool) -> list[ModuleType]:
     if problem.dtype != torch.float32:
         return []
-    if not card.is_hopper or (backward and not hopper.takes_backward(problem)):
+    if not card.is_hopper:
         return [portable]
     return [hopper, portable] if hopper.pays(card, problem, backward) else [portable, hopper]
-
-
-def backward_algorithm(algorithm: str | None, problem: Problem) -> str | None:
-    """Where fp32 has no Hopper kernel for backward, that name is not inherited."""
-    is_missing = problem.dtype == torch.float32 and not hopper.takes_backward(problem)
-    return None if algorithm == "wgmma" and is_missing else algorithm

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from hpc_ops.attention.dealing import Dealing, deal, piece_count, piece_table
 from hpc_ops.attention.problem import BackwardCall, Call, Problem
 from hpc_ops.attention.routes.key_parts import key_parts, sum_parts, with_scratch
@@ -56,8 +59,13 @@ class BackwardLaunch(NamedTuple):
         size, parts = call.forward.size, self.head_parts * self.row_parts
         own = with_scratch(call, parts)
         table = piece_table(call.forward, max(size.queries, size.keys) // self.keys.rows)
-        launch("attention_wide_backward", device, own, table, *self)
+        launch("attention_wide_backward", device, own, refined_statistics(call), table, *self)
         sum_parts(call, own, parts)
+
+
+def refined_statistics(call: BackwardCall) -> tuple[Tensor, Tensor]:
+    """Fills a `Refined`."""
+    return torch.empty_like(call.forward.lse), torch.empty_like(call.forward.lse)
 
 
 def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
