@@ -1,5 +1,6 @@
 #include <cutlass/fast_math.h>
 
+#include "attention/delta.cuh"
 #include "attention/row_passes.h"
 #include "attention/rows.cuh"
 #include "core/launch.cuh"
@@ -44,32 +45,13 @@ class RowGrid {
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     open_rows_kernel(const __grid_constant__ BackwardCall call, RowGrid grid, QuerySums sums) {
-  constexpr int kBatch = 4, kStep = kRowLanes * kPackSize<T>;
   const auto [batch, head, row, index, exists] = grid.place();
-  const int own = threadIdx.x % kRowLanes, depth = exists ? call.forward.size.value_depth : 0;
-  const T *out = call.forward.out.row<T>(batch, head, row),
-          *grad = call.grad.row<T>(batch, head, row);
+  const int own = threadIdx.x % kRowLanes;
   await_prior_kernels();
-  float delta = 0.0f;
-  for (int first = own * kPackSize<T>; first < depth; first += kBatch * kStep) {
-    Pack<T> outs[kBatch] = {}, grads[kBatch] = {};
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int column = first + i * kStep;
-      if (column < depth)
-        outs[i] = Pack<T>::load(out + column), grads[i] = Pack<T>::load(grad + column);
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      float part = 0.0f;
-#pragma unroll
-      for (int j = 0; j < kPackSize<T>; ++j) part = fmaf(outs[i][j], grads[i][j], part);
-      delta += part;
-    }
-  }
-  delta = join_in_row(delta, [](float a, float b) { return a + b; });
+  float delta[1];
+  find_deltas<T, 4>(delta, DeltaTensors::of(call), {batch, head, row, exists, index},
+                    call.forward.size.value_depth);
   if (!exists) return;
-  if (own == 0) call.deltas[index] = delta - (call.lse_grad ? call.lse_grad[index] : 0.0f);
   for (int column = 4 * own; sums.data && column < sums.width; column += 4 * kRowLanes) {
     Pack<float>{}.store(sums.data + index * sums.width + column);
   }

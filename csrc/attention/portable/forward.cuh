@@ -38,11 +38,12 @@ struct Forward : QueryShape<Shape, 1> {
       for (int band = 0; band < kBands; ++band) {
         if (softmax[band].template weigh<false>(scores[band], unit * kLog2E))
           softmax[band].correct(sums[band]);
-        if (Shape::kGeneral && arguments.dropout.is_on()) {
-          drop<false>(scores[band], arguments.dropout, tile.sequence.batch, walk.place(band),
-                      [](float) { return 0.0f; });
-        }
         weights[band].template round<T>(scores[band]);
+        if (Shape::kGeneral && arguments.dropout.is_on()) {
+          draw_pairs<false, Shape::kCount / 2>(
+              arguments.dropout, tile.sequence.batch, walk.place(band),
+              [&](int i, uint32_t kept) { weights[band].pair(2 * i) &= kept; });
+        }
       }
       add_weighted_rows<T>(sums, weights, walk.values);
     } while (walk.advance());

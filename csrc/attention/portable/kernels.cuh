@@ -38,9 +38,9 @@ void Kernels<T, kDepth>::forward(const Context& context, const ForwardParams& pa
 template <class T, int kDepth>
 void Kernels<T, kDepth>::backward(const Context& context, const BackwardParams& params) {
   const auto& [call, pieces, queries, keys, parts] = params;
+  launch_one_of(Shapes<T, kDepth>::query_gradient(), context, call, call.forward, queries, pieces);
   launch_one_of(Shapes<T, kDepth>::key_gradients(), context, call, call.forward, keys, pieces,
                 parts);
-  launch_one_of(Shapes<T, kDepth>::query_gradient(), context, call, call.forward, queries, pieces);
 }
 
 }  // namespace hpc::attention::portable

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/portable/key_walk.cuh"
-#include "attention/slopes.cuh"
+#include "attention/weights.cuh"
 
 namespace hpc::attention::portable {
 
@@ -127,14 +127,9 @@ struct KeyGradients : Shape {
 
   static __device__ __forceinline__ void publish(Statistics& statistics, RowStatistics own) {
     if (threadIdx.x >= kStep) return;
-    statistics.offsets[threadIdx.x] = own.offset == -INFINITY ? -INFINITY : -own.offset * kLog2E;
+    statistics.offsets[threadIdx.x] = RowStatistics::offset_of(own.offset);
     statistics.deltas[threadIdx.x] = own.delta;
     if constexpr (kGeneral) statistics.peaks[threadIdx.x] = own.peak;
-  }
-
-  // For the two queries of value `i` and the next one.
-  static __device__ __forceinline__ float2 pair_of(const float (&statistic)[kStep], int i) {
-    return *reinterpret_cast<const float2*>(&statistic[column_of(i) + lane_column()]);
   }
 
   // `factors` are the weights as `Slopes::slope` takes them.
@@ -142,46 +137,32 @@ struct KeyGradients : Shape {
                                                const Statistics& statistics, int batch,
                                                ScorePlace place, Scores& scores, Rounded& weights,
                                                Rounded& factors) {
-    const Slopes<kGeneral> slopes(arguments.call.forward.scoring);
+    const Scoring& scoring = arguments.call.forward.scoring;
+    const float gain = (kGeneral ? 1.0f : scoring.scale) * kLog2E;
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      float (&own)[kCount] = scores[band];
-#pragma unroll
-      for (int i = 0; i < kCount; i += 2) {
-        const float2 offsets = pair_of(statistics.offsets, i),
-                     peaks = kGeneral ? pair_of(statistics.peaks, i) : float2{};
-        const float2 pair{slopes.weight(own[i], offsets.x, peaks.x),
-                          slopes.weight(own[i + 1], offsets.y, peaks.y)};
-        weights[band].pair(i) = pack_pair<T>(pair.x, pair.y);
-        own[i] = pair.x * slopes.through_cap(own[i]);
-        own[i + 1] = pair.y * slopes.through_cap(own[i + 1]);
+      uint32_t *own = weights[band].pairs(), *own_factors = factors[band].pairs();
+      if (kGeneral && scoring.mask.is_additive()) subtract_peaks(scores[band], statistics.peaks);
+      if (kGeneral && scoring.softcap != 0.0f) {
+        weigh_pairs<T, true>(scores[band], scoring, gain, statistics.offsets, own, own_factors);
+      } else {
+        weigh_pairs<T, false>(scores[band], scoring, gain, statistics.offsets, own, own_factors);
       }
       if (kGeneral && arguments.dropout.is_on()) {
-        drop<true>(own, arguments.dropout, batch, place_of_band<true>(place, band),
-                   [](float weight) { return -weight; });
-#pragma unroll
-        for (int i = 0; i < kCount; i += 2) {
-          weights[band].pair(i) =
-              pack_pair<T>(own[i] < 0.0f ? 0.0f : own[i], own[i + 1] < 0.0f ? 0.0f : own[i + 1]);
-        }
+        draw_pairs<true, kCount / 2>(
+            arguments.dropout, batch, place_of_band<true>(place, band),
+            [&](int i, uint32_t kept) { drop_pair(own[i], own_factors[i], kept); });
       }
-      factors[band].template round<T>(own);
     }
   }
 
   static __device__ __forceinline__ void find_slopes(const Scoring& scoring,
                                                      const Statistics& statistics, Rounded& factors,
                                                      const Scores& grads, Rounded& rounded) {
-    const Slopes<kGeneral> slopes(scoring);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-#pragma unroll
-      for (int i = 0; i < kCount; i += 2) {
-        const float2 deltas = pair_of(statistics.deltas, i),
-                     pair = unpack_pair<T>(factors[band].pair(i));
-        rounded[band].pair(i) = pack_pair<T>(slopes.slope(pair.x, grads[band][i], deltas.x),
-                                             slopes.slope(pair.y, grads[band][i + 1], deltas.y));
-      }
+      slope_pairs<T, kGeneral>(grads[band], scoring, statistics.deltas, factors[band].pairs(),
+                               rounded[band].pairs());
     }
   }
 

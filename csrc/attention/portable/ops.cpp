@@ -17,7 +17,6 @@ void forward(const Context& context, const ForwardParams& params) {
 }
 
 void backward(const Context& context, const BackwardParams& params) {
-  open_rows(context, params.call, {});
   with_kernels(params.call.forward.dtype, params.keys.depth,
                [&](auto kernels) { kernels.backward(context, params); });
 }

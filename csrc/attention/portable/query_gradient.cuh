@@ -1,8 +1,10 @@
-// The gradients of q and of the mask, in a block that holds queries and the output's gradient.
+// The deltas, and the gradients of q and of the mask, in a block that holds queries and the output's
+// gradient.
 #pragma once
 
+#include "attention/delta.cuh"
 #include "attention/portable/query_walk.cuh"
-#include "attention/slopes.cuh"
+#include "attention/weights.cuh"
 
 namespace hpc::attention::portable {
 
@@ -22,13 +24,21 @@ struct QueryGradient : QueryShape<Shape, 2> {
     walk.fetch_values(Step::kThis);
     walk.hold(0, call.q, call.size.depth);
     RowStatistics rows[kBands][2];
+    const int row = walk.row() + lane_row(), rows_left = sequence.queries - row;
+    const int64_t index = sequence.statistic(call.size, tile.lane, row);
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
-      const int row = walk.row() + 8 * i + lane_row();
-      rows[i / 2][i % 2] =
-          RowStatistics::load(call, backward.deltas, sequence.statistic(call.size, tile.lane, row),
-                              row < sequence.queries, kGeneral);
+      const bool exists = 8 * i < rows_left;
+      rows[i / 2][i % 2] = {RowStatistics::offset_of(exists ? call.lse[index + 8 * i] : -INFINITY),
+                            0.0f, kGeneral && exists && call.peaks ? call.peaks[index + 8 * i] : 0.0f};
     }
+    float deltas[2 * kBands];
+    find_deltas<T, (Shape::kDepth > 128 ? 4 : Shape::kDepth / 32)>(
+        deltas, DeltaTensors::of(backward),
+        {sequence.batch, tile.lane, sequence.query_start + row, rows_left, index},
+        call.size.value_depth);
+#pragma unroll
+    for (int i = 0; i < 2 * kBands; ++i) rows[i / 2][i % 2].delta = deltas[i];
 
     typename Shape::Sums sums = {};
 #pragma unroll 1
@@ -60,19 +70,13 @@ struct QueryGradient : QueryShape<Shape, 2> {
                                                      const RowStatistics (&rows)[2],
                                                      float (&scores)[kCount],
                                                      float (&grads)[kCount]) {
-    const Slopes<kGeneral> slopes(arguments.call.forward.scoring);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const RowStatistics& row = rows[half_of(i)];
-      scores[i] = slopes.weight(scores[i], row.offset, row.peak) * slopes.through_cap(scores[i]);
-    }
-    if (kGeneral && arguments.dropout.is_on()) {
-      drop<false>(scores, arguments.dropout, sequence.batch, place,
-                  [](float weight) { return -weight; });
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      grads[i] = slopes.slope(scores[i], grads[i], rows[half_of(i)].delta);
+    const Scoring& scoring = arguments.call.forward.scoring;
+    const Slopes<kGeneral> slopes(scoring);
+    const auto weight = [&](int i) {
+      return slopes.weight(scores[i], rows[half_of(i)].offset, rows[half_of(i)].peak);
+    };
+    weigh_and_slope<kGeneral, false>(scores, grads, scoring, arguments.dropout, sequence.batch,
+                                     place, weight, [&](int i) { return rows[half_of(i)].delta; });
     const Planes& mask_grad = arguments.call.mask_grad;
     if (kGeneral && mask_grad.data) add_to_mask_gradient(grads, mask_grad, sequence, place);
   }

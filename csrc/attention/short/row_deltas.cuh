@@ -2,13 +2,9 @@
 #pragma once
 
 #include "attention/scores.cuh"
-#include "device/math.cuh"
+#include "attention/slopes.cuh"
 
 namespace hpc::attention {
-
-__device__ __forceinline__ float weight_offset(float lse) {
-  return lse == -INFINITY ? lse : -lse * kLog2E;
-}
 
 // The sum of `term(i)` over each of the lane's two rows.
 template <int kCount, class Term>

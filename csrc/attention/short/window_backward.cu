@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Shape>)
       for (int i = 0; i < kScores; ++i) extras[i] = rule.through_cap(scores[0][i]);
     }
     add_dot_products<T>(grads, Shape::tensor(stage, 3).from(place.row), Shape::tensor(stage, 2));
-    const float2 offsets{weight_offset(lse.x), weight_offset(lse.y)};
+    const float2 offsets{RowStatistics::offset_of(lse.x), RowStatistics::offset_of(lse.y)};
 #pragma unroll
     for (int i = 0; i < kScores; ++i)
       weights[i] = rule.weight(scores[0][i], of_row(offsets, i), of_row(peaks, i));

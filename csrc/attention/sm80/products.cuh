@@ -13,6 +13,7 @@ struct RoundedBand {
 
   // Holds the values `i` and `i + 1`.
   __device__ __forceinline__ uint32_t& pair(int i) { return squares[i / 8].words[i / 2 % 4]; }
+  __device__ __forceinline__ uint32_t* pairs() { return reinterpret_cast<uint32_t*>(squares); }
 
   template <class T>
   __device__ __forceinline__ void round(const float (&values)[kCount]) {

@@ -1,4 +1,3 @@
-#include "attention/row_passes.h"
 #include "attention/wide/wide.h"
 #include "binding/export.h"
 
@@ -6,7 +5,6 @@ namespace hpc::attention::wide {
 namespace {
 
 void backward(const Context& context, const BackwardParams& params) {
-  open_rows(context, params.call, {});
   query_gradient(context, params);
   key_gradients(context, params);
 }

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
   const AttentionCall& forward = call.forward;
   const Sequence& sequence = tile.sequence;
   const int row = tile.first + B::row() + lane_row();
-  HeldStatistics statistics(forward, call.deltas, sequence, tile.lane, row);
+  HeldStatistics statistics(forward, DeltaTensors::of(call), sequence, tile.lane, row);
   typename B::Held queries, out_grads;
   const auto hold = [&] {
     B::hold(queries, 0, query_lines(forward.q, tile, forward.size.depth));

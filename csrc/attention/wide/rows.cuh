@@ -11,12 +11,6 @@ __device__ __forceinline__ SplitPair parts_of(float first, float second) {
   return split_pair(first, second, 1.0f);
 }
 
-// A division would call a subroutine, for ranges that a total never reaches.
-__device__ __forceinline__ float exact_reciprocal(float total) {
-  const float rough = fast_reciprocal(total);
-  return fmaf(fmaf(-total, rough, 1.0f), rough, rough);
-}
-
 // Unlike `RunningSoftmax`, this keeps the true maximum and subtracts it before anything is rounded,
 // so the largest weights are the most accurate.
 class ExactSoftmax {
@@ -44,28 +38,12 @@ class ExactSoftmax {
     return {corrections[0], corrections[1]};
   }
 
-  // As `close_rows`.
-  __device__ __forceinline__ float2 close(const AttentionCall& call, float unit, int head,
-                                          int64_t statistic, int rows_left) const {
-    float factors[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float total = join_in_row(total_[half], [](float a, float b) { return a + b; });
-      float peak = __fmul_rn(finite_peak(half), unit), share = call.scoring.dropout.rescale;
-      const float sink = call.scoring.sinks ? call.scoring.sinks[head] : -INFINITY;
-      if (sink != -INFINITY) {
-        const float top = total == 0.0f ? sink : fmaxf(peak, sink);
-        share = total == 0.0f ? 0.0f : expf(peak - top);
-        total = fmaf(total, share, expf(sink - top)), peak = top;
-      }
-      factors[half] = total == 0.0f ? 0.0f : share * exact_reciprocal(total);
-      if (threadIdx.x % 4 == 0 && 8 * half < rows_left) {
-        call.lse[statistic + 8 * half] = logf(total) + (call.peaks ? 0.0f : peak);
-        if (call.peaks) call.peaks[statistic + 8 * half] = peak;
-      }
-    }
-    return {factors[0], factors[1]};
+  // For the whole warp.
+  __device__ __forceinline__ RowTotal finish(int half) const {
+    return {finite_peak(half), join_in_row(total_[half], [](float a, float b) { return a + b; })};
   }
+
+  static __device__ __forceinline__ float logarithm(float total) { return logf(total); }
 
  private:
   __device__ __forceinline__ float finite_peak(int half) const {

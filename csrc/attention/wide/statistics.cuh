@@ -3,6 +3,7 @@
 // its own weights, divides by their total, and leaves better statistics for the one that holds keys.
 #pragma once
 
+#include "attention/delta.cuh"
 #include "attention/weights.cuh"
 #include "attention/wide/rows.cuh"
 #include "attention/wide/wide.h"
@@ -26,15 +27,25 @@ class HeldStatistics {
   static constexpr float kMostPower = 1.0f / 16;
 
  public:
-  __device__ __forceinline__ HeldStatistics(const AttentionCall& call, const float* deltas,
+  // Also stores their deltas. Warps that have the same rows store the same values.
+  __device__ __forceinline__ HeldStatistics(const AttentionCall& call, const DeltaTensors& tensors,
                                             const Sequence& sequence, int head, int row) {
+    const int64_t index = sequence.statistic(call.size, head, row);
+    const int rows_left = sequence.queries - row;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int64_t index = sequence.statistic(call.size, head, row + 8 * half);
-      ExactStatistics& own = rows_[half] = {INFINITY, 0.0f, 0.0f};
-      if (row + 8 * half >= sequence.queries) continue;
-      own = {call.lse[index], deltas[index], call.peaks ? call.peaks[index] : 0.0f};
-      if (own.lse == -INFINITY) own.lse = INFINITY;
+      const bool exists = 8 * half < rows_left;
+      rows_[half].lse = exists ? call.lse[index + 8 * half] : -INFINITY;
+      rows_[half].peak = exists && call.peaks ? call.peaks[index + 8 * half] : 0.0f;
+    }
+    float deltas[2];
+    find_deltas<float, 4>(deltas, tensors,
+                          {sequence.batch, head, sequence.query_start + row, rows_left, index},
+                          call.size.value_depth);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      rows_[half].delta = deltas[half];
+      if (rows_[half].lse == -INFINITY) rows_[half].lse = INFINITY;
     }
   }
 
@@ -65,7 +76,7 @@ class HeldStatistics {
       float total = join_in_row(totals_[half], [](float a, float b) { return a + b; });
       total += own.weight(sink, kMostPower);
       if (!(total > 0.0f)) total = 1.0f;
-      factors[half] = call.scoring.scale * exact_reciprocal(total);
+      factors[half] = __fdividef(call.scoring.scale, total);
       if (threadIdx.x % 4 == 0 && 8 * half < rows_left) {
         // The larger part is subtracted from a score first.
         refined.peaks[statistic + 8 * half] = call.peaks ? own.peak : own.lse;

@@ -1,6 +1,5 @@
 // The gradients of k and v are those of a problem whose queries and
 // keys have changed places, so both kernels are the one that holds queries.
-#include "attention/row_passes.h"
 #include "attention/wide/sm90/halves.cuh"
 #include "attention/wide/sm90/products.cuh"
 #include "attention/wide/statistics.cuh"
@@ -26,7 +25,7 @@ struct GradientShape
   };
 
   struct Extra : Sources {
-    const float* deltas;
+    DeltaTensors rows;
     Refined refined;
     Heads gradients[2];  // Of q; or of k and v.
     Planes mask_grad;
@@ -84,7 +83,7 @@ struct QueryGradient : GradientShape<kWidth, kGeneral> {
     while (cursor.open_next_tile()) {
       const QueryTile& tile = cursor.tile();
       float sums[kWidth / 2] = {};
-      HeldStatistics statistics(call, extra.deltas, tile.sequence, tile.head, row());
+      HeldStatistics statistics(call, extra.rows, tile.sequence, tile.head, row());
 #pragma unroll 1
       for (bool has_more = true; has_more;) {
         float scores[Base::kCount], grads[Base::kCount];
@@ -143,7 +142,7 @@ struct KeyGradients : GradientShape<kWidth, kGeneral> {
     const int own = loader.thread() % Base::kKeys;
     const bool takes_part = kind < 2 + tensor;
     const int64_t lane = int64_t{tile.sequence.batch} * size.heads + tile.head;
-    const float* source = Statistics::source(extra.refined, extra.deltas, kind) + lane * size.keys +
+    const float* source = Statistics::source(extra.refined, extra.rows.deltas, kind) + lane * size.keys +
                           tile.sequence.key_start + first;
     const float value = takes_part && first + own < tile.sequence.keys ? source[own] : 0.0f;
     fill();
@@ -195,10 +194,9 @@ void backward_at(const Context& context, const HopperBackwardParams& params) {
   AttentionCall own = call.forward;
   const Dropout dropout(own);
   Sources sources = sources_of_queries(own, call.grad);
-  open_rows(context, call, {});
   bool found = launch_split<QueryGradient<kWidth, kGeneral>>(
       context, own, dropout, queries, pieces,
-      {sources, call.deltas, refined, {call.q_grad}, call.mask_grad});
+      {sources, DeltaTensors::of(call), refined, {call.q_grad}, call.mask_grad});
 
   std::swap(sources.held, sources.streamed);
   std::swap(own.size.queries, own.size.keys);
@@ -206,7 +204,7 @@ void backward_at(const Context& context, const HopperBackwardParams& params) {
   std::swap(own.scoring.band.left, own.scoring.band.right);
   found &= launch_split<KeyGradients<kWidth, kGeneral>>(
       context, own, dropout, keys, pieces,
-      {sources, call.deltas, refined, {call.k_grad, call.v_grad}});
+      {sources, DeltaTensors::of(call), refined, {call.k_grad, call.v_grad}});
   require(found, "a configuration that was compiled");
 }
 

@@ -21,7 +21,7 @@ struct ForwardShape : SplitShape<kWidth, kRows, kKeys, kGeneral, 1> {
       while (step(cursor, turns, softmax, sums)) continue;
       const auto [sequence, head, first] = cursor.tile();
       const int row = first + 16 * cursor.warp + lane_row(), rows_left = sequence.queries - row;
-      const float2 factors = softmax.close(call, cursor.score_unit(), head,
+      const float2 factors = close_rows(call, softmax, cursor.score_unit(), head,
                                            sequence.statistic(call.size, head, row), rows_left);
       store_sums(sums, factors, call.out,
                  call.out.offset(sequence.batch, head, sequence.query_start + row), rows_left,

@@ -55,7 +55,7 @@ class Splitter {
         has_more = walk.advance(Shape::states(arguments.call.scoring, tile));
         if (has_more) prefetch_streamed(tile, walk.position());
         stream(tile, key, 0, shared.keys[rings.keys.stage()], rings.keys);
-        stream(tile, key, 1, shared.values[rings.values.stage()], rings.values);
+        stream(tile, key, 1, shared.values + rings.values.stage() * Shape::kKeyBytes, rings.values);
       }
     }
     rings.held.await_empty();
@@ -229,7 +229,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const int warp = uniform(threadIdx.x / kWarpSize);
   QueryRings rings{{shared.barriers[0], Shape::kQueryStages, 1, Shape::half()},
                    {shared.barriers[1], Shape::kStages, 1, Shape::half()},
-                   {shared.barriers[2], Shape::kStages, 1, Shape::half()}};
+                   {shared.barriers[2], Shape::kStages, 1, Shape::half()},
+                   {shared.barriers[3], 0, 1}};
   rings.held.prepare(warp, kProducerWarps, Shape::kConsumerWarps);
   rings.keys.prepare(warp - 2, kProducerWarps, Shape::kConsumerWarps);
   rings.values.initialize(warp - 4, kProducerWarps, Shape::kConsumerWarps);
