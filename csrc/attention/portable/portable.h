@@ -4,7 +4,6 @@
 // its results repeat.
 #pragma once
 
-#include "attention/row_passes.h"
 #include "attention/schedule.h"
 
 namespace hpc::attention::portable {
