@@ -32,14 +32,14 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
               first = dealt.lane / row_parts * count;
     const int last_key = min(dealt.first + B::kRows, dealt.sequence.keys) - 1;
     const Range seeing = dealt.sequence.queries_seeing(scoring.band, dealt.first, last_key);
-    tile = dealt, heads = {first, first + count};
     own_rows = part_of<B::kStep>(seeing, dealt.lane % row_parts, row_parts);
+    tile = dealt, heads = {first, first + (own_rows.begin < own_rows.end ? count : 0)};
   }
   __syncthreads();
   const Sequence& sequence = tile.sequence;
   const auto key_lines = [&](const Heads& source, int depth) {
     const int head = tile.lane / (head_parts * row_parts);
-    const int count = sequence.queries ? sequence.keys - tile.first : 0;
+    const int count = heads.begin < heads.end ? sequence.keys - tile.first : 0;
     return Lines{source, sequence.batch, head, sequence.key_start + tile.first, count, depth};
   };
   const auto own_keys = [&] {

@@ -114,6 +114,7 @@ struct KeyGradients : GradientShape<kWidth, kGeneral> {
 
   static constexpr int kProducerRegisters = kWidth == 64 ? 56 : 160;
   static constexpr int kConsumerRegisters = kWidth == 64 ? 224 : 256;
+  static constexpr int kSlice = kWidth == 96 ? 96 : 64;
   static constexpr int kLoadsAhead = kWidth == 64 ? 4 : 8;
 
   static __device__ __forceinline__ Sequence swapped(const Sequence& own) {
@@ -160,15 +161,15 @@ struct KeyGradients : GradientShape<kWidth, kGeneral> {
 #pragma unroll 1
       for (bool has_more = true; has_more;) {
         float scores[Base::kCount], grads[Base::kCount];
-        has_more = cursor.step();
         Base::template multiply<true>(cursor, turns, halves, scores, grads);
+        has_more = uniform(cursor.step());
         if (!has_more) release(rings.held);
         const Sequence& sequence = cursor.tile().sequence;
         const auto [head, key, row] = cursor.place();
         const ScorePlace place{head, row, key};
         if constexpr (kGeneral) {
           scale_and_cap<float>(scores, scoring);
-          if (scoring.mask.kind != MaskKind::kNone)
+          if (scoring.mask.exists())
             add_transposed_mask<float>(scores, scoring.mask, swapped(sequence), place);
           hide_outside_band(scores, scoring.band, sequence, cursor.place());
         } else {
@@ -178,9 +179,9 @@ struct KeyGradients : GradientShape<kWidth, kGeneral> {
             scores, grads, cursor.score_unit(), scoring, cursor.arguments.dropout, sequence.batch,
             place);
         pin(grads);
-        add_rows<64>(value_sums, scores, anew(cursor.template values<true>()), rings.values, turns);
+        add_rows<kSlice>(value_sums, scores, anew(cursor.template values<true>()), rings.values, turns);
         pin(grads);
-        add_rows<64>(key_sums, grads, anew(cursor.template keys<true>()), rings.keys, turns);
+        add_rows<kSlice>(key_sums, grads, anew(cursor.template keys<true>()), rings.keys, turns);
       }
       Base::store(cursor, key_sums, {scoring.scale, scoring.scale}, 0);
       Base::store(cursor, value_sums, {scoring.dropout.rescale, scoring.dropout.rescale}, 1);
@@ -211,7 +212,7 @@ void backward_at(const Context& context, const HopperBackwardParams& params) {
 }  // namespace
 
 void backward_on_hopper(const Context& context, const HopperBackwardParams& params) {
-  dispatch_value<64, 128>(params.keys.depth, [&]<int kWidth>() {
+  dispatch_value<64, 96, 128>(params.keys.depth, [&]<int kWidth>() {
     (params.keys.general ? backward_at<kWidth, true> : backward_at<kWidth, false>)(context, params);
   });
 }

@@ -12,6 +12,9 @@ namespace hpc::attention::wide {
 
 using namespace sm90;
 
+// Each part has whole slabs, though the products may stop halfway through the last.
+__host__ __device__ constexpr int slabs_of(int width) { return (width + kSlabColumns - 1) / kSlabColumns; }
+
 // A tensor as a block reads it. `group` of the tiles' heads share each of its own.
 struct Source {
   Heads heads;
@@ -21,12 +24,11 @@ struct Source {
 // A shape's `Extra` arguments derive from this.
 struct Sources {
   Source held[2], streamed[2];
-  bool prefetches;  // TEMPORARY
 };
 
 template <class Shape>
 class Splitter {
-  static constexpr int kThreads = 4 * kWarpSize, kSlabs = Shape::kWidth / kSlabColumns;
+  static constexpr int kThreads = 4 * kWarpSize, kSlabs = slabs_of(Shape::kWidth);
   // A thread has a pack in each slab of every eighth row.
   static constexpr int kLanes = kSlabColumns / 4, kApart = kThreads / kLanes;
   static constexpr int kHeldPiece = std::min(kSlabs > 2 ? 32 : 128 / kSlabs, Shape::kRows);
@@ -75,7 +77,7 @@ class Splitter {
                                                  int start, int count) {
     const int head = source.group == 1 ? tile.head : unsigned(tile.head) / source.group;
     return {source.heads.row<float>(tile.sequence.batch, head, start) + Shape::first_column(),
-            source.heads.row_stride, count, source.depth - Shape::first_column()};
+            source.heads.row_stride, count, min(source.depth - Shape::first_column(), Shape::kWidth)};
   }
 
   __device__ __forceinline__ Rows held_rows(const QueryTile& tile, int tensor, int row) const {
@@ -119,7 +121,6 @@ class Splitter {
   // Into L2, since the registers hold too few loads to hide the way to memory.
   template <int kRows>
   __device__ __forceinline__ void prefetch(const Rows& rows) const {
-    if (!arguments.extra.prefetches) return;  // TEMPORARY
     constexpr int kSharers = kThreads / kRows, kLineColumns = 32;
     const int row = thread() / kSharers;
     const float* line = rows.first + row * rows.stride;
@@ -193,7 +194,7 @@ struct NoTurns {
 // Two warpgroups take turns at the tensor cores: six products last long enough to hide the other
 // group's arithmetic. Deep heads leave room for one group only.
 template <int kHeadWidth, int kRows, int kKeys, bool kGeneral, int kHeld>
-struct SplitShape : QueryShape<bf16, kSplitParts * kHeadWidth, kRows, kKeys, kGeneral, kHeld> {
+struct SplitShape : QueryShape<bf16, kSplitParts * slabs_of(kHeadWidth) * kSlabColumns, kRows, kKeys, kGeneral, kHeld> {
   // The cursor works out scores for this type.
   using T = float;
   using OwnTurns = std::conditional_t<kRows == 64, NoTurns, Turns<2>>;
@@ -257,13 +258,12 @@ bool launch_split(const Context& context, const AttentionCall& call, const Dropo
       tiling.general != Shape::kGeneral) {
     return false;
   }
-  QueryArguments<Shape> arguments{
+  const QueryArguments<Shape> arguments{
       .call = call,
       .schedule = {context, call, {Shape::kRows, false}, call.size.heads, tiling.dealing, pieces},
       .dropout = dropout,
-      .cluster = std::abs(tiling.cluster),
+      .cluster = tiling.cluster,
       .extra = extra};
-  arguments.extra.prefetches = tiling.cluster > 0;  // TEMPORARY
   constexpr int kBytes = sizeof(typename Shape::Shared);
   static_assert(kBytes <= 227 * 1024);
   const int cluster = arguments.cluster;

@@ -7,28 +7,30 @@ namespace hpc::attention::wide {
 
 template <int kWidth, class Whole>
 __device__ __forceinline__ Whole part_of(const Whole& operand, int index) {
-  return operand.moved(kWidth / kSlabColumns * Whole::kSlabBytes, index);
+  return operand.moved(slabs_of(kWidth) * Whole::kSlabBytes, index);
 }
 
 // Each slab has sums of its own. Truncated over a longer run, scores would drift.
 template <int kWidth, int kCount>
-using SlabScores = float[kWidth / kSlabColumns][kCount];
+using SlabScores = float[slabs_of(kWidth)][kCount];
 
 // Starts own * partners^T. Swapping the terms gives transposed scores the same bits.
 // With a single set of sums, it takes the whole width as one run.
 template <int kWidth, bool kTransposed = false, int kSlabs, int kCount, class Own, class Partners>
 __device__ __forceinline__ void start_scores(float (&slabs)[kSlabs][kCount], const Own& own,
                                              const Partners& partners) {
-#pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
+  const auto start = [&]<int kRun>(int slab) {
 #pragma unroll
     for (int i = 0; i < kSplitTerms; ++i) {
       const auto [a, b] = split_term(i);
-      start_product<bf16, kWidth / kSlabs>(
+      start_product<bf16, kRun>(
           slabs[slab], part_of<kWidth>(own, kTransposed ? b : a).moved(Own::kSlabBytes, slab),
           part_of<kWidth>(partners, kTransposed ? a : b).moved(Partners::kSlabBytes, slab), i > 0);
     }
-  }
+  };
+#pragma unroll
+  for (int slab = 0; slab < kSlabs - 1; ++slab) start.template operator()<kSlabColumns>(slab);
+  start.template operator()<kWidth - (kSlabs - 1) * kSlabColumns>(kSlabs - 1);
 }
 
 // Once the products have been waited for.
@@ -60,11 +62,10 @@ __device__ __forceinline__ void add_rows(float (&sums)[kSums], const float (&wei
   pin_parts();
   ring.await_full();
   turns.await();
-#pragma unroll
-  for (int first = 0; first < 2 * kSums; first += kSlice) {
+  const auto add_slice = [&]<int kColumns>(int first) {
     const Rows slice = rows.moved(Rows::kSlabBytes, first / kSlabColumns);
-    const bool is_last = first + kSlice == 2 * kSums;
-    float fresh[kSlice / 2];
+    const bool is_last = first + kColumns == 2 * kSums;
+    float fresh[kColumns / 2];
 #pragma unroll
     for (int i = 0; i < kSplitTerms; ++i) {
       const auto [a, b] = split_term(i);
@@ -76,12 +77,16 @@ __device__ __forceinline__ void add_rows(float (&sums)[kSums], const float (&wei
     pin_parts();
     if (is_last) release(ring);
 #pragma unroll
-    for (int i = 0; i < kSlice / 2; ++i) {
+    for (int i = 0; i < kColumns / 2; ++i) {
       float& sum = sums[first / 2 + i];
       sum = fmaf(sum, half_of(i) ? corrections.y : corrections.x, fresh[i]);
       cute::warpgroup_fence_operand(sum);
     }
-  }
+  };
+  constexpr int kLast = (2 * kSums - 1) / kSlice * kSlice;
+#pragma unroll
+  for (int first = 0; first < kLast; first += kSlice) add_slice.template operator()<kSlice>(first);
+  add_slice.template operator()<2 * kSums - kLast>(kLast);
 }
 
 }  // namespace hpc::attention::wide
