@@ -78,8 +78,8 @@ def inputs(call: Call, device: str) -> list[Any]:
         lengths = torch.randint(call.keys // 2, call.keys, (call.batch, 1, 1, 1), device=device)
         mask = torch.arange(call.keys, device=device) <= lengths
     elif call.mask == "boolean":
-        mask = randn(call.queries, call.keys) < 1
-        mask[:, 0] = True
+        mask = randn(1, 1, call.queries, call.keys) < 1
+        mask[..., 0] = True
     elif call.mask == "bias":
         mask = randn(1, call.heads, call.queries, call.keys)
     return [*(tensor.requires_grad_(call.backward) for tensor in (q, k, v)), mask, grad]
@@ -100,7 +100,7 @@ def check(call: Call, args: list[Any]) -> None:
     plain = call._replace(dropout=False, backward=False)
     ours, stock = (rival(plain, each.scaled_dot_product_attention) for each in (hpc_ops, F))
     with torch.no_grad():
-        last = [arg if arg is None or arg.dim() < 4 else arg[-1:] for arg in args]
+        last = [arg if arg is None else arg[-1:] for arg in args]
         assert_accurate(ours(*args)[-1:], stock(*args)[-1:], stock(*map(upcast, last)), str(call))
 
 

@@ -1,5 +1,5 @@
-// The deltas, and the gradients of q and of the mask, in a block that holds queries and the output's
-// gradient.
+// The deltas, and the gradients of q and of the mask, in a block that holds queries and the
+// output's gradient.
 #pragma once
 
 #include "attention/delta.cuh"
@@ -30,7 +30,8 @@ struct QueryGradient : QueryShape<Shape, 2> {
     for (int i = 0; i < 2 * kBands; ++i) {
       const bool exists = 8 * i < rows_left;
       rows[i / 2][i % 2] = {RowStatistics::offset_of(exists ? call.lse[index + 8 * i] : -INFINITY),
-                            0.0f, kGeneral && exists && call.peaks ? call.peaks[index + 8 * i] : 0.0f};
+                            0.0f,
+                            kGeneral && exists && call.peaks ? call.peaks[index + 8 * i] : 0.0f};
     }
     float deltas[2 * kBands];
     find_deltas<T, (Shape::kDepth > 128 ? 4 : Shape::kDepth / 32)>(

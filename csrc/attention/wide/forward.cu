@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
   const int row = tile.first + B::row() + lane_row();
   const float2 factors =
       close_rows(call, softmax, 1.0f, tile.lane, sequence.statistic(call.size, tile.lane, row),
-                    B::slab() ? 0 : sequence.queries - row);
+                 B::slab() ? 0 : sequence.queries - row);
   B::store(sums, factors, call.out, sequence.batch, tile.lane, sequence.query_start + tile.first,
            sequence.queries - tile.first, call.size.value_depth);
 }

@@ -16,8 +16,8 @@ template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::kResident)
     key_gradients_kernel(const __grid_constant__ BackwardCall call,
                          const __grid_constant__ Schedule schedule,
-                         const __grid_constant__ Dropout dropout, Refined refined, unsigned head_parts,
-                         unsigned row_parts) {
+                         const __grid_constant__ Dropout dropout, Refined refined,
+                         unsigned head_parts, unsigned row_parts) {
   await_prior_kernels();
   const AttentionCall& forward = call.forward;
   const AttentionSize& size = forward.size;
@@ -90,7 +90,8 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
       B::join(grads, 1);
       const ScorePlace place{head, walk.position(), tile.first + B::row()};
       make_scores<true>(scores, scoring, sequence, place, walk.is_altered());
-      B::shared().statistics.template weigh<true>(scores, grads, 1.0f, scoring, dropout, sequence.batch, place);
+      B::shared().statistics.template weigh<true>(scores, grads, 1.0f, scoring, dropout,
+                                                  sequence.batch, place);
       // Only now are there registers for the next rows.
       has_more = walk.advance(state);
       fetch(queries, forward.q, size.depth);
@@ -113,9 +114,9 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
 void key_gradients(const Context& context, const BackwardParams& params) {
   const int lanes = params.call.forward.size.kv_heads * params.head_parts * params.row_parts;
   offer_backward_blocks([&]<class... B>(B...) {
-    return (B::template offer<key_gradients_kernel<B>>(context, params.call, params.call.forward,
-                                                       params.keys, params.pieces, true, lanes,
-                                                       params.refined, params.head_parts, params.row_parts) ||
+    return (B::template offer<key_gradients_kernel<B>>(
+                context, params.call, params.call.forward, params.keys, params.pieces, true, lanes,
+                params.refined, params.head_parts, params.row_parts) ||
             ...);
   });
 }

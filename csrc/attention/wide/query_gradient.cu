@@ -24,34 +24,35 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
   typename B::Sums sums = {};
   typename B::Scores grads = {};
   const auto open = [&](const auto& keys) { B::template score<false>(grads, out_grads, 1, &keys); };
-  stream_keys<B, 1>(
-      forward, tile, hold, open, [&](ScorePlace place, bool is_altered, const auto& values) {
-        typename B::Scores scores;
-        B::template score<false>(scores, queries, 0);
-        B::await_slabs();
-        B::join(scores, 0);
-        B::join(grads, 1);
-        make_scores<false>(scores, forward.scoring, sequence, place, is_altered);
-        statistics.weigh<true>(scores, grads, 1.0f, forward.scoring, dropout, sequence.batch, place);
-        if (call.mask_grad.data && B::slab() == 0) {
-          add_to_mask_gradient(grads, call.mask_grad, sequence, place);
-        }
-        B::add(sums, grads, 0, &values);
-      });
-  const float2 factors =
-      statistics.close(forward, refined, tile.lane, sequence.statistic(forward.size, tile.lane, row),
-                       B::slab() ? 0 : sequence.queries - row);
-  B::store(sums, factors, call.q_grad, sequence.batch, tile.lane,
-           sequence.query_start + tile.first, sequence.queries - tile.first, forward.size.depth);
+  stream_keys<B, 1>(forward, tile, hold, open,
+                    [&](ScorePlace place, bool is_altered, const auto& values) {
+                      typename B::Scores scores;
+                      B::template score<false>(scores, queries, 0);
+                      B::await_slabs();
+                      B::join(scores, 0);
+                      B::join(grads, 1);
+                      make_scores<false>(scores, forward.scoring, sequence, place, is_altered);
+                      statistics.weigh<true>(scores, grads, 1.0f, forward.scoring, dropout,
+                                             sequence.batch, place);
+                      if (call.mask_grad.data && B::slab() == 0) {
+                        add_to_mask_gradient(grads, call.mask_grad, sequence, place);
+                      }
+                      B::add(sums, grads, 0, &values);
+                    });
+  const float2 factors = statistics.close(forward, refined, tile.lane,
+                                          sequence.statistic(forward.size, tile.lane, row),
+                                          B::slab() ? 0 : sequence.queries - row);
+  B::store(sums, factors, call.q_grad, sequence.batch, tile.lane, sequence.query_start + tile.first,
+           sequence.queries - tile.first, forward.size.depth);
 }
 
 }  // namespace
 
 void query_gradient(const Context& context, const BackwardParams& params) {
   offer_backward_blocks([&]<class... B>(B...) {
-    return (B::template offer<query_gradient_kernel<B>>(context, params.call, params.call.forward,
-                                                        params.queries, params.pieces, false,
-                                                        params.call.forward.size.heads, params.refined) ||
+    return (B::template offer<query_gradient_kernel<B>>(
+                context, params.call, params.call.forward, params.queries, params.pieces, false,
+                params.call.forward.size.heads, params.refined) ||
             ...);
   });
 }

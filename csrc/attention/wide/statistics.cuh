@@ -1,6 +1,7 @@
 // Backward's weights in fp32. The forward pass may have come from another kernel, which rounded the
 // scores otherwise, and its logarithms are rounded too. So the kernel that holds queries adds up
-// its own weights, divides by their total, and leaves better statistics for the one that holds keys.
+// its own weights, divides by their total, and leaves better statistics for the one that holds
+// keys.
 #pragma once
 
 #include "attention/delta.cuh"
@@ -97,7 +98,8 @@ struct alignas(16) StreamedStatistics {
   static constexpr int kKinds = 3;
   float values[kKinds][kStep];
 
-  // Where a kind comes from. Past the last query any finite value does, since its scores are hidden.
+  // Where a kind comes from. Past the last query any finite value does, since its scores are
+  // hidden.
   static __device__ __forceinline__ const float* source(const Refined& refined, const float* deltas,
                                                         int kind) {
     return kind == 0 ? refined.lse : kind == 1 ? deltas : refined.peaks;

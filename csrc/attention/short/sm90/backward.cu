@@ -27,7 +27,8 @@ struct Statistics {
     for (int band = 0; band < kRows; band += kWarpSize) {
       const int row = band + threadIdx.x % kWarpSize;
       const bool exists = row < size.queries;
-      offsets[row] = RowStatistics::offset_of(exists ? __ldg(call.forward.lse + first + row) : -INFINITY);
+      offsets[row] =
+          RowStatistics::offset_of(exists ? __ldg(call.forward.lse + first + row) : -INFINITY);
       deltas[row] = exists && call.lse_grad ? -__ldg(call.lse_grad + first + row) : 0.0f;
     }
   }

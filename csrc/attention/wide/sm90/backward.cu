@@ -33,8 +33,9 @@ struct GradientShape
 
   // The products of both held tensors with the step's rows.
   template <bool kTransposed, class Cursor, class OwnTurns>
-  static __device__ __forceinline__ void multiply(Cursor& cursor, const OwnTurns& turns, OwnHalves& halves,
-                                                  float (&scores)[kCount], float (&grads)[kCount]) {
+  static __device__ __forceinline__ void multiply(Cursor& cursor, const OwnTurns& turns,
+                                                  OwnHalves& halves, float (&scores)[kCount],
+                                                  float (&grads)[kCount]) {
     SlabScores<kWidth, kCount> score_slabs;
     float grad_slabs[1][kCount];
     const auto held = [&](int tensor) {
@@ -50,7 +51,8 @@ struct GradientShape
     join_scores(scores, score_slabs);
     join_scores(grads, grad_slabs);
     if constexpr (GradientShape::kMayHalve) {
-      if (cursor.arguments.cluster > 1) halves.add(cursor.shared.halves, cursor.warp, scores, grads);
+      if (cursor.arguments.cluster > 1)
+        halves.add(cursor.shared.halves, cursor.warp, scores, grads);
     }
   }
 
@@ -143,8 +145,8 @@ struct KeyGradients : GradientShape<kWidth, kGeneral> {
     const int own = loader.thread() % Base::kKeys;
     const bool takes_part = kind < 2 + tensor;
     const int64_t lane = int64_t{tile.sequence.batch} * size.heads + tile.head;
-    const float* source = Statistics::source(extra.refined, extra.rows.deltas, kind) + lane * size.keys +
-                          tile.sequence.key_start + first;
+    const float* source = Statistics::source(extra.refined, extra.rows.deltas, kind) +
+                          lane * size.keys + tile.sequence.key_start + first;
     const float value = takes_part && first + own < tile.sequence.keys ? source[own] : 0.0f;
     fill();
     const Pipeline& ring = tensor ? loader.rings.values : loader.rings.keys;
@@ -179,7 +181,8 @@ struct KeyGradients : GradientShape<kWidth, kGeneral> {
             scores, grads, cursor.score_unit(), scoring, cursor.arguments.dropout, sequence.batch,
             place);
         pin(grads);
-        add_rows<kSlice>(value_sums, scores, anew(cursor.template values<true>()), rings.values, turns);
+        add_rows<kSlice>(value_sums, scores, anew(cursor.template values<true>()), rings.values,
+                         turns);
         pin(grads);
         add_rows<kSlice>(key_sums, grads, anew(cursor.template keys<true>()), rings.keys, turns);
       }

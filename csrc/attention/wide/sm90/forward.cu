@@ -22,7 +22,7 @@ struct ForwardShape : SplitShape<kWidth, kRows, kKeys, kGeneral, 1> {
       const auto [sequence, head, first] = cursor.tile();
       const int row = first + 16 * cursor.warp + lane_row(), rows_left = sequence.queries - row;
       const float2 factors = close_rows(call, softmax, cursor.score_unit(), head,
-                                           sequence.statistic(call.size, head, row), rows_left);
+                                        sequence.statistic(call.size, head, row), rows_left);
       store_sums(sums, factors, call.out,
                  call.out.offset(sequence.batch, head, sequence.query_start + row), rows_left,
                  call.size.value_depth);

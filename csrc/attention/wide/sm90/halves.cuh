@@ -1,4 +1,5 @@
-// Two blocks of a cluster each have half of a deep head's columns, and swap their shares of the sums.
+// Two blocks of a cluster each have half of a deep head's columns, and swap their shares of the
+// sums.
 #pragma once
 
 #include <cuda/ptx>
@@ -32,7 +33,9 @@ class Halves {
   // Both blocks get the same bits.
   __device__ __forceinline__ void add(Shared& shared, int warp, float (&first)[kValues / 2],
                                       float (&second)[kValues / 2]) {
-    const auto quad = [&](int i) { return (2 * i < kQuads ? first : second) + 4 * i % (kValues / 2); };
+    const auto quad = [&](int i) {
+      return (2 * i < kQuads ? first : second) + 4 * i % (kValues / 2);
+    };
     uint64_t* arrived = &shared.arrived[swaps_ % 2][warp];
     float4* inbox = &shared.inboxes[swaps_ % 2][warp][0][threadIdx.x % kWarpSize];
     if (sm90::leads_warp()) Barrier::arrive_and_expect_tx(arrived, sizeof(shared.inboxes[0][0]));

@@ -13,7 +13,9 @@ namespace hpc::attention::wide {
 using namespace sm90;
 
 // Each part has whole slabs, though the products may stop halfway through the last.
-__host__ __device__ constexpr int slabs_of(int width) { return (width + kSlabColumns - 1) / kSlabColumns; }
+__host__ __device__ constexpr int slabs_of(int width) {
+  return (width + kSlabColumns - 1) / kSlabColumns;
+}
 
 // A tensor as a block reads it. `group` of the tiles' heads share each of its own.
 struct Source {
@@ -77,7 +79,8 @@ class Splitter {
                                                  int start, int count) {
     const int head = source.group == 1 ? tile.head : unsigned(tile.head) / source.group;
     return {source.heads.row<float>(tile.sequence.batch, head, start) + Shape::first_column(),
-            source.heads.row_stride, count, min(source.depth - Shape::first_column(), Shape::kWidth)};
+            source.heads.row_stride, count,
+            min(source.depth - Shape::first_column(), Shape::kWidth)};
   }
 
   __device__ __forceinline__ Rows held_rows(const QueryTile& tile, int tensor, int row) const {
@@ -158,7 +161,8 @@ class Splitter {
       const SplitPair left = parts_of(pack.x, pack.y), right = parts_of(pack.z, pack.w);
 #pragma unroll
       for (int part = 0; part < kSplitParts; ++part) {
-        const int place = (part * kSlabs + i % kSlabs) * kSlabBytes + i / kSlabs * kApart * kBoxBytes;
+        const int place =
+            (part * kSlabs + i % kSlabs) * kSlabBytes + i / kSlabs * kApart * kBoxBytes;
         asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(target + place),
                      "r"(left.parts[part]), "r"(right.parts[part])
                      : "memory");
@@ -194,7 +198,8 @@ struct NoTurns {
 // Two warpgroups take turns at the tensor cores: six products last long enough to hide the other
 // group's arithmetic. Deep heads leave room for one group only.
 template <int kHeadWidth, int kRows, int kKeys, bool kGeneral, int kHeld>
-struct SplitShape : QueryShape<bf16, kSplitParts * slabs_of(kHeadWidth) * kSlabColumns, kRows, kKeys, kGeneral, kHeld> {
+struct SplitShape : QueryShape<bf16, kSplitParts * slabs_of(kHeadWidth) * kSlabColumns, kRows,
+                               kKeys, kGeneral, kHeld> {
   // The cursor works out scores for this type.
   using T = float;
   using OwnTurns = std::conditional_t<kRows == 64, NoTurns, Turns<2>>;

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hpc_ops.attention.costs import Costs, Offer, Work, likely_time, summing_time
 from hpc_ops.attention.dealing import deal, piece_count, piece_table
-from hpc_ops.attention.problem import FAR, BackwardCall, Call, Problem
+from hpc_ops.attention.problem import BackwardCall, Call, Problem
 from hpc_ops.attention.routes.key_parts import sum_parts, with_scratch
 from hpc_ops.attention.routes.query_tiling import QueryTiling
 from hpc_ops.attention.routes.wide.portable import refined_statistics
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import round_up
+from hpc_ops.runtime.layout import ceil_div, round_up
 from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.plans import Plan
 
@@ -18,7 +19,9 @@ _REASON = "fp32 as split bf16 products on Hopper"
 _GENERAL_TILES = {64: (128, 96), 128: (128, 64), 192: (128, 32), 256: (64, 32)}
 _PLAIN_TILES = _GENERAL_TILES | {64: (128, 128)}
 # Two blocks share a deeper head.
-_BACKWARD_TILES = {64: (128, 64), 128: (64, 32)}
+_BACKWARD_TILES = {64: (128, 64), 96: (64, 32), 128: (64, 32)}
+_FORWARD_COSTS = Costs(2.41, 0.97, 0.13, 3.35, 1.52)
+_BACKWARD_COSTS = Costs(4.67, 3.04, 0.01, 3.31, 2.58)
 
 
 class ForwardLaunch(NamedTuple):
@@ -48,34 +51,37 @@ class BackwardLaunch(NamedTuple):
         sum_parts(call, own, group)
 
 
-def pays(card: Card, problem: Problem, backward: bool) -> bool:
-    return True
-
-
-def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
-    width = _width(problem)
+def forward_offers(card: Card, problem: Problem) -> Iterator[Offer]:
+    size = problem.size
+    width = round_up(max(size.depth, size.value_depth), 64)
     tile = (_GENERAL_TILES if problem.general else _PLAIN_TILES)[width]
-    tiling = _tiling(card, problem, problem.size.queries, width, tile)
-    yield Plan("wgmma", _REASON, ForwardLaunch(tiling))
+    tiling, work = _tiling(card, problem, width, tile)
+    time = likely_time(problem, work, _FORWARD_COSTS)
+    yield Offer(time, Plan("wgmma", _REASON, ForwardLaunch(tiling)))
 
 
-def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
-    width = min(_width(problem), max(_BACKWARD_TILES))
-    cluster = 2 if width < _width(problem) else 1
-    tilings = (
-        _tiling(card, problem, tokens, width, _BACKWARD_TILES[width], cluster)
-        for tokens in (problem.size.queries, problem.size.keys)
-    )
-    yield Plan("wgmma", _REASON, BackwardLaunch(*tilings))
+def backward_offers(card: Card, problem: Problem) -> Iterator[Offer]:
+    size = problem.size
+    depth = max(size.depth, size.value_depth)
+    cluster = ceil_div(depth, max(_BACKWARD_TILES))
+    width = min(width for width in _BACKWARD_TILES if width * cluster >= depth)
+    tile = _BACKWARD_TILES[width]
+    queries, keys = (_tiling(card, problem, width, tile, cluster, side) for side in (False, True))
+    time = sum(likely_time(problem, work, _BACKWARD_COSTS) for _, work in (queries, keys))
+    time += summing_time(problem, size.heads // size.kv_heads)
+    yield Offer(time, Plan("wgmma", _REASON, BackwardLaunch(queries[0], keys[0])))
 
 
 def _tiling(
-    card: Card, problem: Problem, tokens: int, width: int, tile: tuple[int, int], cluster: int = 1
-) -> QueryTiling:
-    lanes = problem.size.heads * (problem.size.batch if problem.longest is None else 1)
-    dealing = deal(card.clusters(cluster), lanes, piece_count(problem, tile[0], tokens))
-    return QueryTiling(width, *tile, problem.general, cluster, dealing)
-
-
-def _width(problem: Problem) -> int:
-    return round_up(max(problem.size.depth, problem.size.value_depth), 64)
+    card: Card,
+    problem: Problem,
+    width: int,
+    tile: tuple[int, int],
+    cluster: int = 1,
+    holds_keys: bool = False,
+) -> tuple[QueryTiling, Work]:
+    size, resident = problem.size, card.clusters(cluster)
+    lanes = size.heads * (size.batch if problem.longest is None else 1)
+    pieces = piece_count(problem, tile[0], size.keys if holds_keys else size.queries)
+    tiling = QueryTiling(width, *tile, problem.general, cluster, deal(resident, lanes, pieces))
+    return tiling, Work(*tile, width, lanes * pieces, resident, holds_keys)

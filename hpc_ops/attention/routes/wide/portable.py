@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hpc_ops.attention.costs import Costs, Offer, Work, likely_time, summing_time
 from hpc_ops.attention.dealing import Dealing, deal, piece_count, piece_table
 from hpc_ops.attention.problem import BackwardCall, Call, Problem
 from hpc_ops.attention.routes.key_parts import key_parts, sum_parts, with_scratch
@@ -16,6 +17,8 @@ from hpc_ops.runtime.plans import Plan
 # By depth: the warps of each compiled block, and the rows that it streams in a step.
 _FORWARD_BLOCKS = {32: (4, 32), 64: (4, 32), 96: (8, 32), 128: (8, 32), 192: (8, 16), 256: (8, 16)}
 _BACKWARD_BLOCKS = _FORWARD_BLOCKS | {64: (4, 16), 96: (8, 16), 128: (8, 16)}
+_FORWARD_COSTS = Costs(0.1, 0.38, 0.33, 1.58, 3.97)
+_BACKWARD_COSTS = Costs(0.12, 2.52, 0.29, 2.5, 0.06)
 _REASON = "fp32 as split bf16 products"
 
 
@@ -33,6 +36,12 @@ class Tiling(NamedTuple):
     @property
     def rows(self) -> int:
         return _rows(self.depth, self.warps)
+
+    def work(self, card: Card) -> Work:
+        """The blocks of a multiprocessor share its rate, so they count as one of eight warps."""
+        together = 8 // self.warps
+        tiles, resident = self.dealing.hands, together * card.multiprocessors
+        return Work(self.rows, self.step, self.depth * together, tiles, resident)
 
 
 class ForwardLaunch(NamedTuple):
@@ -68,24 +77,29 @@ def refined_statistics(call: BackwardCall) -> tuple[Tensor, Tensor]:
     return torch.empty_like(call.forward.lse), torch.empty_like(call.forward.lse)
 
 
-def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
+def forward_offers(card: Card, problem: Problem) -> Iterator[Offer]:
     size, depth = problem.size, _compiled_depth(problem)
     warps, step = _FORWARD_BLOCKS[depth]
     dealing = _deal(card, problem, _rows(depth, warps), size.heads, size.queries)
-    yield Plan("mma", _REASON, ForwardLaunch(Tiling(depth, warps, step, dealing)))
+    tiling = Tiling(depth, warps, step, dealing)
+    time = likely_time(problem, tiling.work(card), _FORWARD_COSTS)
+    yield Offer(time, Plan("mma", _REASON, ForwardLaunch(tiling)))
 
 
-def backward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
+def backward_offers(card: Card, problem: Problem) -> Iterator[Offer]:
     size, depth = problem.size, _compiled_depth(problem)
     warps, step = _BACKWARD_BLOCKS[depth]
     rows = _rows(depth, warps)
     queries = Tiling(depth, warps, step, _deal(card, problem, rows, size.heads, size.queries))
     tiles = _deal(card, problem, rows, size.kv_heads, size.keys).hands
-    resident = card.multiprocessors * 8 // warps
-    for parts in dict.fromkeys([key_parts(resident, problem, tiles), (1, 1)]):
+    query_work, group = queries.work(card), size.heads // size.kv_heads
+    for parts in dict.fromkeys([key_parts(query_work.resident, problem, tiles), (1, 1)]):
         dealing = _deal(card, problem, rows, size.kv_heads * parts[0] * parts[1], size.keys)
         keys = queries._replace(dealing=dealing)
-        yield Plan("mma", _REASON, BackwardLaunch(queries, keys, *parts))
+        key_work = keys.work(card)._replace(holds_keys=True, share=group / parts[0] / parts[1])
+        time = sum(likely_time(problem, work, _BACKWARD_COSTS) for work in (query_work, key_work))
+        time += summing_time(problem, parts[0] * parts[1])
+        yield Offer(time, Plan("mma", _REASON, BackwardLaunch(queries, keys, *parts)))
 
 
 def _compiled_depth(problem: Problem) -> int:
