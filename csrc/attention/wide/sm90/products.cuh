@@ -45,40 +45,6 @@ __device__ __forceinline__ void join_scores(float (&scores)[kCount],
   }
 }
 
-template <int kRows>
-__device__ __forceinline__ void pin_parts(HeldOperand<kRows> (&parts)[kSplitParts]) {
-  pin(parts[0].words), pin(parts[1].words), pin(parts[2].words);
-}
-
-// `add_rows`, for the columns from kFirst on.
-template <int kFirst, int kSlice, int kSums, int kRows, class Rows, class OwnTurns>
-__device__ __forceinline__ void add_slices(float (&sums)[kSums],
-                                           HeldOperand<kRows> (&parts)[kSplitParts],
-                                           const Rows& rows, Pipeline& ring, const OwnTurns& turns,
-                                           float2 corrections) {
-  constexpr bool kIsLast = kFirst + kSlice == 2 * kSums;
-  const Rows slice = rows.moved(Rows::kSlabBytes, kFirst / kSlabColumns);
-  float fresh[kSlice / 2];
-#pragma unroll
-  for (int i = 0; i < kSplitTerms; ++i) {
-    const auto [a, b] = split_term(i);
-    start_product<bf16, kRows>(fresh, parts[a], part_of<2 * kSums>(slice, b), i > 0);
-  }
-  if (kIsLast) turns.pass();
-  cute::warpgroup_wait<0>();
-  pin(fresh);
-  pin_parts(parts);
-  if (kIsLast) release(ring);
-#pragma unroll
-  for (int i = 0; i < kSlice / 2; ++i) {
-    float& sum = sums[kFirst / 2 + i];
-    sum = fmaf(sum, half_of(i) ? corrections.y : corrections.x, fresh[i]);
-    cute::warpgroup_fence_operand(sum);
-  }
-  if constexpr (!kIsLast)
-    add_slices<kFirst + kSlice, kSlice>(sums, parts, rows, ring, turns, corrections);
-}
-
 // sums = sums * corrections + weights * rows, in a turn of its own. The rows are the ring's stage,
 // which is then released. There are registers for kSlice columns of the product at a time.
 template <int kSlice, int kSums, int kCount, class Rows, class OwnTurns>
@@ -92,10 +58,32 @@ __device__ __forceinline__ void add_rows(float (&sums)[kSums], const float (&wei
 #pragma unroll
     for (int j = 0; j < kSplitParts; ++j) parts[j].words[i] = pair.parts[j];
   }
-  pin_parts(parts);
+  const auto pin_parts = [&] { pin(parts[0].words), pin(parts[1].words), pin(parts[2].words); };
+  pin_parts();
   ring.await_full();
   turns.await();
-  add_slices<0, kSlice>(sums, parts, rows, ring, turns, corrections);
+#pragma unroll
+  for (int first = 0; first < 2 * kSums; first += kSlice) {
+    const Rows slice = rows.moved(Rows::kSlabBytes, first / kSlabColumns);
+    const bool is_last = first + kSlice == 2 * kSums;
+    float fresh[kSlice / 2];
+#pragma unroll
+    for (int i = 0; i < kSplitTerms; ++i) {
+      const auto [a, b] = split_term(i);
+      start_product<bf16, 2 * kCount>(fresh, parts[a], part_of<2 * kSums>(slice, b), i > 0);
+    }
+    if (is_last) turns.pass();
+    cute::warpgroup_wait<0>();
+    pin(fresh);
+    pin_parts();
+    if (is_last) release(ring);
+#pragma unroll
+    for (int i = 0; i < kSlice / 2; ++i) {
+      float& sum = sums[first / 2 + i];
+      sum = fmaf(sum, half_of(i) ? corrections.y : corrections.x, fresh[i]);
+      cute::warpgroup_fence_operand(sum);
+    }
+  }
 }
 
 }  // namespace hpc::attention::wide
