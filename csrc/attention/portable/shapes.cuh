@@ -18,17 +18,14 @@ struct Shapes {
   template <int kStep>
   using General =
       BlockShape<T, kDepth, true, 1, kStep, (kDepth > 64 ? 2 : 3), (kDepth > 128 ? 0 : 16)>;
-  // Shallow heads leave a general kernel the registers for two bands.
-  template <int kStep>
-  using Tall = BlockShape<T, kDepth, true, 2, kStep, 2, 16>;
   using GeneralQueries = General<(kDepth > 128 ? 32 : 64)>;
 
   static auto forward() {
     const auto with = []<class... More>(More...) {
       return Choice<Forward<GeneralQueries>, Forward<More>...>();
     };
-    if constexpr (kDepth == 32) return with(Tall<64>(), Plain<2, 64, 0, 3>());
-    if constexpr (kDepth == 64) return with(Tall<64>(), Plain<2, 128, 16, 2, true>());
+    if constexpr (kDepth == 32) return with(Plain<2, 64, 0, 3>());
+    if constexpr (kDepth == 64) return with(Plain<2, 128, 16, 2, true>());
     if constexpr (kDepth == 96) return with(Plain<2, 64, 32>());
     if constexpr (kDepth == 128) return with(Plain<2, 64, 32, 2, true>());
     if constexpr (kDepth == 256) return with(Plain<1, 64, 32>());
@@ -38,8 +35,8 @@ struct Shapes {
     const auto with = []<class... More>(More...) {
       return Choice<QueryGradient<GeneralQueries>, QueryGradient<More>...>();
     };
-    if constexpr (kDepth == 32) return with(Tall<32>(), Plain<2, 64, 16>());
-    if constexpr (kDepth == 64) return with(Tall<32>(), Plain<2, 64, 32>());
+    if constexpr (kDepth == 32) return with(Plain<2, 64, 16>());
+    if constexpr (kDepth == 64) return with(Plain<2, 64, 32>());
     if constexpr (kDepth == 96) return with(Plain<2, 48, 32>());
     if constexpr (kDepth == 128) return with(Plain<2, 32, 64>());
     if constexpr (kDepth == 256) return with(Plain<1, 32, 0>());
@@ -50,8 +47,8 @@ struct Shapes {
       return Choice<KeyGradients<General<32>, (kDepth > 128)>,
                     KeyGradients<More, (kDepth > 64)>...>();
     };
-    if constexpr (kDepth == 32) return with(Tall<32>(), Plain<2, 48, 16>());
-    if constexpr (kDepth == 64) return with(Tall<16>(), Plain<2, 32, 0>());
+    if constexpr (kDepth == 32) return with(Plain<2, 48, 16>());
+    if constexpr (kDepth == 64) return with(Plain<2, 32, 0>());
     if constexpr (kDepth == 96) return with(Plain<2, 64, 32>(), Plain<2, 48, 32>());
     if constexpr (kDepth == 128) return with(Plain<2, 48, 32>(), Plain<2, 32, 32>());
     if constexpr (kDepth == 256) return with(Plain<1, 32, 32>());

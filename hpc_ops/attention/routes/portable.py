@@ -17,28 +17,28 @@ _RESIDENT_BLOCKS = 2
 _A100_SHARED_BYTES = 163 * 1024
 
 # By depth, the tiles of csrc/attention/portable/shapes.cuh: the rows that a block holds, and those
-# that it streams at a time. First come the general kernels', of which the first is the smallest.
-_Tiles = dict[int, tuple[list[tuple[int, int]], list[tuple[int, int]]]]
+# that it streams at a time. The first is the general kernel's.
+_Tiles = dict[int, list[tuple[int, int]]]
 _FORWARD: _Tiles = {
-    32: ([(64, 64), (128, 64)], [(128, 64)]),
-    64: ([(64, 64), (128, 64)], [(128, 128)]),
-    96: ([(64, 64)], [(128, 64)]),
-    128: ([(64, 64)], [(128, 64)]),
-    256: ([(64, 32)], [(64, 64)]),
+    32: [(64, 64), (128, 64)],
+    64: [(64, 64), (128, 128)],
+    96: [(64, 64), (128, 64)],
+    128: [(64, 64), (128, 64)],
+    256: [(64, 32), (64, 64)],
 }
 _QUERY_GRADIENT: _Tiles = {
-    32: ([(64, 64), (128, 32)], [(128, 64)]),
-    64: ([(64, 64), (128, 32)], [(128, 64)]),
-    96: ([(64, 64)], [(128, 48)]),
-    128: ([(64, 64)], [(128, 32)]),
-    256: ([(64, 32)], [(64, 32)]),
+    32: [(64, 64), (128, 64)],
+    64: [(64, 64), (128, 64)],
+    96: [(64, 64), (128, 48)],
+    128: [(64, 64), (128, 32)],
+    256: [(64, 32), (64, 32)],
 }
 _KEY_GRADIENTS: _Tiles = {
-    32: ([(64, 32), (128, 32)], [(128, 48)]),
-    64: ([(64, 32), (128, 16)], [(128, 32)]),
-    96: ([(64, 32)], [(64, 64), (64, 48)]),
-    128: ([(64, 32)], [(64, 48), (64, 32)]),
-    256: ([(32, 32)], [(32, 32)]),
+    32: [(64, 32), (128, 48)],
+    64: [(64, 32), (128, 32)],
+    96: [(64, 32), (64, 64), (64, 48)],
+    128: [(64, 32), (64, 48), (64, 32)],
+    256: [(32, 32), (32, 32)],
 }
 
 
@@ -94,17 +94,18 @@ def _tilings(card: Card, problem: Problem, tiles: _Tiles, heads: int, side: int)
         section = deal(_RESIDENT_BLOCKS * card.multiprocessors, lanes, pieces).section
         return Tiling(depth, general, held, step, Dealing(lanes * pieces, section))
 
-    (smallest, *taller), plain = tiles[depth]
-    small = tiling(True, *smallest)
-    large = [tiling(problem.general, *tile) for tile in (taller if problem.general else plain)]
+    general = tiling(True, *tiles[depth][0])
+    if problem.general:
+        return [general]
+    plain = [tiling(False, *tile) for tile in tiles[depth][1:]]
     if side and card.shared_bytes == _A100_SHARED_BYTES:
-        large.reverse()
-    if not large or small.held == large[0].held:
-        return large or [small]
-    # The smaller tile wastes less on short sequences, and makes more blocks for an idle card.
-    is_short = (problem.longest or tokens)[side] <= small.held
-    is_idle = large[0].dealing.hands <= card.multiprocessors
-    return [small, *large] if is_short or is_idle else [*large, small]
+        plain.reverse()
+    if general.held == plain[0].held:
+        return plain
+    # Its smaller tile wastes less on short sequences, and makes more blocks for an idle card.
+    is_short = (problem.longest or tokens)[side] <= general.held
+    is_idle = plain[0].dealing.hands <= card.multiprocessors
+    return [general, *plain] if is_short or is_idle else [*plain, general]
 
 
 def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
