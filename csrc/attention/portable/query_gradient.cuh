@@ -34,7 +34,7 @@ struct QueryGradient : QueryShape<Shape, 2> {
                             kGeneral && exists && call.peaks ? call.peaks[index + 8 * i] : 0.0f};
     }
     float deltas[2 * kBands];
-    find_deltas<T, (Shape::kDepth > 128 ? 4 : Shape::kDepth / 32)>(
+    find_deltas<T, Shape::kDepth / 32>(
         deltas, DeltaTensors::of(backward),
         {sequence.batch, tile.lane, sequence.query_start + row, rows_left, index},
         call.size.value_depth);
