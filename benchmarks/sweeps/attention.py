@@ -1,4 +1,4 @@
-"""Times `scaled_dot_product_attention` by its default route against eager torch, on seeded calls."""
+"""Times attention by its default route against eager torch, on seeded random calls."""
 
 import argparse
 import math
@@ -109,7 +109,9 @@ def run(call: Call, device: str) -> float:
     args = inputs(call, device)
     check(call, args)
     copies = min(_MOST_COPIES, 1 + math.ceil(_ROTATED_BYTES / bytes_in(args)))
-    rivals = {each.__name__: rival(call, each.scaled_dot_product_attention) for each in (hpc_ops, F)}
+    rivals = {
+        each.__name__: rival(call, each.scaled_dot_product_attention) for each in (hpc_ops, F)
+    }
     times = compare(rivals, *args, samples=3, sample_ms=1, copies=copies)
     ours, eager = (times[name].time_us for name in rivals)
     print(f"{call}: {ours:.1f} us, {eager / ours:.2f}x", file=sys.stderr)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from hpc_ops.attention.problem import FAR, Problem
-from hpc_ops.runtime.layout import ceil_div
+from hpc_ops.runtime.layout import ceil_div, round_up
 from hpc_ops.runtime.plans import Plan
 
 _SUMMING_US = 8
@@ -19,6 +19,8 @@ class Costs(NamedTuple):
     """In microseconds on an H100, fitted to random calls."""
 
     launch: float
+    # More for a general problem, whose code is long and starts cold.
+    general: float
     # For each tile, and for each thousand of the values that it holds.
     tile: float
     held: float
@@ -39,14 +41,19 @@ class Work(NamedTuple):
     holds_keys: bool = False
     # Each tile's share of what the band lets it see: more for a group, less for a part.
     share: float = 1
+    # What a tile takes though it sees nothing.
+    least_steps: int = 1
 
 
 def likely_time(problem: Problem, work: Work, costs: Costs) -> float:
-    mean, most = _streamed(problem, work)
     step = costs.step + costs.products * work.rows * work.step * work.depth / 1e6
     tile = costs.tile + costs.held * work.rows * work.depth / 1e3
-    mean, most = (tile + step * max(work.share * rows / work.step, 1) for rows in (mean, most))
-    return costs.launch + max(mean * ceil_div(work.tiles, work.resident), most)
+    steps = (
+        max(work.share * rows / work.step, work.least_steps) for rows in _streamed(problem, work)
+    )
+    mean, most = (tile + step * count for count in steps)
+    launch = costs.launch + costs.general * problem.general
+    return launch + max(mean * ceil_div(work.tiles, work.resident), most)
 
 
 def summing_time(problem: Problem, parts: int) -> float:
@@ -63,11 +70,9 @@ def _streamed(problem: Problem, work: Work) -> tuple[float, float]:
     # The longest lengths are only hints, and must not change a result.
     sequences = 1 if problem.longest is None else size.batch
     queries, keys = ceil_div(size.queries, sequences), ceil_div(size.keys, sequences)
-    hidden = 0.0
-    if right != FAR:
-        hidden = max(min(queries, keys) - work.rows, 0) / 2
-        if not (bottom_right or work.holds_keys):
-            keys = min(keys, queries + right)
-    most = min(queries if work.holds_keys else keys, left + right + work.rows)
-    whole = ceil_div(most, work.step) * work.step
-    return max(whole - hidden, whole / 2) if left == FAR else whole, whole
+    seen = keys if bottom_right else min(keys, queries + right)
+    most = min(queries if work.holds_keys else seen, left + right + work.rows)
+    mean = whole = round_up(most, work.step)
+    if left == FAR and right != FAR:
+        mean = max(whole - max(min(queries, keys) - work.rows, 0) // 2, whole // 2)
+    return mean * (seen / keys if work.holds_keys else 1), whole

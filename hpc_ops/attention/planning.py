@@ -1,4 +1,7 @@
-"""Lists the routes' plans. A route that comes earlier offers only where it is the faster."""
+"""Lists the routes' plans. A specialist offers only where it is the faster.
+
+In 16 bits, a call that would leave Hopper's large tiles nearly empty takes the portable kernels.
+"""
 
 from collections.abc import Iterator
 
@@ -15,13 +18,31 @@ SPECIALISTS = ("short", "decode")
 
 
 def _propose_forward(card: Card, problem: Problem) -> Iterator[Plan]:
-    for route in (short, few_queries, forward, wide, portable):
+    queries, seen = problem.size.queries, _keys_seen(problem)
+    is_small = (queries <= 64 and seen <= 384) or (seen <= 64 and _wastes_tiles(problem))
+    general = (portable, forward) if is_small else (forward, portable)
+    for route in (short, few_queries, wide, *general):
         yield from route.forward_plans(card, problem)
 
 
 def _propose_backward(card: Card, problem: Problem) -> Iterator[Plan]:
-    for route in (short, backward, wide, portable):
+    size = problem.size
+    is_small = (size.queries <= 32 and size.keys <= 192) or (
+        size.keys <= 32 and _wastes_tiles(problem)
+    )
+    general = (portable, backward) if is_small else (backward, portable)
+    for route in (short, wide, *general):
         yield from route.backward_plans(card, problem)
+
+
+def _keys_seen(problem: Problem) -> int:
+    size, band = problem.size, problem.band
+    return size.keys if band.bottom_right else min(size.keys, size.queries + band.right)
+
+
+def _wastes_tiles(problem: Problem) -> bool:
+    """With few keys, Hopper's kernels still win if all they do is stream many queries."""
+    return problem.general or problem.size.queries <= 128
 
 
 forward_planner = Planner("attention", _propose_forward)

@@ -21,6 +21,7 @@ def _positive(make):
 
 CASES = [
     flash("fp32_blind_rows", heads(1, 2, 2, 150, 70, 256, causal=True, return_lse=True)),
+    flash("fp32_halves", heads(1, 4, 2, 70, 100, 176, 40, softcap=2.0, sinks=bias(4))),
     sdpa("fp32_row_bias", heads(2, 2, 2, 70, 40, 160, 72, attn_mask=bias(2, 2, 1, 40))),
     varlen(
         "fp32_uneven",

@@ -4,18 +4,21 @@ import torch
 from torch import Tensor
 
 from hpc_ops.attention.problem import BackwardCall, Heads, Problem
-from hpc_ops.runtime.layout import ceil_div
+from hpc_ops.runtime.layout import ceil_div, round_up
 
 # Fewer would not pay for a block's start and for summing the parts.
 _LEAST_PART_ROWS = 256
+_STEP_ROWS = 64
 
 
 def key_parts(resident: int, problem: Problem, tiles: int) -> tuple[int, int]:
     """By head and by row: enough for the resident blocks to have tiles that even out."""
     size = problem.size
     group, wanted = size.heads // size.kv_heads, ceil_div(3 * resident // 2, tiles)
-    head_parts = next(n for n in range(min(wanted, group), group + 1) if group % n == 0)
     rows = size.queries if problem.longest is None else problem.longest[0]
+    if group * round_up(rows, _STEP_ROWS) <= _LEAST_PART_ROWS:
+        return 1, 1
+    head_parts = next(n for n in range(min(wanted, group), group + 1) if group % n == 0)
     return head_parts, max(min(wanted // head_parts, rows // _LEAST_PART_ROWS), 1)
 
 

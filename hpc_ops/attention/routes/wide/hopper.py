@@ -20,8 +20,8 @@ _GENERAL_TILES = {64: (128, 96), 128: (128, 64), 192: (128, 32), 256: (64, 32)}
 _PLAIN_TILES = _GENERAL_TILES | {64: (128, 128)}
 # Two blocks share a deeper head.
 _BACKWARD_TILES = {64: (128, 64), 96: (64, 32), 128: (64, 32)}
-_FORWARD_COSTS = Costs(2.41, 0.97, 0.13, 3.35, 1.52)
-_BACKWARD_COSTS = Costs(4.67, 3.04, 0.01, 3.31, 2.58)
+_FORWARD_COSTS = Costs(1.45, 2.21, 1.03, 0.14, 3.04, 1.87)
+_BACKWARD_COSTS = Costs(1.91, 6.61, 0.55, 0.41, 3.08, 2.73)
 
 
 class ForwardLaunch(NamedTuple):

@@ -17,8 +17,8 @@ from hpc_ops.runtime.plans import Plan
 # By depth: the warps of each compiled block, and the rows that it streams in a step.
 _FORWARD_BLOCKS = {32: (4, 32), 64: (4, 32), 96: (8, 32), 128: (8, 32), 192: (8, 16), 256: (8, 16)}
 _BACKWARD_BLOCKS = _FORWARD_BLOCKS | {64: (4, 16), 96: (8, 16), 128: (8, 16)}
-_FORWARD_COSTS = Costs(0.1, 0.38, 0.33, 1.58, 3.97)
-_BACKWARD_COSTS = Costs(0.12, 2.52, 0.29, 2.5, 0.06)
+_FORWARD_COSTS = Costs(0.01, 1.08, 0.84, 0.26, 1.52, 4.4)
+_BACKWARD_COSTS = Costs(0.01, 0.04, 3.35, 0.2, 2.51, 0.02)
 _REASON = "fp32 as split bf16 products"
 
 
@@ -96,7 +96,8 @@ def backward_offers(card: Card, problem: Problem) -> Iterator[Offer]:
     for parts in dict.fromkeys([key_parts(query_work.resident, problem, tiles), (1, 1)]):
         dealing = _deal(card, problem, rows, size.kv_heads * parts[0] * parts[1], size.keys)
         keys = queries._replace(dealing=dealing)
-        key_work = keys.work(card)._replace(holds_keys=True, share=group / parts[0] / parts[1])
+        share = group / parts[0] / parts[1]
+        key_work = keys.work(card)._replace(holds_keys=True, share=share, least_steps=0)
         time = sum(likely_time(problem, work, _BACKWARD_COSTS) for work in (query_work, key_work))
         time += summing_time(problem, parts[0] * parts[1])
         yield Offer(time, Plan("mma", _REASON, BackwardLaunch(queries, keys, *parts)))
