@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/portable/shapes.cuh"
+#include "attention/row_passes.h"
 
 namespace hpc::attention::portable {
 
@@ -38,6 +39,7 @@ void Kernels<T, kDepth>::forward(const Context& context, const ForwardParams& pa
 template <class T, int kDepth>
 void Kernels<T, kDepth>::backward(const Context& context, const BackwardParams& params) {
   const auto& [call, pieces, queries, keys, parts] = params;
+  if (!finds_deltas(kDepth)) open_rows(context, call, {});
   launch_one_of(Shapes<T, kDepth>::query_gradient(), context, call, call.forward, queries, pieces);
   launch_one_of(Shapes<T, kDepth>::key_gradients(), context, call, call.forward, keys, pieces,
                 parts);

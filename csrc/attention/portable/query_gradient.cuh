@@ -8,11 +8,14 @@
 
 namespace hpc::attention::portable {
 
+// The deepest heads have no register to spare, and leave them to a kernel before.
+constexpr bool finds_deltas(int depth) { return depth <= 128; }
+
 template <class Shape>
 struct QueryGradient : QueryShape<Shape, 2> {
   using T = typename Shape::T;
   static constexpr int kBands = Shape::kBands, kCount = Shape::kCount;
-  static constexpr bool kGeneral = Shape::kGeneral;
+  static constexpr bool kGeneral = Shape::kGeneral, kFindsDeltas = finds_deltas(Shape::kDepth);
 
   static __device__ __forceinline__ void run(const Arguments<BackwardCall>& arguments,
                                              const Tile& tile) {
@@ -23,14 +26,32 @@ struct QueryGradient : QueryShape<Shape, 2> {
     walk.hold(1, backward.grad, call.size.value_depth);
     walk.fetch_values(Step::kThis);
     walk.hold(0, call.q, call.size.depth);
-    store_deltas(backward, tile, walk.row() + lane_row());
     RowStatistics rows[kBands][2];
+    if constexpr (kFindsDeltas) {
+      const int row = walk.row() + lane_row(), rows_left = sequence.queries - row;
+      const int64_t index = sequence.statistic(call.size, tile.lane, row);
 #pragma unroll
-    for (int i = 0; i < 2 * kBands; ++i) {
-      const int row = walk.row() + 8 * i + lane_row();
-      rows[i / 2][i % 2] =
-          RowStatistics::load(call, backward.deltas, sequence.statistic(call.size, tile.lane, row),
-                              row < sequence.queries, kGeneral);
+      for (int i = 0; i < 2 * kBands; ++i) {
+        const bool exists = 8 * i < rows_left;
+        rows[i / 2][i % 2] = {
+            RowStatistics::offset_of(exists ? call.lse[index + 8 * i] : -INFINITY), 0.0f,
+            kGeneral && exists && call.peaks ? call.peaks[index + 8 * i] : 0.0f};
+      }
+      float deltas[2 * kBands];
+      find_deltas<T, Shape::kDepth / 32>(
+          deltas, DeltaTensors::of(backward),
+          {sequence.batch, tile.lane, sequence.query_start + row, rows_left, index},
+          call.size.value_depth);
+#pragma unroll
+      for (int i = 0; i < 2 * kBands; ++i) rows[i / 2][i % 2].delta = deltas[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2 * kBands; ++i) {
+        const int row = walk.row() + 8 * i + lane_row();
+        rows[i / 2][i % 2] = RowStatistics::load(call, backward.deltas,
+                                                 sequence.statistic(call.size, tile.lane, row),
+                                                 row < sequence.queries, kGeneral);
+      }
     }
 
     typename Shape::Sums sums = {};
@@ -55,20 +76,6 @@ struct QueryGradient : QueryShape<Shape, 2> {
 #pragma unroll
     for (int band = 0; band < kBands; ++band)
       walk.own(backward.q_grad, call.size.depth).store(sums[band], {scale, scale}, walk.row(band));
-  }
-
-  // Of the warp's rows, the first of the lane's being `row`.
-  static __device__ __forceinline__ void store_deltas(const BackwardCall& backward,
-                                                      const Tile& tile, int row) {
-    const AttentionSize& size = backward.forward.size;
-    const Sequence& sequence = tile.sequence;
-    float deltas[2 * kBands];
-    find_deltas<T, Shape::kDepth / 32>(
-        deltas, DeltaTensors::of(backward),
-        {sequence.batch, tile.lane, sequence.query_start + row, sequence.queries - row,
-         sequence.statistic(size, tile.lane, row)},
-        size.value_depth);
-    __syncwarp();
   }
 
   // In place of the weights' gradients.
