@@ -113,7 +113,7 @@ def _in_blocks(x: Tensor, block: Sequence[int]) -> Tensor:
     rows, columns = row_count(x), x.shape[-1]
     down, across = scale_shape(rows, columns, block)
     height, width = (
-        torch.sym_max(torch.sym_min(side, size) if side else size, 1)
+        max(min(side, size) if side and isinstance(size, int) else side or size, 1)
         for side, size in zip(block, (rows, columns), strict=True)
     )
     filled = F.pad(x.reshape(rows, columns), (0, across * width - columns, 0, down * height - rows))

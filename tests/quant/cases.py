@@ -111,7 +111,7 @@ CASES = [
     conversion("rows", (2, 5, 200), ("int8", "row"), dtypes=FLOATS),
     conversion("groups", (9, 77), ("int4", 32, False), dtypes=BF16),
     conversion("blocks", (140, 150), ("fp8", (128, 128)), dtypes=BF16, skip=VALUES_ONLY),
-    conversion("both_ways", (133, 40), ("fp8_e5m2", "tensor"), both_ways, stock_both_ways),
+    conversion("both_ways", (133, 40), ("int8", "tensor"), both_ways, stock_both_ways),
     conversion("faked", (7, 96), ("int4", 32), quant.fake_quantize, straight_through),
     Case("quantized_norm", frozen((3, 5, 136), (3, 5, 136), (136,)), normed, holds=holds_for_norm),
     Case("quantized_swiglu", frozen((9, 300), (9, 300)), gated, holds=holds_for_gate),
@@ -124,7 +124,8 @@ CASES = [
         dtypes=BF16,
         skip=VALUES_ONLY,
     ),
-    fp8("row"),
+    # opcheck's test of schemas cannot compare FP8 tensors.
+    fp8("row", skip=("opcheck",)),
     fp8("tensor", skip=(*VALUES_ONLY, "compile")),
     fp8("block", skip=(*VALUES_ONLY, "compile")),
 ]

@@ -168,6 +168,14 @@ def test_offsets_past_32_bits(device):
         assert_same_parts(quant.quantize(rows, "int8", granularity), expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("granularity", ["row", (1, 40)], ids=str)
+def test_outputs_past_32_bits(granularity, device):
+    row = torch.randn(1, 32768, device=device).bfloat16()
+    many, one = (quant.quantize(x, "int8", granularity) for x in (row.expand(65539, -1), row))
+    assert torch.equal(many.data[-1:], one.data) and torch.equal(many.scale[-1:], one.scale)
+
+
 def test_plans_fit_every_card():
     blocks = [(0, 0), (1, 0), (1, 128), (128, 128)]
     choices = [1, 70000], [1, 4096, 10**6], [2, 4], blocks, [False, True], [False, True]
@@ -207,3 +215,12 @@ ValueError: hpc_ops.quant.quantize: expected `zero_point` to be given if and onl
 RuntimeError: hpc_ops.quant.dequantize: expected `tensor.scale` to have shape [4, 1], got [1, 1]
 RuntimeError: hpc_ops.quant.swiglu: expected `up` to have shape [4, 64], got [2, 64]""",
     )
+
+
+@pytest.mark.slow
+def test_the_reference_compiles():
+    def round_trip(x):
+        return quant.quantize(x, "int4", 32, False).dequantize(), quant.fake_quantize(x, "fp8")
+
+    compiled, x = torch.compile(round_trip, backend="eager", fullgraph=True), torch.randn(5, 75)
+    torch.testing.assert_close(compiled(x), round_trip(x), rtol=0, atol=0)

@@ -10,6 +10,12 @@ namespace {
 constexpr int kPatches = kTile / kOctet, kThreads = kPatches * kPatches;
 // A warp holds 4 x 8 patches, so it writes whole sectors in both orientations.
 constexpr int kLanesAcross = 8;
+// The blocks of a 16-bit input on a multiprocessor. Older cards need more registers for FP8.
+#if __CUDA_ARCH__ >= 890
+constexpr int kHalfBlocks = 3;
+#else
+constexpr int kHalfBlocks = 2;
+#endif
 
 enum class Step : int {
   kOnlyPass,  // The scales are given, or each block lies in one tile.
@@ -152,7 +158,7 @@ __device__ __forceinline__ void transpose(Octet<T> (&patch)[kOctet]) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? kHalfBlocks : 2)
     quantize_tiles_kernel(const __grid_constant__ TilesParams params, Step step) {
   // The second pass starts where the first ended, with what is still in the cache.
   const unsigned tile = step == Step::kConvert ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
