@@ -69,7 +69,7 @@ __device__ double weight_element(const T* y, const T* x, const Geometry& g, int4
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     naive_kernel(const __grid_constant__ NaiveParams params, Sizes sizes) {
   await_prior_kernels();
   const int64_t index = thread_index();
