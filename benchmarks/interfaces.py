@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import hpc_ops
-from benchmarks import channel_norm, elementwise, gemm, probability, reduction, selection
+from benchmarks import attention, channel_norm, decode, elementwise, gemm, probability, reduction, rotary, selection
 from benchmarks.runner.case import PASSES, Case, Function
 
 
@@ -68,6 +68,9 @@ UNTUNED = [
             256,
         ),
         (selection.topk(8192, 512, 8, backward=backward),),
+        (attention.sdpa((2, 16, 4, 1024, 128), causal=True, backward=backward),),
+        (rotary.rope(2, 1024, (16, 4), 128, backward=backward),),
+        *([] if backward else [(decode.decode([2000] * 4),)]),
     )
     for case in through_each(*op)
 ]

@@ -7,24 +7,47 @@
 
 namespace hpc::attention::decode {
 
-__device__ __forceinline__ int cached_keys(const DecodeCall& call, int batch) {
-  const Lengths& lengths = call.cache.lengths;
-  if (!lengths.data) return call.size.keys;
-  const int64_t index = batch * lengths.stride;
-  const int64_t length = lengths.is_int64 ? static_cast<const int64_t*>(lengths.data)[index]
-                                          : static_cast<const int*>(lengths.data)[index];
-  return length < 0 ? 0 : length > call.size.keys ? call.size.keys : length;
+// What is read before earlier kernels have finished is a guess, and must not stay in L1.
+__device__ __forceinline__ int read(const int* address, bool is_guess) {
+  return is_guess ? *static_cast<const volatile int*>(address) : *address;
+}
+
+// As it is stored. Nothing waits for the load until `keys` is called.
+struct Length {
+  int low, high;
+
+  static __device__ __forceinline__ Length of(const DecodeCall& call, int batch,
+                                              bool is_guess = false) {
+    const Lengths& lengths = call.cache.lengths;
+    Length length{call.size.keys, 0};
+    const int* words =
+        static_cast<const int*>(lengths.data) + (batch * lengths.stride << lengths.is_int64);
+    if (lengths.data) length.low = read(words, is_guess);
+    if (lengths.is_int64) length.high = read(words + 1, is_guess);
+    return length;
+  }
+
+  __device__ __forceinline__ int keys(const DecodeCall& call) const {
+    const bool is_negative = (call.cache.lengths.is_int64 ? high : low) < 0;
+    return is_negative ? 0 : min(high ? ~0u : static_cast<unsigned>(low), unsigned(call.size.keys));
+  }
+};
+
+__device__ __forceinline__ int cached_keys(const DecodeCall& call, int batch,
+                                           bool is_guess = false) {
+  return Length::of(call, batch, is_guess).keys(call);
 }
 
 struct Slot {
   int page, row;
 
   // The key is below the capacity.
+  template <bool kIsGuess = false>
   static __device__ __forceinline__ Slot of(const Job& job, int batch, int key) {
     const Paging& paging = job.call.cache.paging;
     if (!paging.table) return {batch, key};
     const int entry = key / job.by_page_size;
-    return {paging.table[batch * paging.batch_stride + entry * paging.entry_stride],
+    return {read(paging.table + batch * paging.batch_stride + entry * paging.entry_stride, kIsGuess),
             key - entry * paging.page_size};
   }
 
@@ -63,9 +86,9 @@ class StepLoader {
         cached_(cached),
         wanted_(wanted),
         key_(first_key),
-        stride_(stride) {
-    look_up();
-  }
+        stride_(stride) {}
+
+  __device__ __forceinline__ void start() { look_up(); }
 
   // Does nothing past the last step.
   __device__ __forceinline__ void load_next(char* stage) {
@@ -108,9 +131,11 @@ class StepLoader {
       const bool is_wanted = key_ + own_row() + row < wanted_.end;
 #pragma unroll
       for (int pack = 0; pack < Layout::kPacks; pack += kRowLanes) {
-        sm80::copy_pack(address + row * Layout::kPitch + pack * sm80::kPackBytes,
-                        source + pack * kPackSize<T>,
-                        is_wanted && column + pack * kPackSize<T> < side.depth);
+        asm volatile(
+            "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;\n"
+            "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(address + row * Layout::kPitch + pack * sm80::kPackBytes),
+            "l"(source + pack * kPackSize<T>), "r"(int{is_wanted && column + pack * kPackSize<T> < side.depth}), "l"(job_.shape.policy)
+            : "memory");
       }
       source += kRowsAtOnce * side.planes.row_stride;
     }

@@ -58,12 +58,16 @@ struct DecodeCall {
 struct DecodeShape {
   int depth, warps, stages, shared_bytes, row_tiles, hands, mergers;
   int start_cost;  // Of a key head, in rounds.
+  int team;
+  int early, lead, reach, closing, by_lines;
+  int64_t policy;
 };
 
 // Never cleared: what was written is known by the random token in it, which its reader erases.
 struct Workspace {
   void* parts;  // Two for each hand.
   int64_t token;
+  int64_t* trace;
 };
 
 struct DecodeParams {

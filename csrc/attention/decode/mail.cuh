@@ -36,7 +36,6 @@ struct Letter {
 template <class T, int kDepth>
 class Mail {
   static constexpr unsigned kRowQuads = kDepth / 4;
-  static constexpr int kTogether = 4;
 
  public:
   __device__ __forceinline__ Mail(const Job& job, int tile_index)
@@ -63,27 +62,7 @@ class Mail {
   // For the whole block. Stores these quads of the result of a key head that `hands` have shared.
   __device__ __forceinline__ void merge(const RowTile& tile, const Place& place, Range hands,
                                         Range quads) const {
-    // Threads that are left over share a quad's parts.
-    int shift = 0;
-    while (shift < 5 && (quads.end - quads.begin) << (shift + 1) <= blockDim.x &&
-           kTogether << shift < hands.end - hands.begin) {
-      ++shift;
-    }
-    const int lanes = 1 << shift, lane = threadIdx.x & (lanes - 1);
-#pragma unroll 1
-    for (int first = quads.begin; first < quads.end; first += blockDim.x >> shift) {
-      const unsigned index = first + (threadIdx.x >> shift);
-      Quad merged;
-#pragma unroll 1
-      for (int hand = hands.begin + lane; hand < hands.end && index < quads.end;
-           hand += kTogether * lanes) {
-        receive(merged, {hand, hands.end}, lanes, index);
-      }
-      merged.add_across(lanes);
-      if (lane == 0 && index < quads.end) {
-        merged.store_result<T>(tile, place, index / kRowQuads, index % kRowQuads * 4);
-      }
-    }
+    merge_parts<T, kDepth>(tile, place, hands, quads, [&](auto&... each) { receive(each...); });
   }
 
  private:
@@ -91,8 +70,8 @@ class Mail {
     return boxes_ + 2 * ((2 * hand + is_closing) * part_quads_ + index);
   }
 
-  // Adds the quads of up to kTogether hands, and erases them.
-  __device__ __forceinline__ void receive(Quad& merged, Range hands, int stride, int index) const {
+  // Takes the quads of up to kTogether hands, and erases them.
+  __device__ __forceinline__ void receive(Quad (&quads)[kTogether], Range hands, int stride, int index) const {
     Letter fronts[kTogether], backs[kTogether];
     uint4* sources[kTogether];
 #pragma unroll
@@ -113,14 +92,12 @@ class Mail {
         missing |= (fronts[i].stamp ^ stamps_.x) | (backs[i].stamp ^ stamps_.y);
       }
     }
-    Quad quads[kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
       quads[i] = {{fronts[i].x, fronts[i].y, fronts[i].z, backs[i].x}, backs[i].y, backs[i].z};
       sm80::store_if(hands.begin + i * stride < hands.end, sources[i], uint4{});
       sm80::store_if(hands.begin + i * stride < hands.end, sources[i] + 1, uint4{});
     }
-    merged.add(quads);
   }
 
   uint2 stamps_;

@@ -11,6 +11,9 @@ namespace hpc::attention::decode {
 template <int kDepth>
 constexpr int kPartPitch = kDepth + 8;
 
+// The parts that a thread merges at a time.
+constexpr int kTogether = 4;
+
 // Four columns of a row of a part.
 struct Quad {
   float4 sums{};
@@ -88,6 +91,38 @@ struct Quad {
     sums = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
   }
 };
+
+// For the whole block. Stores these quads of the result of a key head that `hands` have shared.
+// `receive(quads, hands, stride, index)` gets one quad from each of up to kTogether of them.
+template <class T, int kDepth, class Receive>
+__device__ __forceinline__ void merge_parts(const RowTile& tile, const Place& place, Range hands,
+                                            Range quads, Receive receive) {
+  constexpr unsigned kRowQuads = kDepth / 4;
+  // Threads that are left over share a quad's parts.
+  int shift = 0;
+  while (shift < 5 && (quads.end - quads.begin) << (shift + 1) <= blockDim.x &&
+         kTogether << shift < hands.end - hands.begin) {
+    ++shift;
+  }
+  const int lanes = 1 << shift, lane = threadIdx.x & (lanes - 1);
+#pragma unroll 1
+  for (int first = quads.begin; first < quads.end; first += blockDim.x >> shift) {
+    const unsigned index = first + (threadIdx.x >> shift);
+    Quad merged;
+#pragma unroll 1
+    for (int hand = hands.begin + lane; hand < hands.end && index < quads.end;
+         hand += kTogether * lanes) {
+      Quad received[kTogether];
+      const Range senders{hand, hands.end};
+      receive(received, senders, lanes, index);
+      merged.add(received);
+    }
+    merged.add_across(lanes);
+    if (lane == 0 && index < quads.end) {
+      merged.store_result<T>(tile, place, index / kRowQuads, index % kRowQuads * 4);
+    }
+  }
+}
 
 template <int kDepth>
 __device__ __forceinline__ void store_warp_part(float* part, const float (&sums)[kDepth / 2],

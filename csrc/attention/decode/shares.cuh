@@ -48,13 +48,24 @@ struct Place {
   int start;  // Of this key head, on the line.
 };
 
-// All of it is for a whole warp.
+// What is left of a hand's share, and the key head in which that starts.
+struct Stretch {
+  Range rounds;
+  Place place;
+  Request request;
+};
+
+// All of it is for a whole warp. In a team, the line has only the team's key head.
 class Shares {
  public:
   __device__ __forceinline__ Shares(const Job& job, const RowTile& tile)
-      : job_(job), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {
-    held_ = cached_keys(job.call, min(lane(), job.call.size.batch - 1));
+      : job_(job), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {}
+
+  // While the lengths are a guess they may change, and results are then in range but wrong.
+  __device__ __forceinline__ Stretch cut(int hand, bool is_guess) {
     const AttentionSize& size = job_.call.size;
+    is_guess_ = is_guess;
+    held_ = cached_keys(job_.call, held_batch(), is_guess);
     if (is_even()) {
       ends_ = request_for(held_).cost;
       total_ = ends_ * size.batch * size.kv_heads;
@@ -63,6 +74,27 @@ class Shares {
       total_ = __shfl_sync(kFullWarp, ends_, kWarpSize - 1) * size.kv_heads;
     }
     length_ = (total_ - 1) / job_.by_hands + 1;
+    const Range rounds{hand * length_, min((hand + 1) * length_, total_)};
+    if (rounds.begin >= rounds.end) return {{0, 0}, {0, 0, 0}, {}};
+    const Place place = place_at(rounds.begin);
+    return {rounds, place, request(place.batch)};
+  }
+
+  // Once earlier kernels have finished.
+  __device__ __forceinline__ bool confirm_guess() {
+    is_guess_ = false;
+    return holds_lengths() &&
+           __all_sync(kFullWarp, held_ == cached_keys(job_.call, held_batch()));
+  }
+
+  __device__ __forceinline__ void leave_head(Stretch& stretch) const {
+    Place& place = stretch.place;
+    place.start += stretch.request.cost;
+    if (place.start < stretch.rounds.end && ++place.head >= job_.call.size.kv_heads) {
+      place.head = 0;
+      place.batch = min(place.batch + 1, job_.call.size.batch - 1);
+      stretch.request = request(place.batch);
+    }
   }
 
   __device__ __forceinline__ int length() const { return length_; }
@@ -71,7 +103,7 @@ class Shares {
 
   __device__ __forceinline__ Request request(int batch) const {
     return request_for(holds_lengths() ? __shfl_sync(kFullWarp, held_, batch)
-                                       : cached_keys(job_.call, batch));
+                                       : cached_keys(job_.call, batch, is_guess_));
   }
 
   // Narrows the sequences down to a 32nd at a time.
@@ -90,8 +122,9 @@ class Shares {
       start += before * kv_heads;
       batches = run(batches, lane);
       if (batches.end - batches.begin <= 1) {
-        const int head = static_cast<unsigned>(round - start) / (end - before);
-        return {batches.begin, head, start + head * (end - before)};
+        const int cost = max(end - before, 1);
+        const int head = min(static_cast<unsigned>(round - start) / cost, kv_heads - 1u);
+        return {min(batches.begin, job_.call.size.batch - 1), head, start + head * cost};
       }
     }
   }
@@ -99,6 +132,11 @@ class Shares {
  private:
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 
+  __device__ __forceinline__ int held_batch() const {
+    return min(lane(), job_.call.size.batch - 1);
+  }
+
+ public:
   __device__ __forceinline__ Request request_for(int cached) const {
     const DecodeCall& call = job_.call;
     Request request{cached, {0, 0, call.size.queries, 0, cached + call.appended.count}};
@@ -129,7 +167,7 @@ class Shares {
     int sum = 0;
 #pragma unroll 1
     for (int batch = own.begin; batch < own.end; ++batch) {
-      sum += request_for(holds_lengths() ? held_ : cached_keys(job_.call, batch)).cost;
+      sum += request_for(holds_lengths() ? held_ : cached_keys(job_.call, batch, is_guess_)).cost;
     }
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -141,6 +179,7 @@ class Shares {
 
   const Job& job_;
   int first_query_, last_query_, held_, ends_, total_, length_;
+  bool is_guess_;
 };
 
 }  // namespace hpc::attention::decode

@@ -43,6 +43,13 @@ class DecodeShape(NamedTuple):
     hands: int
     mergers: int
     start_cost: int
+    team: int = 1
+    early: int = 2
+    lead: int = 0
+    reach: int = 2**30
+    closing: int = 4
+    by_lines: int = 0
+    policy: int = 0x1000000000000000
 
 
 class DecodeLaunch(NamedTuple):
@@ -56,7 +63,7 @@ class DecodeLaunch(NamedTuple):
         """`call` fills a `DecodeCall`."""
         words = self.workspace_words
         workspace = allocation.scratch(device, words, torch.int64) if words else None
-        launch("attention_decode", device, call, self.shape, (workspace, _TOKEN))
+        launch("attention_decode", device, call, self.shape, (workspace, _TOKEN, None))
 
 
 def packed_rows(size: Size) -> int:
