@@ -9,7 +9,10 @@ namespace hpc::attention::decode {
 
 // What is read before earlier kernels have finished is a guess, and must not stay in L1.
 __device__ __forceinline__ int read(const int* address, bool is_guess) {
-  return is_guess ? *static_cast<const volatile int*>(address) : *address;
+  if (!is_guess) return *address;
+  int guess;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(guess) : "l"(address) : "memory");
+  return guess;
 }
 
 // As it is stored. Nothing waits for the load until `keys` is called.
