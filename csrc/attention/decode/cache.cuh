@@ -7,50 +7,47 @@
 
 namespace hpc::attention::decode {
 
-// What is read before earlier kernels have finished is a guess, and must not stay in L1.
-__device__ __forceinline__ int read(const int* address, bool is_guess) {
-  if (!is_guess) return *address;
-  int guess;
-  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(guess) : "l"(address) : "memory");
-  return guess;
+// A fresh read passes L1 by. Before await_prior_kernels() it is a guess, and leaves nothing stale.
+template <bool kIsFresh>
+__device__ __forceinline__ int read(const int* address) {
+  if constexpr (!kIsFresh) return *address;
+  int number;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(number) : "l"(address) : "memory");
+  return number;
 }
 
 // As it is stored. Nothing waits for the load until `keys` is called.
 struct Length {
   int low, high;
 
-  static __device__ __forceinline__ Length of(const DecodeCall& call, int batch,
-                                              bool is_guess = false) {
+  template <bool kIsFresh>
+  static __device__ __forceinline__ Length of(const DecodeCall& call, int batch) {
     const Lengths& lengths = call.cache.lengths;
-    Length length{call.size.keys, 0};
     const int* words =
         static_cast<const int*>(lengths.data) + (batch * lengths.stride << lengths.is_int64);
-    if (lengths.data) length.low = read(words, is_guess);
-    if (lengths.is_int64) length.high = read(words + 1, is_guess);
-    return length;
+    return {read<kIsFresh>(words), lengths.is_int64 ? read<kIsFresh>(words + 1) : 0};
   }
 
   __device__ __forceinline__ int keys(const DecodeCall& call) const {
-    const bool is_negative = (call.cache.lengths.is_int64 ? high : low) < 0;
-    return is_negative ? 0 : min(high ? ~0u : static_cast<unsigned>(low), unsigned(call.size.keys));
+    if ((call.cache.lengths.is_int64 ? high : low) < 0) return 0;
+    return min(high ? ~0u : static_cast<unsigned>(low), static_cast<unsigned>(call.size.keys));
   }
 };
 
-__device__ __forceinline__ int cached_keys(const DecodeCall& call, int batch,
-                                           bool is_guess = false) {
-  return Length::of(call, batch, is_guess).keys(call);
+__device__ __forceinline__ int cached_keys(const DecodeCall& call, int batch) {
+  return call.cache.lengths.data ? Length::of<false>(call, batch).keys(call) : call.size.keys;
 }
 
 struct Slot {
   int page, row;
 
   // The key is below the capacity.
-  template <bool kIsGuess = false>
+  template <bool kIsFresh = false>
   static __device__ __forceinline__ Slot of(const Job& job, int batch, int key) {
     const Paging& paging = job.call.cache.paging;
     if (!paging.table) return {batch, key};
     const int entry = key / job.by_page_size;
-    return {read(paging.table + batch * paging.batch_stride + entry * paging.entry_stride, kIsGuess),
+    return {read<kIsFresh>(paging.table + batch * paging.batch_stride + entry * paging.entry_stride),
             key - entry * paging.page_size};
   }
 
@@ -89,9 +86,9 @@ class StepLoader {
         cached_(cached),
         wanted_(wanted),
         key_(first_key),
-        stride_(stride) {}
-
-  __device__ __forceinline__ void start() { look_up(); }
+        stride_(stride) {
+    look_up();
+  }
 
   // Does nothing past the last step.
   __device__ __forceinline__ void load_next(char* stage) {
@@ -134,11 +131,9 @@ class StepLoader {
       const bool is_wanted = key_ + own_row() + row < wanted_.end;
 #pragma unroll
       for (int pack = 0; pack < Layout::kPacks; pack += kRowLanes) {
-        asm volatile(
-            "{ .reg .pred absent; setp.eq.b32 absent, %2, 0;\n"
-            "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, absent, %3; }" ::"r"(address + row * Layout::kPitch + pack * sm80::kPackBytes),
-            "l"(source + pack * kPackSize<T>), "r"(int{is_wanted && column + pack * kPackSize<T> < side.depth}), "l"(job_.shape.policy)
-            : "memory");
+        sm80::copy_pack(address + row * Layout::kPitch + pack * sm80::kPackBytes,
+                        source + pack * kPackSize<T>,
+                        is_wanted && column + pack * kPackSize<T> < side.depth);
       }
       source += kRowsAtOnce * side.planes.row_stride;
     }
@@ -214,17 +209,15 @@ __device__ __forceinline__ void store_pack(const CacheSide& side, Slot slot, int
   }
 }
 
-// For all threads of `blocks` blocks. A key that has no slot is dropped.
+// For `threads` threads, in whole warps. A key that has no slot is dropped.
 template <class T>
-__device__ __forceinline__ void store_appended(const Job& job, int block, int blocks) {
+__device__ __forceinline__ void store_appended(const Job& job, unsigned thread, unsigned threads) {
   constexpr int kRowLanes = 16;
   const DecodeCall& call = job.call;
   const Cache& cache = call.cache;
   const Appended& appended = call.appended;
   const unsigned rows = call.size.batch * call.size.kv_heads * appended.count;
-  const unsigned per_block = blockDim.x / kRowLanes;
-  for (unsigned row = block * per_block + threadIdx.x / kRowLanes; row < rows;
-       row += blocks * per_block) {
+  for (unsigned row = thread / kRowLanes; row < rows; row += threads / kRowLanes) {
     const unsigned token = row / job.by_kv_heads, head = row - token * call.size.kv_heads;
     const int batch = token / appended.count, index = token % appended.count;
     const int key = cached_keys(call, batch) + index;

@@ -58,9 +58,9 @@ struct DecodeCall {
 struct DecodeShape {
   int depth, warps, stages, shared_bytes, row_tiles, hands, mergers;
   int start_cost;  // Of a key head, in rounds.
-  int team;
-  int early, lead, reach, closing, by_lines;
-  int64_t policy;
+  // For the streamed kernel, which has no mergers.
+  int team;        // If over 1, each key head has this many hands, in a cluster.
+  int prefetched;  // The rounds that L2 is asked for while the prior kernel ends.
 };
 
 // Never cleared: what was written is known by the random token in it, which its reader erases.
@@ -79,5 +79,7 @@ struct DecodeParams {
 // Compiled once for each type, in a file of that name.
 template <class T>
 void decode_as(const Context& context, const DecodeParams& params);
+template <class T>
+void stream_as(const Context& context, const DecodeParams& params);
 
 }  // namespace hpc::attention::decode

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "attention/decode/decode.h"
+#include "device/pack.cuh"
 
 namespace hpc::attention::decode {
 
@@ -34,12 +35,15 @@ struct Job : DecodeParams {
         by_hands(shape.hands),
         by_team(shape.team) {}
 
+  // Those that attend.
+  __device__ __forceinline__ int threads() const { return shape.warps * kWarpSize; }
+
   int group;  // The heads for each key head.
   Divisor by_group, by_kv_heads, by_page_size, by_warps, by_row_tiles, by_hands, by_team;
 };
 
 __device__ __forceinline__ void stamp(const Job& job, int i) {
-  if (job.workspace.trace && threadIdx.x == 0) {
+  if (job.workspace.trace && threadIdx.x == (i == 1 || i == 2 || i == 3 || i == 8 ? job.threads() : 0)) {
     int64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     job.workspace.trace[blockIdx.x * 10 + i] = now;

@@ -4,8 +4,6 @@
 
 #include "attention/decode/mail.cuh"
 #include "attention/decode/products.cuh"
-#include "attention/decode/scout.cuh"
-#include "attention/decode/team.cuh"
 #include "core/launch.cuh"
 
 namespace hpc::attention::decode {
@@ -20,7 +18,7 @@ constexpr int kRegisters = kRowBytes == 128   ? 128
                                               : 255;
 
 __device__ __forceinline__ void await_oldest_stage(int stages) {
-  stages == 1 ? sm80::await_copy_groups<0>() : stages == 2   ? sm80::await_copy_groups<1>()
+  stages == 2   ? sm80::await_copy_groups<1>()
   : stages == 3 ? sm80::await_copy_groups<2>()
                 : sm80::await_copy_groups<3>();
 }
@@ -39,10 +37,10 @@ __device__ __forceinline__ void load_queries(char* target, const DecodeCall& cal
 }
 
 // For the whole block. Each warp leaves its part of these rounds at the start of its ring.
-template <class T, int kDepth, class Pace>
-__device__ __forceinline__ bool attend(const Job& job, const RowTile& tile, const Request& request,
+template <class T, int kDepth>
+__device__ __forceinline__ void attend(const Job& job, const RowTile& tile, const Request& request,
                                        const Place& place, Range rounds, char* queries,
-                                       char* ring, Pace pace) {
+                                       char* ring) {
   using Layout = Staged<T, kDepth>;
   const DecodeCall& call = job.call;
   const int stages = job.shape.stages, stride = job.shape.warps * kStepKeys;
@@ -52,34 +50,23 @@ __device__ __forceinline__ bool attend(const Job& job, const RowTile& tile, cons
                                {request.seen.begin, end}, first_key, stride);
 
   Range seen[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int query = tile.query(lane_row() + 8 * half);
-    seen[half] = request.sequence.keys_seen(call.scoring.band, query, query);
-  }
-  float sums[kDepth / 2] = {}, nothing[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
-  RunningSoftmax softmax;
-  softmax.weigh<true>(nothing, kLog2E);
+  tile.find_keys_seen(seen, request.sequence);
+  float sums[kDepth / 2] = {};
+  RunningSoftmax softmax = empty_softmax();
 
-  pace.open();
-  loader.start();
   // The first turns only fill the ring: one copy of the loader is less code to fetch.
   const int opening_key = first_key - (stages - 1) * stride;
-  int stage = 0, loaded = place.start + rounds.begin;
+  int stage = 0;
 #pragma unroll 1
   for (int key = opening_key; key < end || key <= first_key; key += stride) {
     loader.load_next(ring + stage * Layout::kStageBytes);
     if (key == opening_key) load_queries<T, kDepth>(queries, call, tile, place);
     sm80::close_copy_group();
     stage = stage + 1 == stages ? 0 : stage + 1;
-    ++loaded;
-    if (key == opening_key) stamp(job, 8);
     if (key < first_key) continue;
-    pace.reach(loaded);
     await_oldest_stage(stages);
     // The first group has the queries too, which all warps have loaded together.
-    if (key == first_key && !pace.meet()) return false;
-    if (key == first_key) stamp(job, 4);
+    if (key == first_key) __syncthreads();
     if (key >= end) break;
     __syncwarp();
 
@@ -90,32 +77,13 @@ __device__ __forceinline__ bool attend(const Job& job, const RowTile& tile, cons
 #pragma unroll
     for (int i = 0; i < kStepScores; ++i) {
       const int own = key + lane_column() + column_of(i);
-      if (own < seen[half_of(i)].begin || own >= seen[half_of(i)].end) scores[i] = -INFINITY;
+      if (!holds(seen[half_of(i)], own)) scores[i] = -INFINITY;
     }
     if (softmax.weigh<false>(scores, kLog2E)) softmax.correct(sums);
     Products<T, kDepth>::add_values(sums, scores, keys + Layout::kSideBytes, tile.rows);
     __syncwarp();
   }
   store_warp_part<kDepth>(reinterpret_cast<float*>(ring), sums, softmax, tile.rows);
-  return true;
-}
-
-template <int kDepth>
-__device__ __forceinline__ Quad merge_warps(const char* rings, int warps, int ring_bytes, int index,
-                                            int column) {
-  const char* row = rings + index * kPartPitch<kDepth> * sizeof(float);
-  Quad merged;
-#pragma unroll 1
-  for (int first = 0; first < warps; first += kTogether) {
-    Quad quads[kTogether];
-#pragma unroll
-    for (int i = 0; i < kTogether; ++i, row += ring_bytes) {
-      if (first + i < warps)
-        quads[i] = Quad::load<kDepth>(reinterpret_cast<const float*>(row), column);
-    }
-    merged.add(quads);
-  }
-  return merged;
 }
 
 // The key head that a hand leaves open is cut into one slice for each hand that does so.
@@ -136,79 +104,6 @@ __device__ __forceinline__ void merge_slice(const RowTile& tile, const Shares& s
 }
 
 template <class T, int kDepth>
-__device__ __forceinline__ void clear_unused_queries(char* queries, const RowTile& tile) {
-  using Layout = Staged<T, kDepth>;
-#pragma unroll 1
-  for (int i = tile.rows * Layout::kPitch + threadIdx.x * sm80::kPackBytes; i < Layout::kQueryBytes;
-       i += blockDim.x * sm80::kPackBytes) {
-    *reinterpret_cast<uint4*>(queries + i) = {};
-  }
-}
-
-template <class Open, class Reach, class Meet>
-struct Pace {
-  Open open;
-  Reach reach;
-  Meet meet;
-};
-
-template <class T, int kDepth>
-__global__ void __maxnreg__(kRegisters<kDepth * sizeof(T)>)
-    team_kernel(const __grid_constant__ Job job) {
-  using Layout = Staged<T, kDepth>;
-  extern __shared__ __align__(128) char shared[];
-  const DecodeShape& shape = job.shape;
-  const RowTile tile(job, 0);
-  const int ring_bytes = shape.stages * Layout::kStageBytes;
-  char* rings = shared + Layout::kQueryBytes;
-  stamp(job, 0);
-  const int index = blockIdx.x / job.by_team, rank = blockIdx.x - index * shape.team;
-  const int batch = index / job.by_kv_heads;
-  const Place place{batch, index - batch * job.call.size.kv_heads, 0};
-  Length cached = Length::of(job.call, batch, true);
-  clear_unused_queries<T, kDepth>(shared, tile);
-  const Team<T, kDepth> team(job, tile, rings + shape.warps * ring_bytes);
-  const Shares shares(job, tile);
-#pragma unroll 1
-  for (bool is_guess = true;; is_guess = false) {
-    const Request request = shares.request_for(cached.keys(job.call));
-    const int length = (request.cost - 1) / job.by_team + 1;
-    const Range rounds{rank * length, min((rank + 1) * length, request.cost)};
-    if (is_guess) {
-      ask_for_head<T>(tile, place, request, {rounds.begin, min(rounds.end, rounds.begin + shape.early)});
-      team.open();
-    }
-    const auto open = [&] {
-      stamp(job, 1);
-      await_prior_kernels(length <= shape.closing);
-      stamp(job, 2);
-      cached = Length::of(job.call, batch);
-    };
-    const auto reach = [&](int round) {
-      if (round + shape.closing >= rounds.end) admit_next_kernel();
-    };
-    const auto meet = [&] { return !__syncthreads_or((sm80::compute_now(cached.low), sm80::compute_now(cached.high), cached.keys(job.call) != request.cached)); };
-    if (attend<T, kDepth>(job, tile, request, place, rounds, shared,
-                          rings + threadIdx.x / kWarpSize * ring_bytes, Pace{open, reach, meet})) {
-      break;
-    }
-    sm80::await_copy_groups<0>();
-    __syncthreads();
-  }
-  stamp(job, 5);
-  __syncthreads();
-#pragma unroll 1
-  for (unsigned i = 4 * threadIdx.x; i < tile.rows * kDepth; i += 4 * blockDim.x) {
-    team.send(merge_warps<kDepth>(rings, shape.warps, ring_bytes, i / kDepth, i % kDepth), i / 4);
-  }
-  stamp(job, 6);
-  admit_next_kernel();
-  team.merge(place);
-  if (job.call.appended.count) store_appended<T>(job, blockIdx.x, gridDim.x);
-  stamp(job, 7);
-}
-
-template <class T, int kDepth>
 __global__ void __maxnreg__(kRegisters<kDepth * sizeof(T)>)
     decode_kernel(const __grid_constant__ Job job) {
   using Layout = Staged<T, kDepth>;
@@ -221,51 +116,38 @@ __global__ void __maxnreg__(kRegisters<kDepth * sizeof(T)>)
   char* rings = shared + Layout::kQueryBytes;
 
   // Unused rows of queries stay zero: the softmax's roundings depend on all rows of a warp.
-  clear_unused_queries<T, kDepth>(shared, tile);
-  stamp(job, 0);
-  Shares shares(job, tile);
-  Scout<T> scout(tile, shares);
-  Stretch own;
 #pragma unroll 1
-  for (bool is_guess = true;; is_guess = false) {
-    own = shares.cut(hand, is_guess);
-    if (is_guess || shape.lead) scout.start(own);
-    if (!is_guess) break;
-    scout.ask_for({0, own.rounds.begin + shape.early}, INT_MAX);
-    stamp(job, 1);
-    await_prior_kernels(own.rounds.end - own.rounds.begin <= shape.closing);
-    stamp(job, 2);
-    if (shares.confirm_guess()) break;
+  for (int i = tile.rows * Layout::kPitch + threadIdx.x * sm80::kPackBytes; i < Layout::kQueryBytes;
+       i += blockDim.x * sm80::kPackBytes) {
+    *reinterpret_cast<uint4*>(shared + i) = {};
   }
-  stamp(job, 3);
+
+  await_prior_kernels();
+  Shares shares(job, tile);
+  shares.cut();
   if (hand >= shape.hands) {
     const int hand_blocks = shape.hands * shape.row_tiles;
-    store_appended<T>(job, blockIdx.x - hand_blocks, gridDim.x - hand_blocks);
+    store_appended<T>(job, (blockIdx.x - hand_blocks) * blockDim.x + threadIdx.x, (gridDim.x - hand_blocks) * blockDim.x);
 #pragma unroll 1
     for (int served = hand - shape.hands; served < shape.hands; served += shape.mergers) {
       merge_slice(tile, shares, mail, served);
     }
-    stamp(job, 7);
     return;
   }
 
-  const Range share = own.rounds;
-  const Place first = own.place;
-  const bool closes_first =
-      first.start < share.begin && first.start + own.request.cost <= share.end;
+  Stretch own = shares.stretch_of(hand);
+  const auto& [share, place, request] = own;
+  const Place first = place;
+  const bool closes_first = first.start < share.begin && first.start + request.cost <= share.end;
 #pragma unroll 1
-  while (own.place.start < share.end) {
-    const Place done = own.place;
-    const Range rounds{max(share.begin - done.start, 0),
-                       min(share.end - done.start, own.request.cost)};
-    const bool begins = rounds.begin == 0, ends = rounds.end == own.request.cost;
-    const auto reach = [&](int round) {
-      if (shape.lead) scout.ask_for({min(round, done.start + rounds.end - shape.start_cost), round + shape.lead}, shape.reach);
-      if (round + shape.closing >= share.end) admit_next_kernel();
-    };
-    attend<T, kDepth>(job, tile, own.request, done, rounds, shared,
-                      rings + threadIdx.x / kWarpSize * ring_bytes, Pace{[] {}, reach, [] { return __syncthreads(), true; }});
-    stamp(job, 5);
+  while (place.start < share.end) {
+    const Place done = place;
+    const Range rounds{max(share.begin - place.start, 0),
+                       min(share.end - place.start, request.cost)};
+    const bool begins = rounds.begin == 0, ends = rounds.end == request.cost;
+    attend<T, kDepth>(job, tile, request, place, rounds, shared,
+                      rings + threadIdx.x / kWarpSize * ring_bytes);
+
     shares.leave_head(own);
     __syncthreads();
 #pragma unroll 1
@@ -277,17 +159,14 @@ __global__ void __maxnreg__(kRegisters<kDepth * sizeof(T)>)
         mail.send(merged, hand, ends, i / 4);
       }
     }
-    if (own.place.start < share.end) __syncthreads();
+    __syncthreads();
   }
 
-  stamp(job, 6);
   if (shape.mergers) return;
-  admit_next_kernel();
-  store_appended<T>(job, blockIdx.x, gridDim.x);
+  store_appended<T>(job, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
   if (closes_first) {
     mail.merge(tile, first, {shares.hand_at(first.start), hand + 1}, {0, tile.rows * kDepth / 4});
   }
-  stamp(job, 7);
 }
 
 template <class T>
@@ -295,15 +174,13 @@ void decode_as(const Context& context, const DecodeParams& params) {
   const DecodeShape& shape = params.shape;
   dispatch_value<64, 128, 256>(shape.depth, [&]<int kDepth>() {
     using Layout = Staged<T, kDepth>;
-    const int bytes = Layout::kQueryBytes + shape.warps * shape.stages * Layout::kStageBytes + Team<T, kDepth>::inbox_bytes(shape.team, params.call.size.heads / params.call.size.kv_heads * params.call.size.queries);
-    if (shape.team > 8) cudaFuncSetAttribute(team_kernel<T, kDepth>, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
-    require(shape.warps <= kMaxWarps && shape.stages >= 1 && shape.stages <= 4 &&
+    const int bytes = Layout::kQueryBytes + shape.warps * shape.stages * Layout::kStageBytes;
+    require(shape.warps <= kMaxWarps && shape.stages >= 2 && shape.stages <= 4 &&
                 shape.shared_bytes == bytes,
             "a block that the kernel can be");
-    if (shape.team > 1) return launch<team_kernel<T, kDepth>>(context, {shape.hands, shape.warps * kWarpSize, bytes, shape.team}, Job(params));
     launch<decode_kernel<T, kDepth>>(
         context,
-        {int64_t{shape.row_tiles} * (shape.hands + shape.mergers), shape.warps * kWarpSize, bytes, shape.team},
+        {int64_t{shape.row_tiles} * (shape.hands + shape.mergers), shape.warps * kWarpSize, bytes},
         Job(params));
   });
 }

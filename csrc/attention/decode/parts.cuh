@@ -92,21 +92,22 @@ struct Quad {
   }
 };
 
-// For the whole block. Stores these quads of the result of a key head that `hands` have shared.
+// For all warps that attend. Stores these quads of the result of a key head that `hands` have shared.
 // `receive(quads, hands, stride, index)` gets one quad from each of up to kTogether of them.
 template <class T, int kDepth, class Receive>
 __device__ __forceinline__ void merge_parts(const RowTile& tile, const Place& place, Range hands,
                                             Range quads, Receive receive) {
   constexpr unsigned kRowQuads = kDepth / 4;
+  const int threads = tile.job.threads();
   // Threads that are left over share a quad's parts.
   int shift = 0;
-  while (shift < 5 && (quads.end - quads.begin) << (shift + 1) <= blockDim.x &&
+  while (shift < 5 && (quads.end - quads.begin) << (shift + 1) <= threads &&
          kTogether << shift < hands.end - hands.begin) {
     ++shift;
   }
   const int lanes = 1 << shift, lane = threadIdx.x & (lanes - 1);
 #pragma unroll 1
-  for (int first = quads.begin; first < quads.end; first += blockDim.x >> shift) {
+  for (int first = quads.begin; first < quads.end; first += threads >> shift) {
     const unsigned index = first + (threadIdx.x >> shift);
     Quad merged;
 #pragma unroll 1
@@ -122,6 +123,13 @@ __device__ __forceinline__ void merge_parts(const RowTile& tile, const Place& pl
       merged.store_result<T>(tile, place, index / kRowQuads, index % kRowQuads * 4);
     }
   }
+}
+
+__device__ __forceinline__ RunningSoftmax empty_softmax() {
+  float nothing[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+  RunningSoftmax softmax;
+  softmax.weigh<true>(nothing, kLog2E);
+  return softmax;
 }
 
 template <int kDepth>
@@ -140,6 +148,24 @@ __device__ __forceinline__ void store_warp_part(float* part, const float (&sums)
   };
   store.template operator()<0>();
   store.template operator()<1>();
+}
+
+template <int kDepth>
+__device__ __forceinline__ Quad merge_warps(const char* parts, int warps, int part_bytes, int index,
+                                            int column) {
+  const char* row = parts + index * kPartPitch<kDepth> * sizeof(float);
+  Quad merged;
+#pragma unroll 1
+  for (int first = 0; first < warps; first += kTogether) {
+    Quad quads[kTogether];
+#pragma unroll
+    for (int i = 0; i < kTogether; ++i, row += part_bytes) {
+      if (first + i < warps)
+        quads[i] = Quad::load<kDepth>(reinterpret_cast<const float*>(row), column);
+    }
+    merged.add(quads);
+  }
+  return merged;
 }
 
 }  // namespace hpc::attention::decode

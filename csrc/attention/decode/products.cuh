@@ -20,14 +20,24 @@ struct Products {
     const uint32_t q_line = sm80::shared_address(queries) + lane % 16 * kPitch + lane / 16 * 16;
     const uint32_t k_line =
         sm80::shared_address(keys) + (lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * 16;
+    const auto query = [&](int i) { return sm80::load_matrices<false>(q_line + 32 * i); };
+    score_lines(scores, query, k_line, kDepth);
+  }
+
+  // `depth` is a multiple of 16, and at least half of kDepth.
+  template <class Query>
+  static __device__ __forceinline__ void score_lines(float (&scores)[kStepScores], Query query,
+                                                     uint32_t k_line, int depth) {
     // Two chains of sums halve the latency.
     Sums chains[2][2] = {};
 #pragma unroll
     for (int i = 0; i < kDepth / 16; ++i) {
-      const auto q = sm80::load_matrices<false>(q_line + 32 * i);
+      const auto q = query(i);
       const auto k = sm80::load_matrices<false>(k_line + 32 * i);
-      sm80::multiply_add<T>(chains[i % 2][0], q, k.words[0], k.words[1]);
-      sm80::multiply_add<T>(chains[i % 2][1], q, k.words[2], k.words[3]);
+      if (i < kDepth / 32 || 16 * i < depth) {
+        sm80::multiply_add<T>(chains[i % 2][0], q, k.words[0], k.words[1]);
+        sm80::multiply_add<T>(chains[i % 2][1], q, k.words[2], k.words[3]);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kStepScores; ++i) {
@@ -40,6 +50,13 @@ struct Products {
                                                     const char* values, int) {
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t line = sm80::shared_address(values) + lane % 16 * kPitch + lane / 16 * 16;
+    add_lines(sums, weights, line, {~0u, ~0u});
+  }
+
+  // `kept` masks the values of the lane's first two keys, and of its last two.
+  static __device__ __forceinline__ void add_lines(float (&sums)[kDepth / 2],
+                                                   const float (&weights)[kStepScores],
+                                                   uint32_t line, const uint32_t (&kept)[2]) {
     sm80::Fragment rounded;
 #pragma unroll
     for (int i = 0; i < 4; ++i) rounded.words[i] = pack_pair<T>(weights[2 * i], weights[2 * i + 1]);
@@ -47,8 +64,8 @@ struct Products {
     for (int i = 0; i < kDepth / 16; ++i) {
       const auto v = sm80::load_matrices<true>(line + 32 * i);
       Sums* tiles = reinterpret_cast<Sums*>(sums + 8 * i);
-      sm80::multiply_add<T>(tiles[0], rounded, v.words[0], v.words[1]);
-      sm80::multiply_add<T>(tiles[1], rounded, v.words[2], v.words[3]);
+      sm80::multiply_add<T>(tiles[0], rounded, v.words[0] & kept[0], v.words[1] & kept[1]);
+      sm80::multiply_add<T>(tiles[1], rounded, v.words[2] & kept[0], v.words[3] & kept[1]);
     }
   }
 };

@@ -4,8 +4,13 @@
 #pragma once
 
 #include "attention/decode/cache.cuh"
+#include "attention/scores.cuh"
 
 namespace hpc::attention::decode {
+
+__device__ __forceinline__ bool holds(Range range, int index) {
+  return index >= range.begin && index < range.end;
+}
 
 struct RowTile {
   const Job& job;
@@ -23,6 +28,15 @@ struct RowTile {
 
   __device__ __forceinline__ int head(int kv_head, int row) const {
     return (kv_head - query(row)) * job.group + first + min(row, rows - 1);
+  }
+
+  // By the two rows that a lane has scores of.
+  __device__ __forceinline__ void find_keys_seen(Range (&seen)[2], const Sequence& sequence) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own = query(lane_row() + 8 * half);
+      seen[half] = sequence.keys_seen(job.call.scoring.band, own, own);
+    }
   }
 };
 
@@ -48,24 +62,37 @@ struct Place {
   int start;  // Of this key head, on the line.
 };
 
-// What is left of a hand's share, and the key head in which that starts.
+// A hand's share, and a key head in it.
 struct Stretch {
   Range rounds;
   Place place;
   Request request;
 };
 
-// All of it is for a whole warp. In a team, the line has only the team's key head.
+// All of it is for a whole warp.
 class Shares {
  public:
-  __device__ __forceinline__ Shares(const Job& job, const RowTile& tile)
-      : job_(job), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {}
+  // `noted` is a copy of the lengths to go by, if any.
+  __device__ __forceinline__ Shares(const Job& job, const RowTile& tile, const int* noted = nullptr)
+      : job_(job), noted_(noted), first_query_(tile.query(0)), last_query_(tile.query(kTileRows)) {}
 
-  // While the lengths are a guess they may change, and results are then in range but wrong.
-  __device__ __forceinline__ Stretch cut(int hand, bool is_guess) {
+  __device__ __forceinline__ int length_of(int batch) const {
+    return noted_ ? noted_[batch] : cached_keys(job_.call, batch);
+  }
+
+  __device__ __forceinline__ Request request_for(int cached) const {
+    const DecodeCall& call = job_.call;
+    Request request{cached, {0, 0, call.size.queries, 0, cached + call.appended.count}};
+    request.seen = request.sequence.keys_seen(call.scoring.band, first_query_, last_query_);
+    const unsigned steps = max(request.seen.end - request.first_key() - 1, 0) / kStepKeys;
+    request.cost = steps / job_.by_warps + 1 + job_.shape.start_cost;
+    return request;
+  }
+
+  // Comes before all that follows.
+  __device__ __forceinline__ void cut() {
+    held_ = length_of(min(lane(), job_.call.size.batch - 1));
     const AttentionSize& size = job_.call.size;
-    is_guess_ = is_guess;
-    held_ = cached_keys(job_.call, held_batch(), is_guess);
     if (is_even()) {
       ends_ = request_for(held_).cost;
       total_ = ends_ * size.batch * size.kv_heads;
@@ -74,27 +101,6 @@ class Shares {
       total_ = __shfl_sync(kFullWarp, ends_, kWarpSize - 1) * size.kv_heads;
     }
     length_ = (total_ - 1) / job_.by_hands + 1;
-    const Range rounds{hand * length_, min((hand + 1) * length_, total_)};
-    if (rounds.begin >= rounds.end) return {{0, 0}, {0, 0, 0}, {}};
-    const Place place = place_at(rounds.begin);
-    return {rounds, place, request(place.batch)};
-  }
-
-  // Once earlier kernels have finished.
-  __device__ __forceinline__ bool confirm_guess() {
-    is_guess_ = false;
-    return holds_lengths() &&
-           __all_sync(kFullWarp, held_ == cached_keys(job_.call, held_batch()));
-  }
-
-  __device__ __forceinline__ void leave_head(Stretch& stretch) const {
-    Place& place = stretch.place;
-    place.start += stretch.request.cost;
-    if (place.start < stretch.rounds.end && ++place.head >= job_.call.size.kv_heads) {
-      place.head = 0;
-      place.batch = min(place.batch + 1, job_.call.size.batch - 1);
-      stretch.request = request(place.batch);
-    }
   }
 
   __device__ __forceinline__ int length() const { return length_; }
@@ -103,7 +109,23 @@ class Shares {
 
   __device__ __forceinline__ Request request(int batch) const {
     return request_for(holds_lengths() ? __shfl_sync(kFullWarp, held_, batch)
-                                       : cached_keys(job_.call, batch, is_guess_));
+                                       : length_of(batch));
+  }
+
+  // At its first key head. That of an empty share starts past the end.
+  __device__ __forceinline__ Stretch stretch_of(int hand) const {
+    const Range rounds{hand * length_, min((hand + 1) * length_, total_)};
+    const Place place = rounds.begin < rounds.end ? place_at(rounds.begin) : Place{0, 0, total_};
+    return {rounds, place, request(place.batch)};
+  }
+
+  __device__ __forceinline__ void leave_head(Stretch& stretch) const {
+    Place& place = stretch.place;
+    place.start += stretch.request.cost;
+    if (place.start < stretch.rounds.end && ++place.head == job_.call.size.kv_heads) {
+      place.head = 0;
+      stretch.request = request(++place.batch);
+    }
   }
 
   // Narrows the sequences down to a 32nd at a time.
@@ -122,29 +144,14 @@ class Shares {
       start += before * kv_heads;
       batches = run(batches, lane);
       if (batches.end - batches.begin <= 1) {
-        const int cost = max(end - before, 1);
-        const int head = min(static_cast<unsigned>(round - start) / cost, kv_heads - 1u);
-        return {min(batches.begin, job_.call.size.batch - 1), head, start + head * cost};
+        const int head = static_cast<unsigned>(round - start) / (end - before);
+        return {batches.begin, head, start + head * (end - before)};
       }
     }
   }
 
  private:
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-
-  __device__ __forceinline__ int held_batch() const {
-    return min(lane(), job_.call.size.batch - 1);
-  }
-
- public:
-  __device__ __forceinline__ Request request_for(int cached) const {
-    const DecodeCall& call = job_.call;
-    Request request{cached, {0, 0, call.size.queries, 0, cached + call.appended.count}};
-    request.seen = request.sequence.keys_seen(call.scoring.band, first_query_, last_query_);
-    const unsigned steps = max(request.seen.end - request.first_key() - 1, 0) / kStepKeys;
-    request.cost = steps / job_.by_warps + 1 + job_.shape.start_cost;
-    return request;
-  }
 
   // Whether `held_` has all lengths, one to a lane.
   __device__ __forceinline__ bool holds_lengths() const {
@@ -167,7 +174,7 @@ class Shares {
     int sum = 0;
 #pragma unroll 1
     for (int batch = own.begin; batch < own.end; ++batch) {
-      sum += request_for(holds_lengths() ? held_ : cached_keys(job_.call, batch, is_guess_)).cost;
+      sum += request_for(holds_lengths() ? held_ : length_of(batch)).cost;
     }
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -178,8 +185,8 @@ class Shares {
   }
 
   const Job& job_;
+  const int* noted_;
   int first_query_, last_query_, held_, ends_, total_, length_;
-  bool is_guess_;
 };
 
 }  // namespace hpc::attention::decode

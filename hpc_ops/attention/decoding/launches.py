@@ -44,17 +44,13 @@ class DecodeShape(NamedTuple):
     mergers: int
     start_cost: int
     team: int = 1
-    early: int = 2
-    lead: int = 0
-    reach: int = 2**30
-    closing: int = 4
-    by_lines: int = 0
-    policy: int = 0x1000000000000000
+    prefetched: int = 0
 
 
 class DecodeLaunch(NamedTuple):
     shape: DecodeShape
     workspace_words: int
+    kernel: str = "attention_decode"
 
     def __str__(self) -> str:
         return f"{self.shape.warps}x{self.shape.stages}/{self.shape.hands}"
@@ -63,7 +59,7 @@ class DecodeLaunch(NamedTuple):
         """`call` fills a `DecodeCall`."""
         words = self.workspace_words
         workspace = allocation.scratch(device, words, torch.int64) if words else None
-        launch("attention_decode", device, call, self.shape, (workspace, _TOKEN, None))
+        launch(self.kernel, device, call, self.shape, (workspace, _TOKEN, None))
 
 
 def packed_rows(size: Size) -> int:

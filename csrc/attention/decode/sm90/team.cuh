@@ -1,4 +1,4 @@
-// On Hopper, the hands of one key head can be a cluster, and pass their parts through shared
+// The hands of one key head can be a cluster, and pass their parts through shared
 // memory. Each owns a slice of the result, and outlives what is sent to it.
 #pragma once
 
@@ -7,6 +7,8 @@
 #include "attention/decode/parts.cuh"
 
 namespace hpc::attention::decode {
+
+constexpr int kPortableCluster = 8;
 
 template <class T, int kDepth>
 class Team {
@@ -20,12 +22,11 @@ class Team {
     return size > 1 ? sizeof(Inbox) + (rows * kDepth / 4 + size) * sizeof(Quad) : 0;
   }
 
-  // For the whole block, which is in a cluster.
   __device__ __forceinline__ Team(const Job& job, const RowTile& tile, char* memory)
       : job_(job), tile_(tile), inbox_(reinterpret_cast<Inbox*>(memory)) {}
 
+  // For the whole block.
   __device__ __forceinline__ void open() const {
-#if __CUDA_ARCH__ >= 900
     namespace ptx = cuda::ptx;
     if (threadIdx.x == 0) {
       const Range own = slice();
@@ -37,12 +38,12 @@ class Team {
     }
     __syncwarp();
     ptx::barrier_cluster_arrive(ptx::sem_relaxed);
-    ptx::barrier_cluster_wait();
-#endif
   }
 
+  // Before the first `send`.
+  __device__ __forceinline__ void await_members() const { cuda::ptx::barrier_cluster_wait(); }
+
   __device__ __forceinline__ void send(const Quad& quad, int index) const {
-#if __CUDA_ARCH__ >= 900
     const int owner = thread_quotient(index, length());
     Inbox* inbox = static_cast<Inbox*>(__cluster_map_shared_rank(inbox_, owner));
     auto* target = reinterpret_cast<uint32_t*>(inbox->quads + (rank() - owner) * length() + index);
@@ -52,11 +53,9 @@ class Team {
     const uint32_t back[] = {bits(quad.peak), bits(quad.total)};
     cuda::ptx::st_async(target, front, &inbox->arrived);
     cuda::ptx::st_async(target + 4, back, &inbox->arrived);
-#endif
   }
 
   __device__ __forceinline__ void merge(const Place& place) const {
-#if __CUDA_ARCH__ >= 900
     namespace ptx = cuda::ptx;
     const Range own = slice();
     const int pitch = length();
@@ -71,7 +70,6 @@ class Team {
       }
     };
     merge_parts<T, kDepth>(tile_, place, {0, size()}, own, receive);
-#endif
   }
 
  private:

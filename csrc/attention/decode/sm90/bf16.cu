@@ -1,0 +1,3 @@
+#include "attention/decode/sm90/kernel.cuh"
+
+template void hpc::attention::decode::stream_as<hpc::bf16>(const Context&, const DecodeParams&);
