@@ -1,4 +1,6 @@
+import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -8,16 +10,22 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 import hpc_ops
-from hpc_ops.attention.decoding import launches
+from hpc_ops.attention.decoding import execution
 from hpc_ops.attention.problem import FAR, Band, Size
 from hpc_ops.profiling.accuracy import assert_accurate, upcast
-from hpc_ops.runtime.cards import Card
 from tests.attention.cases_decode import step, stock_decode
 from tests.contract.case import FLOATS, Make
+from tests.contract.planning import assert_plans_fit
 
 
 def run(call, function=hpc_ops.flash_decode):
     return function(*call.args, **call.kwargs)
+
+
+def by_each_plan(call):
+    plans = hpc_ops.candidates(hpc_ops.flash_decode, *call.args, **call.kwargs)
+    names = [plan.name if call.args[0].is_cuda else None for plan in plans]
+    return [partial(hpc_ops.flash_decode, algorithm=name) for name in names]
 
 
 def assert_like_stock(out, call):
@@ -36,19 +44,47 @@ def counting(device, lengths, capacity, pages=None):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_unused_slots_may_hold_nan(device, dtype):
     call = step(Make(device, dtype), [0, 5, 16, 131], (4, 2), (64, 64), return_lse=True)
-    out, lse = run(call)
+    spoilt = call.map(torch.clone)
     for batch, length in enumerate(call.args[3].tolist()):
-        call.args[1][batch, :, length:] = call.args[2][batch, :, length:] = math.nan
-    assert all(map(torch.equal, run(call), (out, lse)))
+        spoilt.args[1][batch, :, length:] = spoilt.args[2][batch, :, length:] = math.nan
+    for function in by_each_plan(call):
+        out, lse = run(call, function)
+        assert all(map(torch.equal, run(spoilt, function), (out, lse)))
     assert not out[0].any() and lse[0].isneginf().all() and lse[1:].isfinite().all()
 
 
 def test_pages_behind_the_window_may_be_freed(device):
     call = step(Make(device, torch.float16), [100], (2, 1), (32, 32), page=16, window=(40, 0))
-    out, table = run(call), call.kwargs["page_table"]
-    call.args[2][table[0, 3], :, :11] = math.nan
+    freed = call.map(torch.clone)
+    table = freed.kwargs["page_table"]
+    freed.args[2][table[0, 3], :, :11] = math.nan
     table[0, :3] = -1
-    assert torch.equal(run(call), out)
+    for function in by_each_plan(call):
+        assert torch.equal(run(freed, function), run(call, function))
+
+
+def test_a_lost_page_spoils_only_its_sequence(device):
+    call = step(Make(device, torch.float16), [300, 300], (4, 2), (64, 64), page=16)
+    lost = call.map(torch.clone)
+    lost.kwargs["page_table"][0, 9] = 2**31 - 1
+    for function in by_each_plan(call):
+        out = run(lost, function)
+        assert out[0].isnan().all() and torch.equal(out[1], run(call, function)[1])
+
+
+@pytest.mark.gpu
+def test_the_kernel_before_may_still_be_writing_the_lengths(device):
+    call = step(Make(device, torch.float16), [700] * 40, (4, 1), (64, 64))
+    # A long step of decoding writes them, as the bits of the value that it appends.
+    caches = torch.zeros(2, 1, 1, 60001, 40, device=device)
+    lengths, cached = caches[1, 0, 0, -1].view(torch.int32), torch.tensor([60000], device=device)
+    for function in by_each_plan(call) * 2:
+        wanted = torch.randint_like(lengths, 700)
+        expected = function(*call.args[:3], wanted)
+        new = wanted.view(torch.float32).view(1, 1, 1, -1)
+        torch.cuda._sleep(2_000_000)
+        hpc_ops.flash_decode(new, *caches, cached, k=new, v=new)
+        assert torch.equal(function(*call.args[:3], lengths), expected)
 
 
 def test_lengths_are_held_to_the_cache(device):
@@ -152,13 +188,14 @@ def test_flops(device):
     assert counter.get_total_flops() == 2 * (2 * 4) * 16 * (8 + 24)
 
 
-@pytest.mark.parametrize("depth", [8, 128, 256])
-@pytest.mark.parametrize("itemsize", [2, 4])
-def test_every_card_has_a_launch(depth, itemsize):
-    card = Card((8, 6), 82, 0, (82,)).portable()
-    size = Size(1, 32, 8, 1, 4096, depth, depth)
-    options = list(launches.launches(card, size, itemsize, Band(FAR, FAR, True)))
-    assert options and all(option.shape.shared_bytes <= card.shared_bytes for option in options)
+def test_every_card_has_a_launch():
+    sizes = [
+        Size(batch, heads, 8, 1, keys, depth, depth)
+        for batch, heads, keys in ((1, 32, 900), (2, 128, 0), (3, 8, 70), (40000, 256, 4096))
+        for depth in (8, 128, 256)
+    ]
+    dtypes, band = (torch.float16, torch.float32), Band(FAR, FAR, True)
+    assert_plans_fit(execution._planner, itertools.product(sizes, dtypes, [band], [True]))
 
 
 def test_messages(device):

@@ -23,6 +23,7 @@ struct Length {
   template <bool kIsFresh>
   static __device__ __forceinline__ Length of(const DecodeCall& call, int batch) {
     const Lengths& lengths = call.cache.lengths;
+    if (!lengths.data) return {call.size.keys, 0};
     const int* words =
         static_cast<const int*>(lengths.data) + (batch * lengths.stride << lengths.is_int64);
     return {read<kIsFresh>(words), lengths.is_int64 ? read<kIsFresh>(words + 1) : 0};
@@ -35,7 +36,7 @@ struct Length {
 };
 
 __device__ __forceinline__ int cached_keys(const DecodeCall& call, int batch) {
-  return call.cache.lengths.data ? Length::of<false>(call, batch).keys(call) : call.size.keys;
+  return Length::of<false>(call, batch).keys(call);
 }
 
 struct Slot {
@@ -86,9 +87,9 @@ class StepLoader {
         cached_(cached),
         wanted_(wanted),
         key_(first_key),
-        stride_(stride) {
-    look_up();
-  }
+        stride_(stride) {}
+
+  __device__ __forceinline__ void start() { look_up(); }
 
   // Does nothing past the last step.
   __device__ __forceinline__ void load_next(char* stage) {

@@ -58,16 +58,14 @@ struct DecodeCall {
 struct DecodeShape {
   int depth, warps, stages, shared_bytes, row_tiles, hands, mergers;
   int start_cost;  // Of a key head, in rounds.
-  // For the streamed kernel, which has no mergers.
-  int team;        // If over 1, each key head has this many hands, in a cluster.
-  int prefetched;  // The rounds that L2 is asked for while the prior kernel ends.
+  int team;        // For the team kernel: the hands of each key head.
+  int prefetched;  // For the streamed kernel: the rounds asked of L2 while the prior kernel ends.
 };
 
 // Never cleared: what was written is known by the random token in it, which its reader erases.
 struct Workspace {
   void* parts;  // Two for each hand.
   int64_t token;
-  int64_t* trace;
 };
 
 struct DecodeParams {
@@ -76,10 +74,12 @@ struct DecodeParams {
   Workspace workspace;
 };
 
-// Compiled once for each type, in a file of that name.
+// Compiled once for each type, in a file of that name. Only the first has mergers.
 template <class T>
 void decode_as(const Context& context, const DecodeParams& params);
 template <class T>
-void stream_as(const Context& context, const DecodeParams& params);
+void decode_in_teams_as(const Context& context, const DecodeParams& params);
+template <class T>
+void decode_streamed_as(const Context& context, const DecodeParams& params);
 
 }  // namespace hpc::attention::decode

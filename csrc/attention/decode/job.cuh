@@ -42,17 +42,4 @@ struct Job : DecodeParams {
   Divisor by_group, by_kv_heads, by_page_size, by_warps, by_row_tiles, by_hands, by_team;
 };
 
-__device__ __forceinline__ void stamp(const Job& job, int i) {
-  if (job.workspace.trace && threadIdx.x == (i == 1 || i == 2 || i == 3 || i == 8 ? job.threads() : 0)) {
-    int64_t now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    job.workspace.trace[blockIdx.x * 10 + i] = now;
-    if (i == 0) {
-      int sm;
-      asm volatile("mov.u32 %0, %%smid;" : "=r"(sm));
-      job.workspace.trace[blockIdx.x * 10 + 9] = sm;
-    }
-  }
-}
-
 }  // namespace hpc::attention::decode

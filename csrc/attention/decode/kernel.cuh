@@ -1,90 +1,13 @@
-// Decoding, on every card. The warps of a block share a tile of rows and take its keys in turns,
-// each through a ring of stages of its own, so that they meet only at the ends of a key head.
+// Decoding on every card, from any cache.
 #pragma once
 
+#include "attention/decode/attend.cuh"
 #include "attention/decode/mail.cuh"
-#include "attention/decode/products.cuh"
-#include "core/launch.cuh"
 
 namespace hpc::attention::decode {
 
-constexpr int kMaxWarps = 8;
 // A merger that is to wait for more rounds than this polls one place only.
 constexpr int kPatientRounds = 4;
-// A multiprocessor then holds 16, 12 or 8 warps.
-template <int kRowBytes>
-constexpr int kRegisters = kRowBytes == 128   ? 128
-                           : kRowBytes == 256 ? 168
-                                              : 255;
-
-__device__ __forceinline__ void await_oldest_stage(int stages) {
-  stages == 2   ? sm80::await_copy_groups<1>()
-  : stages == 3 ? sm80::await_copy_groups<2>()
-                : sm80::await_copy_groups<3>();
-}
-
-template <class T, int kDepth>
-__device__ __forceinline__ void load_queries(char* target, const DecodeCall& call,
-                                             const RowTile& tile, const Place& place) {
-  using Layout = Staged<T, kDepth>;
-#pragma unroll 1
-  for (unsigned i = threadIdx.x; i < tile.rows * Layout::kPacks; i += blockDim.x) {
-    const int row = i / Layout::kPacks, column = i % Layout::kPacks * kPackSize<T>;
-    const T* source = call.q.row<T>(place.batch, tile.head(place.head, row), tile.query(row));
-    sm80::copy_pack(sm80::shared_address(target) + row * Layout::kPitch + column * sizeof(T),
-                    source + column, column < call.size.depth);
-  }
-}
-
-// For the whole block. Each warp leaves its part of these rounds at the start of its ring.
-template <class T, int kDepth>
-__device__ __forceinline__ void attend(const Job& job, const RowTile& tile, const Request& request,
-                                       const Place& place, Range rounds, char* queries,
-                                       char* ring) {
-  using Layout = Staged<T, kDepth>;
-  const DecodeCall& call = job.call;
-  const int stages = job.shape.stages, stride = job.shape.warps * kStepKeys;
-  const auto [begin, end] = request.keys(job, rounds);
-  const int first_key = begin + threadIdx.x / kWarpSize * kStepKeys;
-  StepLoader<T, kDepth> loader(job, place.batch, place.head, request.cached,
-                               {request.seen.begin, end}, first_key, stride);
-
-  Range seen[2];
-  tile.find_keys_seen(seen, request.sequence);
-  float sums[kDepth / 2] = {};
-  RunningSoftmax softmax = empty_softmax();
-
-  // The first turns only fill the ring: one copy of the loader is less code to fetch.
-  const int opening_key = first_key - (stages - 1) * stride;
-  int stage = 0;
-#pragma unroll 1
-  for (int key = opening_key; key < end || key <= first_key; key += stride) {
-    loader.load_next(ring + stage * Layout::kStageBytes);
-    if (key == opening_key) load_queries<T, kDepth>(queries, call, tile, place);
-    sm80::close_copy_group();
-    stage = stage + 1 == stages ? 0 : stage + 1;
-    if (key < first_key) continue;
-    await_oldest_stage(stages);
-    // The first group has the queries too, which all warps have loaded together.
-    if (key == first_key) __syncthreads();
-    if (key >= end) break;
-    __syncwarp();
-
-    const char* keys = ring + stage * Layout::kStageBytes;
-    float scores[kStepScores];
-    Products<T, kDepth>::score(scores, queries, keys, tile.rows);
-    scale_and_cap<T>(scores, call.scoring);
-#pragma unroll
-    for (int i = 0; i < kStepScores; ++i) {
-      const int own = key + lane_column() + column_of(i);
-      if (!holds(seen[half_of(i)], own)) scores[i] = -INFINITY;
-    }
-    if (softmax.weigh<false>(scores, kLog2E)) softmax.correct(sums);
-    Products<T, kDepth>::add_values(sums, scores, keys + Layout::kSideBytes, tile.rows);
-    __syncwarp();
-  }
-  store_warp_part<kDepth>(reinterpret_cast<float*>(ring), sums, softmax, tile.rows);
-}
 
 // The key head that a hand leaves open is cut into one slice for each hand that does so.
 template <class T, int kDepth>
@@ -115,13 +38,7 @@ __global__ void __maxnreg__(kRegisters<kDepth * sizeof(T)>)
   const int ring_bytes = shape.stages * Layout::kStageBytes;
   char* rings = shared + Layout::kQueryBytes;
 
-  // Unused rows of queries stay zero: the softmax's roundings depend on all rows of a warp.
-#pragma unroll 1
-  for (int i = tile.rows * Layout::kPitch + threadIdx.x * sm80::kPackBytes; i < Layout::kQueryBytes;
-       i += blockDim.x * sm80::kPackBytes) {
-    *reinterpret_cast<uint4*>(shared + i) = {};
-  }
-
+  clear_unused_queries<T, kDepth>(shared, tile);
   await_prior_kernels();
   Shares shares(job, tile);
   shares.cut();
@@ -173,11 +90,8 @@ template <class T>
 void decode_as(const Context& context, const DecodeParams& params) {
   const DecodeShape& shape = params.shape;
   dispatch_value<64, 128, 256>(shape.depth, [&]<int kDepth>() {
-    using Layout = Staged<T, kDepth>;
-    const int bytes = Layout::kQueryBytes + shape.warps * shape.stages * Layout::kStageBytes;
-    require(shape.warps <= kMaxWarps && shape.stages >= 2 && shape.stages <= 4 &&
-                shape.shared_bytes == bytes,
-            "a block that the kernel can be");
+    const int bytes = ring_block_bytes<T, kDepth>(shape);
+    require(shape.shared_bytes == bytes, "a block that the kernel can be");
     launch<decode_kernel<T, kDepth>>(
         context,
         {int64_t{shape.row_tiles} * (shape.hands + shape.mergers), shape.warps * kWarpSize, bytes},

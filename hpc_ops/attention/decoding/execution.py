@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hpc_ops.attention import masks, operands
-from hpc_ops.attention.decoding import launches, reference
+from hpc_ops.attention.decoding import launches, planning, reference
 from hpc_ops.attention.decoding.step import OP, Step
 from hpc_ops.attention.inputs import MAX_DEPTH, UNBOUNDED
 from hpc_ops.attention.problem import FAR, Band, Size
@@ -23,17 +23,17 @@ ALGORITHM = "decode"
 _NO_DROPOUT = (None, 0, 0), 0, 1.0
 
 
-def _propose(card: Card, size: Size, dtype: torch.dtype, band: Band) -> Iterator[Plan]:
+def _propose(card: Card, size: Size, dtype: torch.dtype, band: Band, is_dense: bool) -> Iterator[Plan]:
     if max(size.depth, size.value_depth) > MAX_DEPTH or not launches.is_countable(size):
         expected = (
             f"have a head size to {MAX_DEPTH}, room for under 2^29 keys in a sequence, "
             "and for under 2^33 in all heads of all sequences"
         )
         raise bad_argument(OP, "k_cache", expected, size)
-    for option in launches.launches(card, size, dtype.itemsize, band):
+    for option in planning.launches(card, launches.Work.of(size, dtype.itemsize, band), is_dense):
         yield Plan(
             ALGORITHM,
-            "equal shares of the keys, cut on the device",
+            "the keys are cut into shares on the device",
             option,
             workspace_bytes=8 * option.workspace_words,
             shared_bytes=option.shape.shared_bytes,
@@ -62,6 +62,9 @@ def prepare(outputs: tuple[Tensor, Tensor], *args: Any) -> Kernel:
     if k is not None and v is not None:
         k_source, v_source = operands.source(k, depth), operands.source(v, value_depth)
     paging = *((0, 0) if page_table is None else page_table.stride()), pages, page_size
+    has_runs = (k_cache.stride(2), v_cache.stride(2)) == (depth, value_depth) and (
+        page_table is None or page_size % launches.STEP_KEYS == 0
+    )
     counting = lengths.stride(0), lengths.dtype == torch.int64
     scale = max(q.shape[3], 1) ** -0.5 if step.scale is None else step.scale
     softcap, code = step.softcap or 0.0, DTYPE_CODES[dtype]
@@ -69,8 +72,9 @@ def prepare(outputs: tuple[Tensor, Tensor], *args: Any) -> Kernel:
     def kernel(outputs: tuple[Tensor, Tensor], args: tuple[Any, ...]) -> None:
         out, lse = outputs
         q, k_cache, v_cache, lengths, k, v, page_table, sinks = args[:8]
-        plan = _planner(device, algorithm, most, dtype, band)
-        cache = k_side(k_cache), v_side(v_cache), (page_table, *paging), (lengths, *counting)
+        keys, values = k_side(k_cache), v_side(v_cache)
+        plan = _planner(device, algorithm, most, dtype, band, has_runs and keys[3] and values[3])
+        cache = keys, values, (page_table, *paging), (lengths, *counting)
         appended = (k_source(k), v_source(v), count) if count else launches.NOTHING_APPENDED
         sinks = None if sinks is None else sinks.float().contiguous()
         scoring = scale, softcap, band, masks.NO_MASK, sinks, _NO_DROPOUT

@@ -1,9 +1,9 @@
-"""The decoding kernel, for the forward pass of so few queries that larger tiles would be empty."""
+"""The decoding kernels, for the forward pass of so few queries that larger tiles would be empty."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hpc_ops.attention.decoding import launches
+from hpc_ops.attention.decoding import launches, planning
 from hpc_ops.attention.problem import Call, Problem
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
@@ -14,6 +14,8 @@ _MOST_QUERIES = 32
 
 class FewQueriesLaunch(NamedTuple):
     launch: launches.DecodeLaunch
+    # A problem has no strides, and the streamed kernel takes only rows that follow each other.
+    for_rows_apart: launches.DecodeLaunch
 
     def __str__(self) -> str:
         return str(self.launch)
@@ -27,7 +29,9 @@ class FewQueriesLaunch(NamedTuple):
             launches.FULL,
         )
         fields = cache, launches.NOTHING_APPENDED, size, call.scoring, call.dtype
-        self.launch.decode(device, (call.q, call.out, call.lse, *fields))
+        is_dense = call.k[3] == size.depth and call.v[3] == size.value_depth
+        chosen = self.launch if is_dense else self.for_rows_apart
+        chosen.decode(device, (call.q, call.out, call.lse, *fields))
 
 
 def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
@@ -35,8 +39,11 @@ def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
     if problem.mask_dtype or problem.has_dropout or problem.longest:
         return
     if launches.is_countable(size) and _is_faster(card, problem):
-        for option in launches.launches(card, size, problem.dtype.itemsize, problem.band):
-            yield Plan("decode", "there are few queries", FewQueriesLaunch(option))
+        work = launches.Work.of(size, problem.dtype.itemsize, problem.band)
+        for_any = planning.launches(card, work, is_dense=False)
+        for option in planning.launches(card, work, is_dense=True):
+            config = FewQueriesLaunch(option, option if option in for_any else for_any[0])
+            yield Plan("decode", "there are few queries", config)
 
 
 def _is_faster(card: Card, problem: Problem) -> bool:

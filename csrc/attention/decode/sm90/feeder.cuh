@@ -1,8 +1,9 @@
-// The warp that finds the hand's share and has it copied into the ring, without a pause between key
-// heads. Its first lanes take the chunks of keys, the next those of values, and the rest the queries.
+// The warps that find the hand's share and have it copied into the ring, without a pause between key
+// heads. One warp would be too slow, so each stage has its own. Its first lanes take the chunks of
+// keys, the next those of values, and the rest the queries.
 //
 // The kernel before this one seldom changes the lengths. So the share is found while that one still
-// runs, from a guess at them, and the first round is withdrawn if they then turn out to be others.
+// runs, from a guess at them, and found again if they then turn out to be others.
 #pragma once
 
 #include "attention/decode/sm90/ring.cuh"
@@ -18,11 +19,12 @@ class Feeder {
       : job_(job),
         tile_(tile),
         hand_(hand),
-        ring_(job, shared),
+        stage_(threadIdx.x / kWarpSize - job.shape.warps),
+        ring_(job, shared, stage_),
         lengths_(reinterpret_cast<int*>(shared + job.ring.lengths)) {}
 
   __device__ __forceinline__ void run() {
-    note_lengths(read_length(lane()));
+    note_lengths();
 #pragma unroll 1
     for (bool is_guess = true; !feed_share(is_guess); is_guess = false) continue;
   }
@@ -37,95 +39,74 @@ class Feeder {
   static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
   static __device__ __forceinline__ bool takes_values() { return lane() & kChunks; }
   static __device__ __forceinline__ bool takes_queries() { return lane() >= 2 * kChunks; }
-  __device__ __forceinline__ bool is_in_team() const { return job_.shape.team > 1; }
-  __device__ __forceinline__ int team_batch() const {
-    return hand_ / job_.by_team / job_.by_kv_heads;
+  __device__ __forceinline__ int threads() const { return job_.shape.stages * kWarpSize; }
+
+  // A barrier of all feeders.
+  __device__ __forceinline__ bool any_feeder(bool holds) const {
+    int any;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, 2, %2, p; selp.b32 %0, 1, 0, p; }"
+        : "=r"(any)
+        : "r"(int{holds}), "r"(threads())
+        : "memory");
+    return any;
   }
 
-  // Those that the hand's share depends on.
-  __device__ __forceinline__ int length_count() const {
-    return !job_.call.cache.lengths.data ? 0 : is_in_team() ? 1 : job_.call.size.batch;
-  }
-
-  __device__ __forceinline__ Length read_length(int index) const {
-    if (index >= length_count()) return {};
-    return Length::of<true>(job_.call, is_in_team() ? team_batch() : index);
-  }
-
-  __device__ __forceinline__ bool note(int index, Length length) const {
-    if (index >= length_count()) return false;
-    const int keys = length.keys(job_.call), before = lengths_[index];
-    lengths_[index] = keys;
-    return keys != before;
-  }
-
-  // `first` is the length at the lane's own index. Returns whether any differs from its last note.
-  __device__ __forceinline__ bool note_lengths(Length first) const {
-    constexpr int kAtOnce = 4;
-    bool differs = note(lane(), first);
+  // For all feeders. Returns whether any length differs from what was noted before.
+  __device__ __forceinline__ bool note_lengths() const {
+    const DecodeCall& call = job_.call;
+    if (!call.cache.lengths.data) return false;
+    bool differs = false;
 #pragma unroll 1
-    for (int start = kWarpSize + lane(); start < length_count(); start += kAtOnce * kWarpSize) {
-      Length lengths[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) lengths[i] = read_length(start + i * kWarpSize);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) differs |= note(start + i * kWarpSize, lengths[i]);
+    for (int batch = stage_ * kWarpSize + lane(); batch < call.size.batch; batch += threads()) {
+      const int keys = Length::of<true>(call, batch).keys(call);
+      differs |= lengths_[batch] != keys;
+      lengths_[batch] = keys;
     }
     __syncwarp();
-    return __any_sync(kFullWarp, differs);
+    return any_feeder(differs);
   }
 
+  // Returns false, having fed nothing, if the guess was wrong.
   __device__ __forceinline__ bool feed_share(bool is_guess) {
     Shares shares(job_, tile_, job_.call.cache.lengths.data ? lengths_ : nullptr);
-    Stretch own;
-    int opener = 0;
-    if (is_in_team()) {
-      const int index = hand_ / job_.by_team, rank = hand_ - index * job_.shape.team;
-      own.place = {team_batch(), index - team_batch() * job_.call.size.kv_heads, 0};
-      own.request = shares.request_for(shares.length_of(0));
-      const int length = (own.request.cost - 1) / job_.by_team + 1;
-      own.rounds = {rank * length, min((rank + 1) * length, own.request.cost)};
-    } else {
-      shares.cut();
-      own = shares.stretch_of(hand_);
-      if (own.rounds.begin < own.rounds.end) opener = shares.hand_at(own.place.start);
-    }
-    const bool has_rounds = is_in_team() || own.rounds.begin < own.rounds.end;
-    if (is_guess && has_rounds) prefetch(own);
-    if (is_guess) stamp(job_, 1);
-
+    shares.cut();
+    Stretch own = shares.stretch_of(hand_);
+    const auto& [rounds, place, request] = own;
+    const int opener = shares.hand_at(place.start);
 #pragma unroll 1
-    for (int round = own.rounds.begin;; ++round, is_guess = false) {
-      const Request& request = own.request;
-      const int start = own.place.start, end = start + request.cost;
-      const bool is_last = round + 1 >= own.rounds.end;
-      const bool opens = round == own.rounds.begin || round == start;
-      Notice notice{Notice::kIsLast, 0, request.seen, own.place.batch, own.place.head,
-                    request.sequence.keys, opener};
-      Piece piece{};
-      if (job_.call.cache.paging.table) await_prior_kernels();
-      if (has_rounds) {
-        notice.key = request.keys(job_, {round - start, 0}).begin;
-        notice.flags = Notice::kHasRound | opens * Notice::kOpens |
-                       (is_last || round + 1 == end) * Notice::kCloses |
-                       (start < own.rounds.begin) * Notice::kBegunBefore |
-                       (end > own.rounds.end) * Notice::kGoesOn | is_last * Notice::kIsLast;
-        piece = piece_of(own, notice.key, opens);
+    for (int round = rounds.begin + stage_;;) {
+      const bool has_round = round < rounds.end;
+      while (has_round && round >= place.start + request.cost) shares.leave_head(own);
+      const bool opens = round == rounds.begin || round == place.start;
+      const int key = request.keys(job_, {round - place.start, 0}).begin;
+      const Piece piece = has_round ? piece_of(own, key, opens) : Piece{};
+      if (is_guess) {
+        is_guess = false;
+        if (stage_ < job_.shape.prefetched) prefetch(piece);
+        any_feeder(false);  // All have done with the notes.
+        await_prior_kernels();
+        if (note_lengths()) return false;
+        if (job_.call.cache.paging.table) continue;
       }
+      if (!has_round) break;
+
+      const int end = place.start + request.cost;
+      const bool is_last = round + 1 == rounds.end;
+      const int flags = Notice::kHasRound |
+                        (is_last || round + 1 == end) * Notice::kCloses |
+                        (place.start < rounds.begin) * Notice::kBegunBefore |
+                        (end > rounds.end) * Notice::kGoesOn | is_last * Notice::kIsLast;
       ring_.await_room();
-      await_prior_kernels();
-      if (is_guess) stamp(job_, 2);
-      const Length length = is_guess ? read_length(lane()) : Length{};
       int bytes = copy(piece);
-      if (has_rounds && job_.call.appended.count) bytes += copy_appended(own, notice.key);
-      if (is_guess) stamp(job_, 3);
-      const bool is_withdrawn = is_guess && note_lengths(length);
-      if (is_withdrawn) notice.flags = 0;
-      ring_.publish(notice, bytes);
-      if (is_guess) stamp(job_, 8);
-      if (is_withdrawn || is_last) return !is_withdrawn;
-      if (round + 1 == end) shares.leave_head(own);
+      if (job_.call.appended.count) bytes += copy_appended(own, key);
+      ring_.publish(
+          {flags, key, request.seen, place.batch, place.head, request.sequence.keys, opener},
+          bytes);
+      round += job_.shape.stages;
     }
+    if (rounds.begin >= rounds.end && stage_ == 0) ring_.publish({Notice::kIsLast}, 0);
+    return true;
   }
 
   __device__ __forceinline__ int row_bytes() const { return job_.ring.row_bytes[takes_values()]; }
@@ -159,18 +140,12 @@ class Feeder {
             chunk_offset(), rows * row_bytes()};
   }
 
-  __device__ __forceinline__ void prefetch(const Stretch& own) const {
-    const int first = own.rounds.begin - own.place.start;
-    const int count = min(job_.shape.prefetched, own.rounds.end - own.rounds.begin);
-#pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const Piece piece = piece_of(own, own.request.keys(job_, {first + i, 0}).begin, i == 0);
-      if (piece.source) {
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece.source),
-                     "r"(piece.bytes));
-      }
-      __syncwarp();
+  static __device__ __forceinline__ void prefetch(const Piece& piece) {
+    if (piece.source) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece.source),
+                   "r"(piece.bytes));
     }
+    __syncwarp();
   }
 
   // Returns the bytes that are on their way.
@@ -206,7 +181,7 @@ class Feeder {
 
   const StreamJob& job_;
   const RowTile& tile_;
-  int hand_;
+  int hand_, stage_;
   Ring ring_;
   int* lengths_;
 };

@@ -1,3 +1,9 @@
-#include "attention/decode/sm90/kernel.cuh"
+#include "attention/decode/sm90/streamed_kernel.cuh"
+#include "attention/decode/sm90/team_kernel.cuh"
 
-template void hpc::attention::decode::stream_as<hpc::fp16>(const Context&, const DecodeParams&);
+namespace hpc::attention::decode {
+
+template void decode_in_teams_as<fp16>(const Context&, const DecodeParams&);
+template void decode_streamed_as<fp16>(const Context&, const DecodeParams&);
+
+}  // namespace hpc::attention::decode

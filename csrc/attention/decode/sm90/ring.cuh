@@ -1,4 +1,4 @@
-// The stages through which one warp hands rounds of keys to the others.
+// The stages through which the feeders hand rounds of keys to the warps that attend.
 //
 // A round is kChunks plain copies of dense rows for each side, and each chunk is followed by one
 // pack of padding. A warp takes two rows of every chunk, which so lie in different banks.
@@ -12,17 +12,16 @@ namespace hpc::attention::decode {
 
 namespace ptx = cuda::ptx;
 
-constexpr int kChunks = 8, kMaxStages = 8;
+constexpr int kChunks = 8, kMaxStages = 4;
 
-// What a stage holds.
+// What a stage holds. A hand's first round of a key head comes with the queries.
 struct alignas(16) Notice {
   enum Flag {
     kHasRound = 1,
-    kOpens = 2,  // The hand's first round of this key head, which comes with the queries,
-    kCloses = 4,  // and its last.
-    kBegunBefore = 8,  // By the hand `opener`.
-    kGoesOn = 16,
-    kIsLast = 32,
+    kCloses = 2,       // The round is the hand's last of this key head.
+    kBegunBefore = 4,  // The key head, by the hand `opener`.
+    kGoesOn = 8,
+    kIsLast = 16,
   };
   int flags, key;
   Range seen;
@@ -37,18 +36,18 @@ struct RingHead {
 // Offsets in bytes. A stage is keys, values and queries. At a key head's end it takes the parts.
 struct RingLayout {
   int chunk_keys, row_bytes[2], chunk_pitch[2], values, queries, stage_bytes;
-  int inbox, lengths, bytes;
+  int lengths, bytes;
 };
 
 struct StreamJob : Job {
   RingLayout ring;
 };
 
-// Each warp has its own place in the ring.
+// Each warp has its own place in the ring. A feeder stays at one stage.
 class Ring {
  public:
-  __device__ __forceinline__ Ring(const StreamJob& job, char* shared)
-      : job_(job), head_(*reinterpret_cast<RingHead*>(shared)) {}
+  __device__ __forceinline__ Ring(const StreamJob& job, char* shared, int index = 0)
+      : job_(job), head_(*reinterpret_cast<RingHead*>(shared)), index_(index) {}
 
   // Before a barrier.
   __device__ __forceinline__ void prepare() const {
@@ -78,7 +77,7 @@ class Ring {
       ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
                                      &head_.filled[index_], all);
     }
-    advance();
+    parity_ ^= 1;
   }
 
   __device__ __forceinline__ const Notice& await_notice() const {
@@ -89,7 +88,7 @@ class Ring {
   __device__ __forceinline__ void release() {
     __syncwarp();
     if (threadIdx.x % kWarpSize == 0) ptx::mbarrier_arrive(&head_.emptied[index_]);
-    advance();
+    if (++index_ == job_.shape.stages) index_ = 0, parity_ ^= 1;
   }
 
  private:
@@ -97,13 +96,9 @@ class Ring {
     while (!ptx::mbarrier_try_wait_parity(barriers + index_, parity)) continue;
   }
 
-  __device__ __forceinline__ void advance() {
-    if (++index_ == job_.shape.stages) index_ = 0, parity_ ^= 1;
-  }
-
   const StreamJob& job_;
   RingHead& head_;
-  int index_ = 0;
+  int index_;
   uint32_t parity_ = 0;
 };
 

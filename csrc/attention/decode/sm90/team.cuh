@@ -8,8 +8,6 @@
 
 namespace hpc::attention::decode {
 
-constexpr int kPortableCluster = 8;
-
 template <class T, int kDepth>
 class Team {
   struct Inbox {
@@ -19,11 +17,15 @@ class Team {
 
  public:
   static constexpr int inbox_bytes(int size, int rows) {
-    return size > 1 ? sizeof(Inbox) + (rows * kDepth / 4 + size) * sizeof(Quad) : 0;
+    return sizeof(Inbox) + (rows * kDepth / 4 + size) * sizeof(Quad);
   }
 
   __device__ __forceinline__ Team(const Job& job, const RowTile& tile, char* memory)
       : job_(job), tile_(tile), inbox_(reinterpret_cast<Inbox*>(memory)) {}
+
+  __device__ __forceinline__ int rank() const {
+    return blockIdx.x - blockIdx.x / job_.by_team * size();
+  }
 
   // For the whole block.
   __device__ __forceinline__ void open() const {
@@ -38,10 +40,8 @@ class Team {
     }
     __syncwarp();
     ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+    ptx::barrier_cluster_wait();
   }
-
-  // Before the first `send`.
-  __device__ __forceinline__ void await_members() const { cuda::ptx::barrier_cluster_wait(); }
 
   __device__ __forceinline__ void send(const Quad& quad, int index) const {
     const int owner = thread_quotient(index, length());
@@ -74,9 +74,6 @@ class Team {
 
  private:
   __device__ __forceinline__ int size() const { return job_.shape.team; }
-  __device__ __forceinline__ int rank() const {
-    return blockIdx.x - blockIdx.x / job_.by_team * size();
-  }
   __device__ __forceinline__ int quads() const { return tile_.rows * kDepth / 4; }
   __device__ __forceinline__ int length() const { return (quads() - 1) / job_.by_team + 1; }
   __device__ __forceinline__ Range slice() const {

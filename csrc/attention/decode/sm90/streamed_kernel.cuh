@@ -1,11 +1,10 @@
 // Decoding on Hopper, for 16-bit caches whose rows follow each other. The copy engine streams the
-// hand's share through one ring, and each warp but the feeder takes a step of every round.
+// hand's share through one ring, and each warp but the feeders takes a step of every round.
 #pragma once
 
 #include "attention/decode/mail.cuh"
 #include "attention/decode/products.cuh"
 #include "attention/decode/sm90/feeder.cuh"
-#include "attention/decode/sm90/team.cuh"
 
 namespace hpc::attention::decode {
 
@@ -61,7 +60,6 @@ __device__ __forceinline__ void attend_streamed(const StreamJob& job, const RowT
     notice.flags = next.flags, notice.key = next.key;
   }
 
-  stamp(job, 5);
   const auto meet = [&] { asm volatile("bar.sync 1, %0;" ::"r"(job.threads()) : "memory"); };
   meet();
   float* part = reinterpret_cast<float*>(ring.stage()) + warp * tile.rows * kPartPitch<kDepth>;
@@ -70,28 +68,24 @@ __device__ __forceinline__ void attend_streamed(const StreamJob& job, const RowT
 }
 
 template <class T, int kDepth>
-__global__ void __launch_bounds__((kMostStreamWarps<kDepth> + 1) * kWarpSize, 1)
+__global__ void __launch_bounds__((kMostStreamWarps<kDepth> + kMaxStages) * kWarpSize, 1)
     streamed_kernel(const __grid_constant__ StreamJob job) {
   extern __shared__ __align__(128) char shared[];
   const DecodeShape& shape = job.shape;
   const int hand = blockIdx.x / job.by_row_tiles, tile_index = blockIdx.x - hand * shape.row_tiles;
   const RowTile tile(job, tile_index);
-  const Team<T, kDepth> team(job, tile, shared + job.ring.inbox);
   Ring ring(job, shared);
-  stamp(job, 0);
   ring.prepare();
-  if (shape.team > 1) team.open();
   __syncthreads();
 
   if (__shfl_sync(kFullWarp, threadIdx.x, 0) >= job.threads()) {
     Feeder<T, kDepth>(job, tile, hand, shared).run();
-    if (shape.team > 1) team.await_members();
-    store_appended<T>(job, blockIdx.x * kWarpSize + threadIdx.x % kWarpSize, gridDim.x * kWarpSize);
+    const unsigned threads = blockDim.x - job.threads();
+    store_appended<T>(job, blockIdx.x * threads + threadIdx.x - job.threads(), gridDim.x * threads);
     return;
   }
 
   const Mail<T, kDepth> mail(job, tile_index);
-  if (shape.team > 1) team.await_members();
   await_prior_kernels();
   Place shared_head{};
   int opener = hand;
@@ -99,7 +93,6 @@ __global__ void __launch_bounds__((kMostStreamWarps<kDepth> + 1) * kWarpSize, 1)
   for (;;) {
     Notice notice = ring.await_notice();
     if (notice.flags & Notice::kHasRound) {
-      stamp(job, 4);
       attend_streamed<T, kDepth>(job, tile, ring, notice);
       const Place place{notice.batch, notice.head};
       const bool begins = !(notice.flags & Notice::kBegunBefore);
@@ -109,27 +102,21 @@ __global__ void __launch_bounds__((kMostStreamWarps<kDepth> + 1) * kWarpSize, 1)
       for (unsigned i = 4 * threadIdx.x; i < tile.rows * kDepth; i += 4 * job.threads()) {
         Quad merged =
             merge_warps<kDepth>(ring.stage(), shape.warps, part_bytes, i / kDepth, i % kDepth);
-        if (shape.team > 1) {
-          team.send(merged, i / 4);
-        } else if (begins && ends) {
+        if (begins && ends) {
           merged.store_result<T>(tile, place, i / kDepth, i % kDepth);
         } else {
           mail.send(merged, hand, ends, i / 4);
         }
       }
-      if (shape.team > 1 || (ends && !begins)) shared_head = place, opener = notice.opener;
+      if (ends && !begins) shared_head = place, opener = notice.opener;
     }
     if (notice.flags & Notice::kIsLast) break;
     ring.release();
   }
 
-  stamp(job, 6);
-  if (shape.team > 1) {
-    team.merge(shared_head);
-  } else if (opener != hand) {
+  if (opener != hand) {
     mail.merge(tile, shared_head, {opener, hand + 1}, {0, tile.rows * kDepth / 4});
   }
-  stamp(job, 7);
 }
 
 template <class T, int kDepth>
@@ -146,30 +133,24 @@ RingLayout ring_layout(const Job& job) {
   ring.queries = ring.values + kChunks * ring.chunk_pitch[1];
   ring.stage_bytes = std::max<int>(ring.queries + rows * Staged<T, kDepth>::kPitch,
                                    shape.warps * rows * kPartPitch<kDepth> * sizeof(float));
-  ring.inbox = sizeof(RingHead) + shape.stages * ring.stage_bytes;
-  ring.lengths = ring.inbox + Team<T, kDepth>::inbox_bytes(shape.team, rows);
-  const int lengths = !job.call.cache.lengths.data ? 0 : shape.team > 1 ? 1 : size.batch;
-  ring.bytes = ring.lengths + lengths * sizeof(int);
+  ring.lengths = sizeof(RingHead) + shape.stages * ring.stage_bytes;
+  ring.bytes = ring.lengths + size.batch * sizeof(int);
   return ring;
 }
 
 template <class T>
-void stream_as(const Context& context, const DecodeParams& params) {
+void decode_streamed_as(const Context& context, const DecodeParams& params) {
   const DecodeShape& shape = params.shape;
   dispatch_value<64, 128, 256>(shape.depth, [&]<int kDepth>() {
     constexpr auto kKernel = streamed_kernel<T, kDepth>;
     const Job job(params);
     const RingLayout ring = ring_layout<T, kDepth>(job);
     require(kMostStreamWarps<kDepth> % shape.warps == 0 && shape.stages <= kMaxStages &&
-                shape.shared_bytes >= ring.bytes && (shape.team == 1 || shape.row_tiles == 1),
+                shape.shared_bytes >= ring.bytes,
             "a block that the kernel can be");
-    if (shape.team > kPortableCluster) {
-      check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-                 "allowing a large cluster");
-    }
     launch<kKernel>(context,
-                    {int64_t{shape.row_tiles} * shape.hands, (shape.warps + 1) * kWarpSize,
-                     shape.shared_bytes, shape.team},
+                    {int64_t{shape.row_tiles} * shape.hands, (shape.warps + shape.stages) * kWarpSize,
+                     shape.shared_bytes},
                     StreamJob{job, ring});
   });
 }
