@@ -40,8 +40,10 @@ class Team {
     }
     __syncwarp();
     ptx::barrier_cluster_arrive(ptx::sem_relaxed);
-    ptx::barrier_cluster_wait();
   }
+
+  // Once, before the first `send`.
+  static __device__ __forceinline__ void await_members() { cuda::ptx::barrier_cluster_wait(); }
 
   __device__ __forceinline__ void send(const Quad& quad, int index) const {
     const int owner = thread_quotient(index, length());

@@ -10,12 +10,16 @@
 
 namespace hpc::attention::decode {
 
+template <class Team>
 struct GuessedStart {
   const DecodeCall& call;
   int batch, guess;
   Length& length;
+  bool is_first;
 
   __device__ __forceinline__ void before_loads() const {
+    // Here it also keeps the compiler from moving the next wait ahead of the set-up.
+    if (is_first) Team::await_members();
     await_prior_kernels(false);
     length = Length::of<true>(call, batch);
   }
@@ -45,12 +49,12 @@ __global__ void __maxnreg__(kRegisters<kDepth * sizeof(T)>)
   team.open();
 
 #pragma unroll 1
-  for (;;) {
+  for (bool is_first = true;; is_first = false) {
     const Request request = Shares(job, tile).request_for(length.keys(job.call));
     const int each = (request.cost - 1) / job.by_team + 1;
     if (attend<T, kDepth>(job, tile, request, place, {team.rank() * each, (team.rank() + 1) * each},
                           shared, rings + threadIdx.x / kWarpSize * ring_bytes,
-                          GuessedStart{job.call, batch, request.cached, length})) {
+                          GuessedStart<Team<T, kDepth>>{job.call, batch, request.cached, length, is_first})) {
       break;
     }
     sm80::await_copy_groups<0>();
