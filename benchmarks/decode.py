@@ -100,6 +100,7 @@ CASES = [
     decode([4096] * 64, page=16),
     decode(_skewed(64, 8192)),
     decode(_skewed(64, 8192), page=16),
+    decode([4096] * 4 + [200] * 60),
 ]
 
 UNTUNED = [

@@ -40,9 +40,9 @@ def checked_softcap(op: str, softcap: float | None) -> float | None:
 
 
 def check_depths(op: str, q: Tensor, v: Tensor, v_name: str = "v") -> None:
-    for name, tensor in (("q", q), (v_name, v)):
-        if tensor.shape[-1] > MAX_DEPTH:
-            raise bad_argument(op, name, f"have a head size to {MAX_DEPTH}", tensor.shape[-1])
+    if q.shape[-1] > MAX_DEPTH or v.shape[-1] > MAX_DEPTH:
+        name, tensor = ("q", q) if q.shape[-1] > MAX_DEPTH else (v_name, v)
+        raise bad_argument(op, name, f"have a head size to {MAX_DEPTH}", tensor.shape[-1])
 
 
 def _inputs(

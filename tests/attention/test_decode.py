@@ -15,7 +15,7 @@ from hpc_ops.attention.problem import FAR, Band, Size
 from hpc_ops.profiling.accuracy import assert_accurate, upcast
 from tests.attention.cases_decode import step, stock_decode
 from tests.contract.case import FLOATS, Make
-from tests.contract.planning import assert_plans_fit
+from tests.contract.planning import H100, assert_plans_fit
 
 
 def run(call, function=hpc_ops.flash_decode):
@@ -196,6 +196,18 @@ def test_every_card_has_a_launch():
     ]
     dtypes, band = (torch.float16, torch.float32), Band(FAR, FAR, True)
     assert_plans_fit(execution._planner, itertools.product(sizes, dtypes, [band], [True]))
+
+
+def test_which_kernel_takes_a_step():
+    def chosen(batch, keys, dtype=torch.bfloat16, is_dense=True):
+        problem = Size(batch, 32, 8, 1, keys, 128, 128), dtype, Band(FAR, FAR, True), is_dense
+        return next(execution._planner.propose(H100, *problem)).name
+
+    names = chosen(1, 900), chosen(50, 5000), chosen(50, 5000, is_dense=False)
+    assert_expected_inline(
+        " ".join([*names, chosen(1, 900, torch.float32)]),
+        """""",
+    )
 
 
 def test_messages(device):

@@ -64,6 +64,10 @@ class DecodeLaunch(NamedTuple):
     shape: DecodeShape
     workspace_words: int = 0
 
+    @property
+    def needs_dense_rows(self) -> bool:
+        return self.kernel == "attention_decode_streamed"
+
     def __str__(self) -> str:
         kind = self.kernel.removeprefix("attention_decode").lstrip("_")
         return f"{kind}{self.shape.warps}x{self.shape.stages}/{self.shape.hands}"

@@ -1,8 +1,10 @@
 """The launches of the three decoding kernels, and which is likely the fastest."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice, product
 
+from hpc_ops.attention.decoding import estimate
 from hpc_ops.attention.decoding.launches import (
     STEP_KEYS,
     TILE_ROWS,
@@ -30,6 +32,8 @@ _TEAMS = (2, 4, 8, 16)
 _MULTIPROCESSORS_FOR_LARGE_TEAMS = 121
 # Teams do not even out the lengths, which matters once a hand has many keys.
 _MOST_TEAM_KEYS = 1024
+# In rounds.
+_LONG_SHARE = 64
 # `RingHead` and kMaxStages of csrc/attention/decode/sm90/ring.cuh.
 _RING_HEAD_BYTES, _MOST_STREAMED_STAGES = 192, 4
 
@@ -39,7 +43,8 @@ def launches(card: Card, work: Work, is_dense: bool) -> list[DecodeLaunch]:
     general = list(islice(dict.fromkeys(_general(card, work)), _RIVALS))
     if not card.is_hopper or work.itemsize != 2:
         return general
-    return [*_teams(card, work), *(_streamed(card, work) if is_dense else ()), *general]
+    rivals = general[0], *_teams(card, work), *(_streamed(card, work) if is_dense else ())
+    return sorted(rivals, key=partial(estimate.microseconds, card, work)) + general[1:]
 
 
 def _ring_bytes(work: Work, warps: int, stages: int) -> int:
@@ -85,7 +90,7 @@ def _teams(card: Card, work: Work) -> Iterator[DecodeLaunch]:
         hands = work.key_heads * team
         # A barrier, and 32 bytes for each four sums.
         shared = _ring_bytes(work, warps, 2) + 16 + (work.rows * work.depth // 4 + team) * 32
-        fits = hands <= card.multiprocessors and shared <= card.shared_bytes
+        fits = hands <= estimate.usable_multiprocessors(card, team) and shared <= card.shared_bytes
         is_busy = team == sizes[0] or team < 2 * work.rounds(warps)
         if fits and is_busy and work.seen <= team * _MOST_TEAM_KEYS:
             shape = DecodeShape(work.depth, warps, 2, shared, 1, hands, team=team)
@@ -105,5 +110,9 @@ def _streamed(card: Card, work: Work) -> Iterator[DecodeLaunch]:
         # Two blocks on one multiprocessor would each get half of its share of memory's speed.
         shared = max(stages * stage + rest, _room(card, 2) + PACK_BYTES)
         hands = _hands(card, work, warps, 1)
-        shape = DecodeShape(depth, warps, stages, shared, row_tiles, hands, prefetched=stages)
+        each = ceil_div(work.key_heads, hands)
+        # Long, whole key heads are read a percent faster than cut ones, even by a few hands less.
+        if work.key_heads % each == 0 and work.key_heads // each >= 0.95 * hands:
+            hands = work.key_heads // each if each * work.rounds(warps) >= _LONG_SHARE else hands
+        shape = DecodeShape(depth, warps, stages, shared, row_tiles, hands, prefetched=1)
         yield DecodeLaunch("attention_decode_streamed", shape, work.mail_words(hands))

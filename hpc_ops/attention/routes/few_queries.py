@@ -40,9 +40,10 @@ def forward_plans(card: Card, problem: Problem) -> Iterator[Plan]:
         return
     if launches.is_countable(size) and _is_faster(card, problem):
         work = launches.Work.of(size, problem.dtype.itemsize, problem.band)
-        for_any = planning.launches(card, work, is_dense=False)
-        for option in planning.launches(card, work, is_dense=True):
-            config = FewQueriesLaunch(option, option if option in for_any else for_any[0])
+        options = planning.launches(card, work, is_dense=True)
+        spare = next(option for option in options if not option.needs_dense_rows)
+        for option in options:
+            config = FewQueriesLaunch(option, spare if option.needs_dense_rows else option)
             yield Plan("decode", "there are few queries", config)
 
 
@@ -52,6 +53,9 @@ def _is_faster(card: Card, problem: Problem) -> bool:
     if size.queries > _MOST_QUERIES:
         return False
     group = size.heads // size.kv_heads
+    # In fp32 a step has no tensor cores, and so few keys would leave all but two warps idle.
+    if problem.dtype.itemsize == 4 and group == 1 and size.keys <= 32 and size.depth > 64:
+        return False
     row_tiles = ceil_div(launches.packed_rows(size), launches.TILE_ROWS)
     tiles = size.batch * size.kv_heads * row_tiles
     if row_tiles > 1:
