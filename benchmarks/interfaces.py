@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 import hpc_ops
-from benchmarks import attention, channel_norm, decode, elementwise, gemm, probability, reduction, rotary, selection
+from benchmarks import (
+    attention,
+    channel_norm,
+    decode,
+    elementwise,
+    gemm,
+    probability,
+    reduction,
+    rotary,
+    selection,
+)
 from benchmarks.runner.case import PASSES, Case, Function
 
 
@@ -70,7 +80,7 @@ UNTUNED = [
         (selection.topk(8192, 512, 8, backward=backward),),
         (attention.sdpa((2, 16, 4, 1024, 128), causal=True, backward=backward),),
         (rotary.rope(2, 1024, (16, 4), 128, backward=backward),),
-        *([] if backward else [(decode.decode([2000] * 4),)]),
     )
     for case in through_each(*op)
 ]
+UNTUNED += through_each(decode.decode([2000] * 4))

@@ -206,7 +206,7 @@ def test_which_kernel_takes_a_step():
     names = chosen(1, 900), chosen(50, 5000), chosen(50, 5000, is_dense=False)
     assert_expected_inline(
         " ".join([*names, chosen(1, 900, torch.float32)]),
-        """""",
+        """decode:teams8x2/64 decode:streamed8x3/132 decode:4x2/132 decode:4x2/120""",
     )
 
 

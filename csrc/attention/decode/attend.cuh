@@ -1,5 +1,6 @@
-// A block's pass over a key head. The warps of a block share a tile of rows and take its keys in turns,
-// each through a ring of stages of its own, so that they meet only at the ends of a key head.
+// A block's pass over a key head. The warps of a block share a tile of rows and take its keys in
+// turns, each through a ring of stages of its own, so that they meet only at the ends of a key
+// head.
 #pragma once
 
 #include "attention/decode/parts.cuh"

@@ -48,8 +48,9 @@ struct Slot {
     const Paging& paging = job.call.cache.paging;
     if (!paging.table) return {batch, key};
     const int entry = key / job.by_page_size;
-    return {read<kIsFresh>(paging.table + batch * paging.batch_stride + entry * paging.entry_stride),
-            key - entry * paging.page_size};
+    return {
+        read<kIsFresh>(paging.table + batch * paging.batch_stride + entry * paging.entry_stride),
+        key - entry * paging.page_size};
   }
 
   __device__ __forceinline__ bool exists(const Paging& paging) const {

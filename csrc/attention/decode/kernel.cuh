@@ -44,7 +44,8 @@ __global__ void __maxnreg__(kRegisters<kDepth * sizeof(T)>)
   shares.cut();
   if (hand >= shape.hands) {
     const int hand_blocks = shape.hands * shape.row_tiles;
-    store_appended<T>(job, (blockIdx.x - hand_blocks) * blockDim.x + threadIdx.x, (gridDim.x - hand_blocks) * blockDim.x);
+    store_appended<T>(job, (blockIdx.x - hand_blocks) * blockDim.x + threadIdx.x,
+                      (gridDim.x - hand_blocks) * blockDim.x);
 #pragma unroll 1
     for (int served = hand - shape.hands; served < shape.hands; served += shape.mergers) {
       merge_slice(tile, shares, mail, served);

@@ -71,7 +71,8 @@ class Mail {
   }
 
   // Takes the quads of up to kTogether hands, and erases them.
-  __device__ __forceinline__ void receive(Quad (&quads)[kTogether], Range hands, int stride, int index) const {
+  __device__ __forceinline__ void receive(Quad (&quads)[kTogether], Range hands, int stride,
+                                          int index) const {
     Letter fronts[kTogether], backs[kTogether];
     uint4* sources[kTogether];
 #pragma unroll

@@ -92,8 +92,9 @@ struct Quad {
   }
 };
 
-// For all warps that attend. Stores these quads of the result of a key head that `hands` have shared.
-// `receive(quads, hands, stride, index)` gets one quad from each of up to kTogether of them.
+// For all warps that attend. Stores these quads of the result of a key head that `hands` have
+// shared. `receive(quads, hands, stride, index)` gets one quad from each of up to kTogether of
+// them.
 template <class T, int kDepth, class Receive>
 __device__ __forceinline__ void merge_parts(const RowTile& tile, const Place& place, Range hands,
                                             Range quads, Receive receive) {

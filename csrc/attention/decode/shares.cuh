@@ -108,8 +108,7 @@ class Shares {
   __device__ __forceinline__ int hand_at(unsigned round) const { return round / length_; }
 
   __device__ __forceinline__ Request request(int batch) const {
-    return request_for(holds_lengths() ? __shfl_sync(kFullWarp, held_, batch)
-                                       : length_of(batch));
+    return request_for(holds_lengths() ? __shfl_sync(kFullWarp, held_, batch) : length_of(batch));
   }
 
   // At its first key head. That of an empty share starts past the end.

@@ -47,6 +47,8 @@ def microseconds(card: Card, work: Work, launch: DecodeLaunch) -> float:
     merging = (shape.hands > work.key_heads or work.key_heads % shape.hands > 0) * costs.cut
     merging += (parts - 1) * sums * costs.merged_sums
     is_large = 2 * shape.shared_bytes > card.shared_bytes
-    fills = is_large and 2 * shape.hands * shape.row_tiles > usable_multiprocessors(card, shape.team)
+    fills = is_large and 2 * shape.hands * shape.row_tiles > usable_multiprocessors(
+        card, shape.team
+    )
     start = costs.fixed + fills * costs.no_room
     return start + math.cbrt(alone**3 + together**3) + merging

@@ -23,7 +23,9 @@ ALGORITHM = "decode"
 _NO_DROPOUT = (None, 0, 0), 0, 1.0
 
 
-def _propose(card: Card, size: Size, dtype: torch.dtype, band: Band, is_dense: bool) -> Iterator[Plan]:
+def _propose(
+    card: Card, size: Size, dtype: torch.dtype, band: Band, is_dense: bool
+) -> Iterator[Plan]:
     if max(size.depth, size.value_depth) > MAX_DEPTH or not launches.is_countable(size):
         expected = (
             f"have a head size to {MAX_DEPTH}, room for under 2^29 keys in a sequence, "

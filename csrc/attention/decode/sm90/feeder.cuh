@@ -1,6 +1,6 @@
-// The warps that find the hand's share and have it copied into the ring, without a pause between key
-// heads. One warp would be too slow, so each stage has its own. Its first lanes take the chunks of
-// keys, the next those of values, and the rest the queries.
+// The warps that find the hand's share and have it copied into the ring, without a pause between
+// key heads. One warp would be too slow, so each stage has its own. Its first lanes take the chunks
+// of keys, the next those of values, and the rest the queries.
 //
 // The kernel before this one seldom changes the lengths. So the share is found while that one still
 // runs, from a guess at them, and found again if they then turn out to be others.
@@ -93,8 +93,7 @@ class Feeder {
 
       const int end = place.start + request.cost;
       const bool is_last = round + 1 == rounds.end;
-      const int flags = Notice::kHasRound |
-                        (is_last || round + 1 == end) * Notice::kCloses |
+      const int flags = Notice::kHasRound | (is_last || round + 1 == end) * Notice::kCloses |
                         (place.start < rounds.begin) * Notice::kBegunBefore |
                         (end > rounds.end) * Notice::kGoesOn | is_last * Notice::kIsLast;
       ring_.await_room();

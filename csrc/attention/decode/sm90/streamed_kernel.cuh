@@ -149,8 +149,8 @@ void decode_streamed_as(const Context& context, const DecodeParams& params) {
                 shape.shared_bytes >= ring.bytes,
             "a block that the kernel can be");
     launch<kKernel>(context,
-                    {int64_t{shape.row_tiles} * shape.hands, (shape.warps + shape.stages) * kWarpSize,
-                     shape.shared_bytes},
+                    {int64_t{shape.row_tiles} * shape.hands,
+                     (shape.warps + shape.stages) * kWarpSize, shape.shared_bytes},
                     StreamJob{job, ring});
   });
 }

@@ -52,9 +52,10 @@ __global__ void __maxnreg__(kRegisters<kDepth * sizeof(T)>)
   for (bool is_first = true;; is_first = false) {
     const Request request = Shares(job, tile).request_for(length.keys(job.call));
     const int each = (request.cost - 1) / job.by_team + 1;
-    if (attend<T, kDepth>(job, tile, request, place, {team.rank() * each, (team.rank() + 1) * each},
-                          shared, rings + threadIdx.x / kWarpSize * ring_bytes,
-                          GuessedStart<Team<T, kDepth>>{job.call, batch, request.cached, length, is_first})) {
+    if (attend<T, kDepth>(
+            job, tile, request, place, {team.rank() * each, (team.rank() + 1) * each}, shared,
+            rings + threadIdx.x / kWarpSize * ring_bytes,
+            GuessedStart<Team<T, kDepth>>{job.call, batch, request.cached, length, is_first})) {
       break;
     }
     sm80::await_copy_groups<0>();
