@@ -39,7 +39,7 @@ struct InGlobal {
 
   // Both accesses move on to the next column.
   template <int kBytes>
-  __device__ __forceinline__ void load(int wanted, uint32_t& bits) {
+  __device__ __forceinline__ void load(unsigned wanted, uint32_t& bits) {
     if constexpr (kBytes == 2) {
       asm volatile(HPC_IF("ld.global.u16 %0, [%2]") : "+r"(bits) : "r"(wanted), "l"(at));
     } else {
@@ -49,7 +49,7 @@ struct InGlobal {
   }
 
   template <int kBytes>
-  __device__ __forceinline__ void store(int wanted, uint32_t bits) {
+  __device__ __forceinline__ void store(unsigned wanted, uint32_t bits) {
     if constexpr (kBytes == 2) {
       asm volatile(HPC_IF("st.global.u16 [%2], %0")::"r"(bits), "r"(wanted), "l"(at));
     } else {
@@ -76,7 +76,7 @@ struct InShared {
   int row_stride;
 
   template <int kBytes>
-  __device__ __forceinline__ void load(int wanted, uint32_t& bits) {
+  __device__ __forceinline__ void load(unsigned wanted, uint32_t& bits) {
     const uint32_t address = std::exchange(at, at + kBytes);
     if constexpr (kBytes == 2) {
       asm volatile(HPC_IF("ld.shared.u16 %0, [%2]") : "+r"(bits) : "r"(wanted), "r"(address));
@@ -86,7 +86,7 @@ struct InShared {
   }
 
   template <int kBytes>
-  __device__ __forceinline__ void store(int wanted, uint32_t bits) {
+  __device__ __forceinline__ void store(unsigned wanted, uint32_t bits) {
     const uint32_t address = std::exchange(at, at + kBytes);
     if constexpr (kBytes == 2) {
       asm volatile(HPC_IF("st.shared.u16 [%2], %0")::"r"(bits), "r"(wanted), "r"(address));
@@ -126,7 +126,7 @@ struct Cursor {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       words[i] = {};
-      column.template load<kChannels * sizeof(T)>((mask & 1u << i) != 0, words[i].bits);
+      column.template load<kChannels * sizeof(T)>(mask & 1u << i, words[i].bits);
     }
     advance();
   }
@@ -137,7 +137,7 @@ struct Cursor {
     Space column = place;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      column.template store<kChannels * sizeof(T)>((mask & 1u << i) != 0,
+      column.template store<kChannels * sizeof(T)>(mask & 1u << i,
                                                   Word<T, kChannels>::from(values[i]).bits);
     }
     advance();

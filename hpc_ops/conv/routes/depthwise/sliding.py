@@ -47,7 +47,7 @@ class Strips(NamedTuple):
 # (work, the filter's rows, stride) -> cells and registers, as in csrc/conv/depthwise/sliding/launch.cuh.
 _CHANNELS_LAST = {
     (FILTER, 1, 1): (8, 96),
-    (CORRELATE, 1, 1): (8, 96),
+    (CORRELATE, 1, 1): (8, 128),
     (BOTH, 1, 1): (8, 128),
     (FILTER, 3, 1): (7, 128),
     (CORRELATE, 3, 1): (7, 168),
@@ -103,6 +103,8 @@ def shapes(task: Task) -> list[Shape]:
     if key == (CORRELATE, 7, 1) and task.itemsize == 2:
         cells = 4
     found = [Shape(cells, 4 // task.itemsize, registers)]
+    if task.is_fused and key == (FILTER, 7, 1) and task.itemsize == 2:
+        found = []
     if task.dtype == 0:
         found += _EXTRA.get(key, [])
     return [shape for shape in found if task.filters % shape.channels == 0]

@@ -46,6 +46,8 @@ class Task(NamedTuple):
     format: int
     itemsize: int
     has_residual: bool
+    # Whether it has a residual or an activation.
+    is_fused: bool
     # Whether the incoming gradient may have any strides and alignment.
     loose_gradient: bool
     # The rest fills a `Pass`.
@@ -106,7 +108,8 @@ def task_of(problem: Problem, format: int) -> Task:
     if transposed:
         rows, columns = rows.transposed(), columns.transposed()
     work = BOTH if kind == GRADIENTS else CORRELATE if kind == WEIGHT_GRADIENT else FILTER
-    traits = work, format, problem.dtype.itemsize, problem.residual is not None, not problem.y
+    has_residual = problem.residual is not None
+    traits = work, format, problem.dtype.itemsize, has_residual, has_residual or problem.activated, not problem.y
     sizes = g.batch, g.filters, g.group_filters
     return Task(*traits, DTYPE_CODES[problem.dtype], transposed, *sizes, rows, columns)
 
@@ -175,7 +178,7 @@ def offer(problem: Problem, task: Task, kernel: Kernel) -> Offer:
         dense = dense_strides(shape, format)
         seen = _as_seen(dense, kernel.is_stacked)
         views.append(_View(dense, seen, kernel.is_stacked, kernel.reads if loose else None))
-    fields = (task.stacked() if kernel.is_stacked else task)[5:]
+    fields = (task.stacked() if kernel.is_stacked else task)[Task._fields.index("dtype") :]
     partials = 0 if task.work == FILTER else kernel.parts * task.filters * (task.taps + 1)
     name = f"{kernel.name} {'nchw' if format == NCHW else 'nhwc'}"
     x, y = views
