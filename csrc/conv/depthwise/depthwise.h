@@ -122,14 +122,22 @@ struct Bands {
   int shared_bytes;
 };
 
-struct Spread {
-  bool channels_last;  // Whether neighbouring threads take other channels, or else other columns.
+// A thread has a comb of eight places or taps along one axis, so spaced that neighbours read the
+// same elements of the source: the next place reads what the next tap does.
+struct Combs {
+  bool channels_last;  // Whether neighbouring threads take other channels, or else other combs.
+  bool along_rows;     // Whether a comb runs down a column, or else along a row.
+  int place_step, tap_step, source_step;
+  int places;  // In a comb of places, which is longer for a weight's gradient.
+  int place_phases, place_combs;
+  int tap_phases, tap_combs;
+  int filter_stride, tap_stride;  // Of the weight.
 };
 
 void slide(const Context& context, const Tiled<Strips>& params);
 void filter_lines(const Context& context, const Tiled<Lines>& params);
 void multiply_bands(const Context& context, const Tiled<Bands>& params);
-void general(const Context& context, const Tiled<Spread>& params);
+void general(const Context& context, const Tiled<Combs>& params);
 
 // Adds up the partials, if the task has any.
 void finish_gradients(const Context& context, const Task& task);

@@ -1,182 +1,225 @@
-// Any stride, dilation, channel multiplier and layout; and the last step of every weight gradient.
-#include "conv/depthwise/definition.cuh"
+// Any filter, stride, dilation, channel multiplier and layout, straight from global memory.
+#include "conv/depthwise/depthwise.h"
 #include "conv/depthwise/warp.cuh"
 #include "core/launch.cuh"
 #include "core/rows.h"
 #include "device/activation.cuh"
-#include "device/pack.cuh"
 
 namespace hpc::conv::depthwise {
 namespace {
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
+constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
+constexpr int kTeeth = 8, kLoadsInFlight = 4;
+
+// The task, turned so that combs run down its columns.
+struct Job : Task, Combs {
+  int row_taps, column_taps;  // How far apart the filter's rows and columns are.
+
+  explicit Job(const Tiled<Combs>& params)
+      : Task(params.task), Combs(params.tiling), row_taps(pass.columns.taps), column_taps(1) {
+    if (along_rows) return;
+    std::swap(pass.rows, pass.columns), std::swap(row_taps, column_taps);
+    for (Image* each : {&source, &out, &partner}) std::swap(each->strides.row, each->strides.column);
+  }
+
+  __device__ int first_place(unsigned comb) const {
+    return comb % place_phases + comb / place_phases * places * place_step;
+  }
+};
+
+// Where the tap reads the source, even outside it. Returns false if that falls between two places.
+__device__ __forceinline__ bool locate(const Window& window, bool transposed, int place, int tap,
+                                       int& at) {
+  at = place * (transposed ? 1 : window.stride) + tap * window.dilation - window.padding;
+  if (!transposed || window.stride == 1) return true;
+  const bool is_whole = at % window.stride == 0;
+  at /= window.stride;
+  return is_whole;
+}
+
+// Evenly spaced elements, which are zero where their index is not under `end`.
+template <class T>
+struct Sequence {
+  const T* at;
+  int64_t stride;
+  unsigned index, step, end;
+
+  __device__ Sequence(const T* origin, int64_t stride, int index, int step, int end)
+      : at(origin + index * stride), stride(stride * step), index(index), step(step), end(end) {}
+
+  __device__ bool has_more() const { return index < end; }
+
+  __device__ __forceinline__ T take() {
+    const T value = has_more() ? *at : T{};
+    at += stride, index += step;
+    return value;
+  }
+};
+
+// Adds source[j + k] * factors[k] to sums[j], for all k that `factors` has. Returns their sum.
+template <class T>
+__device__ __forceinline__ float add_products(Sequence<T> source, Sequence<T> factors,
+                                              float (&sums)[kTeeth]) {
+  float values[kTeeth - 1 + kLoadsInFlight], own[kTeeth] = {}, total = 0;
+#pragma unroll
+  for (int j = 0; j < kTeeth - 1; ++j) values[j + kLoadsInFlight] = source.take();
+#pragma unroll 1
+  while (factors.has_more()) {
+    float scales[kLoadsInFlight];
+    bool exists[kLoadsInFlight];
+#pragma unroll
+    for (int j = 0; j < kTeeth - 1; ++j) values[j] = values[j + kLoadsInFlight];
+#pragma unroll
+    for (int k = 0; k < kLoadsInFlight; ++k) {
+      exists[k] = factors.has_more();
+      values[kTeeth - 1 + k] = source.take(), scales[k] = factors.take();
+    }
+#pragma unroll
+    for (int k = 0; k < kLoadsInFlight; ++k) {
+      total += scales[k];
+#pragma unroll
+      for (int j = 0; j < kTeeth; ++j) {
+        if (exists[k]) own[j] = fmaf(values[j + k], scales[k], own[j]);
+      }
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < kTeeth; ++j) sums[j] += own[j];
+  return total;
+}
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    filter_kernel(const __grid_constant__ Task task, int channels, bool channels_last) {
-  const Pass& pass = task.pass;
-  int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+__global__ void __launch_bounds__(kThreads, 6)
+    filter_kernel(const __grid_constant__ Job job, int channels) {
+  const Pass& pass = job.pass;
+  uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
   const auto take = [&](unsigned size) {
-    const int digit = static_cast<uint64_t>(index) % size;
-    index = static_cast<uint64_t>(index) / size;
+    const int digit = index % size;
+    index /= size;
     return digit;
   };
-  int channel = channels_last ? take(channels) : 0;
-  const int column = take(pass.columns.target), row = take(pass.rows.target);
-  if (!channels_last) channel = take(channels);
+  int channel = job.channels_last ? take(channels) : 0;
+  int comb = job.along_rows ? 0 : take(job.place_combs);
+  const int column = take(pass.columns.target);
+  if (job.along_rows) comb = take(job.place_combs);
+  if (!job.channels_last) channel = take(channels);
   await_prior_kernels();
   if (index >= pass.images) return;
 
-  const int image = index, count = pass.transposed ? pass.multiplier : 1;
-  float sum = 0;
+  const int image = index, row = job.first_place(comb);
+  const int count = pass.transposed ? pass.multiplier : 1, sign = pass.transposed ? -1 : 1;
+  const Strides& strides = job.source.strides;
+  float sums[kTeeth] = {};
 #pragma unroll 1
   for (int filter = channel * count; filter < (channel + 1) * count; ++filter) {
-    const int read = pass.transposed ? filter : filter / pass.multiplier;
-    sum += filtered_at(task, task.source.plane<T>(image, read), filter, row, column);
+    const T* plane = job.source.plane<T>(image, pass.transposed ? filter : filter / pass.multiplier);
+    const T* weights = static_cast<const T*>(job.filter.weight) + filter * job.filter_stride +
+                       job.stored(0) * job.tap_stride;
+#pragma unroll 1
+    for (int r = 0, h; r < job.tap_phases; ++r) {
+      if (!locate(pass.rows, pass.transposed, row, r, h)) continue;
+#pragma unroll 1
+      for (int s = 0, w; s < pass.columns.taps; ++s) {
+        if (!locate(pass.columns, pass.transposed, column, s, w)) continue;
+        if (w < 0 || w >= pass.columns.source) continue;
+        add_products<T>(
+            {plane + w * strides.column, strides.row, h, job.source_step, pass.rows.source},
+            {weights + sign * s * job.column_taps * job.tap_stride,
+             sign * job.row_taps * job.tap_stride, r, job.tap_step, pass.rows.taps},
+            sums);
+      }
+    }
   }
-  const auto at = [&](const Image& tensor) {
-    return tensor.plane<T>(image, channel) + row * tensor.strides.row +
-           column * tensor.strides.column;
+
+  const auto down = [&](const Image& tensor) {
+    return Sequence<T>(tensor.plane<T>(image, channel) + column * tensor.strides.column,
+                       tensor.strides.row, row, job.place_step, tensor.data ? pass.rows.target : 0);
   };
-  if (task.filter.bias) sum += static_cast<float>(static_cast<const T*>(task.filter.bias)[channel]);
-  if (task.partner.data) sum += static_cast<float>(*at(task.partner));
-  if (task.filter.kept) *at({task.filter.kept, task.out.strides}) = sum;
-  with_activation(task.filter.activation,
-                  [&]<Activation kKind>() { sum = activate<kKind, T>(sum); });
-  *at(task.out) = sum;
-}
-
-struct Stride {
-  int first, step;
-};
-
-// A tap's gradient, over some of the columns in some of all images' rows. One past the last tap is
-// the bias, in a pass that is not transposed.
-template <class T>
-__device__ __forceinline__ float correlated(const Task& task, int filter, int tap, Stride lines,
-                                            Stride columns) {
-  const Pass& pass = task.pass;
-  const int r = tap / pass.columns.taps, s = tap % pass.columns.taps;
-  const bool is_bias = r == pass.rows.taps;
-  const int channel = filter / pass.multiplier, count = pass.images * pass.rows.target;
-  float total = 0;
-#pragma unroll 1
-  for (int line = lines.first; line < count && !isnan(total); line += lines.step) {
-    const int image = line / pass.rows.target, row = line % pass.rows.target;
-    const int h = is_bias ? 0 : source_of(pass.rows, pass.transposed, row, r);
-    if (h < 0) continue;
-    const T* source = task.source.plane<T>(image, channel) + h * task.source.strides.row;
-    const T* partner = task.partner.plane<T>(image, filter) + row * task.partner.strides.row;
-    float sum = 0;
-#pragma unroll 4
-    for (int column = columns.first; column < pass.columns.target; column += columns.step) {
-      const int w = is_bias ? 0 : source_of(pass.columns, pass.transposed, column, s);
-      const float value = source[max(w, 0) * task.source.strides.column];
-      const float other = partner[column * task.partner.strides.column];
-      if (w >= 0) sum = fmaf(is_bias ? 1.0f : value, other, sum);
-    }
-    total += sum;
-  }
-  return total;
-}
-
-// Every warp gets the sum, lane by lane, of all warps' values.
-__device__ __forceinline__ float across_warps(float value) {
-  __shared__ float values[kWarps][kWarpSize];
-  __syncthreads();
-  values[threadIdx.x / kWarpSize][threadIdx.x % kWarpSize] = value;
-  __syncthreads();
-  float total = 0;
-  for (const auto& warp : values) total += warp[threadIdx.x % kWarpSize];
-  return total;
-}
-
-// A block has one tap, of a filter for each lane or of one filter.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    correlate_kernel(const __grid_constant__ Task task, int groups, bool channels_last) {
-  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  const int tap = blockIdx.x % (task.taps() + 1), rest = blockIdx.x / (task.taps() + 1);
-  const int group = rest % groups, part = rest / groups;
-  const int filter = channels_last ? group * kWarpSize + lane : group;
-  const Stride lines{part * kWarps + warp, task.gradients.parts * kWarps};
-  const Stride columns = channels_last ? Stride{0, 1} : Stride{lane, kWarpSize};
-  await_prior_kernels();
-  const bool exists = filter < task.pass.filters;
-  float sum = across_warps(exists ? correlated<T>(task, filter, tap, lines, columns) : 0);
-  if (!channels_last) sum = warp_sum(sum);
-  if (exists && warp == 0 && (channels_last || lane == 0)) task.partials(part, filter)[tap] = sum;
-}
-
-// A lane has one of the partials' columns, and the warps share out the parts.
-template <class T>
-__global__ void __launch_bounds__(kThreads, 4) finish_kernel(const __grid_constant__ Task task) {
-  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize, taps = task.taps();
-  const int columns = task.pass.filters * (taps + 1), column = blockIdx.x * kWarpSize + lane;
-  const int filter = column / (taps + 1), tap = column % (taps + 1);
-  const int parts = column < columns ? task.gradients.parts : 0;
-  await_prior_kernels();
-
-  constexpr int kLoadsInFlight = 8;
-  float sum = 0;
-#pragma unroll 1
-  for (int first = warp; first < parts; first += kLoadsInFlight * kWarps) {
-    float values[kLoadsInFlight], batch = 0;
+  const auto store = [&](void* data) {
+    Sequence<T> places = down({data, job.out.strides});
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const int part = first + i * kWarps;
-      values[i] = part < parts ? task.partials(part, 0)[column] : 0;
+    for (int j = 0; j < kTeeth; ++j, places.at += places.stride, places.index += places.step) {
+      if (places.has_more()) *const_cast<T*>(places.at) = sums[j];
     }
-    for (const float value : values) batch += value;
-    sum += batch;
-  }
-  sum = across_warps(sum);
+  };
+  const T* bias = static_cast<const T*>(job.filter.bias);
+  const float offset = bias ? static_cast<float>(bias[channel]) : 0.0f;
+  Sequence<T> residual = down(job.partner);
+#pragma unroll
+  for (float& sum : sums) sum += offset + static_cast<float>(residual.take());
+  if (job.filter.kept) store(job.filter.kept);
+  with_activation(job.filter.activation, [&]<Activation kKind>() {
+#pragma unroll
+    for (float& sum : sums) sum = activate<kKind, T>(sum);
+  });
+  store(job.out.data);
+}
 
-  // A zero times an inf is NaN, so any other sum is as it should be.
-  unsigned doubtful = __ballot_sync(kFullWarp, isnan(sum) && tap < taps);
-  for (; doubtful; doubtful &= doubtful - 1) {
-    const int owner = __ffs(doubtful) - 1;
-    const float share =
-        correlated<T>(task, __shfl_sync(kFullWarp, filter, owner),
-                      __shfl_sync(kFullWarp, tap, owner), {warp, kWarps}, {lane, kWarpSize});
-    const float total = warp_sum(across_warps(share));
-    if (lane == owner) sum = total;
+// A block has one comb of taps, of a filter for each lane or of one filter.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 6)
+    correlate_kernel(const __grid_constant__ Job job, unsigned groups) {
+  const Pass& pass = job.pass;
+  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  const unsigned combs = job.tap_combs * pass.columns.taps;
+  const unsigned comb = blockIdx.x % combs / pass.columns.taps, s = blockIdx.x % pass.columns.taps;
+  const unsigned group = blockIdx.x / combs % groups, part = blockIdx.x / combs / groups;
+  const int r = comb % job.tap_phases + comb / job.tap_phases * kTeeth * job.tap_step;
+  const int filter = job.channels_last ? group * kWarpSize + lane : group;
+  const int members = job.channels_last ? kWarps : kThreads, channel = filter / pass.multiplier;
+  const bool exists = filter < pass.filters, sums_bias = comb == 0 && s == 0;
+  const unsigned items = exists ? pass.images * job.place_combs * pass.columns.target : 0;
+  const Strides &strides = job.source.strides, &others = job.partner.strides;
+  await_prior_kernels();
+
+  float sums[kTeeth] = {}, bias = 0;
+#pragma unroll 1
+  for (unsigned item = part * members + (job.channels_last ? warp : threadIdx.x); item < items;
+       item += job.gradients.parts * members) {
+    const unsigned line = item / pass.columns.target, image = line / job.place_combs;
+    const int column = item - line * pass.columns.target;
+    const int row = job.first_place(line - image * job.place_combs);
+    const int end = min(row + job.places * job.place_step, pass.rows.target);
+    int h, w;
+    locate(pass.rows, false, row, r, h), locate(pass.columns, false, column, s, w);
+    bias += add_products<T>({job.source.plane<T>(image, channel) + w * strides.column, strides.row, h,
+                             job.source_step, w >= 0 && w < pass.columns.source ? pass.rows.source : 0},
+                            {job.partner.plane<T>(image, filter) + column * others.column, others.row,
+                             row, job.place_step, end},
+                            sums);
   }
-  if (warp > 0 || column >= columns) return;
-  if (tap < taps) {
-    static_cast<T*>(task.gradients.weight)[filter * taps + task.stored(tap)] = sum;
-  } else if (task.gradients.bias) {
-    static_cast<T*>(task.gradients.bias)[filter] = sum;
+
+  const auto store = [&](int tap, float value) {
+    value = across_warps<kWarps>(value);
+    if (!job.channels_last) value = warp_sum(value);
+    if (exists && warp == 0 && (job.channels_last || lane == 0)) job.partials(part, filter)[tap] = value;
+  };
+#pragma unroll
+  for (int j = 0; j < kTeeth; ++j) {
+    const int tap = r + j * job.tap_step;
+    if (tap < pass.rows.taps) store(tap * job.row_taps + s * job.column_taps, sums[j]);
   }
+  if (sums_bias) store(job.taps(), bias);
 }
 
 }  // namespace
 
-void finish_gradients(const Context& context, const Task& task) {
-  if (!task.gradients.partials) return;
-  const int64_t columns = int64_t{task.pass.filters} * (task.taps() + 1);
-  dispatch_float(task.pass.dtype, [&]<class T>() {
-    launch<finish_kernel<T>>(context, {ceil_div(columns, kWarpSize), kThreads}, task);
-  });
-}
-
-void general(const Context& context, const Tiled<Spread>& params) {
-  const Task& task = params.task;
-  const Pass& pass = task.pass;
-  const bool channels_last = params.tiling.channels_last;
+void general(const Context& context, const Tiled<Combs>& params) {
+  const Job job(params);
+  const Pass& pass = job.pass;
   dispatch_float(pass.dtype, [&]<class T>() {
-    if (task.gradients.partials) {
-      const int groups = channels_last ? ceil_div(pass.filters, kWarpSize) : pass.filters;
-      const int64_t blocks = int64_t{groups} * task.gradients.parts * (task.taps() + 1);
-      launch<correlate_kernel<T>>(context, {blocks, kThreads}, task, groups, channels_last);
+    if (job.work() == kCorrelate) {
+      const unsigned groups = ceil_div(pass.filters, job.channels_last ? kWarpSize : 1);
+      const int64_t blocks = int64_t{groups} * job.gradients.parts * job.tap_combs * pass.columns.taps;
+      launch<correlate_kernel<T>>(context, {blocks, kThreads}, job, groups);
     } else {
       const int channels = pass.transposed ? pass.filters / pass.multiplier : pass.filters;
-      const int64_t places = int64_t{pass.images} * pass.rows.target * pass.columns.target;
-      launch<filter_kernel<T>>(context, {ceil_div(places * channels, kThreads), kThreads}, task,
-                               channels, channels_last);
+      const int64_t combs = int64_t{pass.images} * job.place_combs * pass.columns.target;
+      launch<filter_kernel<T>>(context, {ceil_div(combs * channels, kThreads), kThreads}, job,
+                               channels);
     }
   });
-  finish_gradients(context, task);
+  finish_gradients(context, params.task);
 }
 
 }  // namespace hpc::conv::depthwise
