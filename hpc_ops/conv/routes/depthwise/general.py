@@ -1,30 +1,79 @@
-"""A thread for each result, and a block for each tap's gradient: any sizes and strides."""
+"""Any filter, stride, dilation and multiplier: a thread has a comb of eight places, or of taps."""
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch import Tensor
 
 from hpc_ops.conv.formats import NHWC
+from hpc_ops.conv.repacking import axis, repack
 from hpc_ops.conv.routes.depthwise.costs import LAUNCH_US, finishing_time
 from hpc_ops.conv.routes.depthwise.task import BOTH, FILTER, Kernel, Task
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 
-_WARPS = 8
+_WARPS, _TEETH, _LONG_COMB = 4, 8, 64
+# Positions along a comb are 32-bit.
+_MOST_STEP = 2**22
+
+
+class Combs(NamedTuple):
+    channels_last: bool
+    along_rows: bool
+    place_step: int
+    tap_step: int
+    source_step: int
+    places: int
+    place_phases: int
+    place_combs: int
+    tap_phases: int
+    tap_combs: int
+    filter_stride: int
+    tap_stride: int
 
 
 def _any_strides(_: Tensor) -> bool:
     return True
 
 
+def _cut(size: int, step: int, teeth: int) -> tuple[int, int]:
+    """The phases and the combs that cover an axis."""
+    phases = min(step, size)
+    return phases, phases * ceil_div(size, step * teeth)
+
+
 def kernels(card: Card, task: Task) -> Iterator[Kernel]:
-    if task.work == BOTH:
+    along_rows = task.rows.taps >= task.columns.taps and not task.is_line
+    along, across = (task.rows, task.columns) if along_rows else (task.columns, task.rows)
+    if task.work == BOTH or along.stride * along.dilation > _MOST_STEP:
         return
-    channels_last, parts = task.format == NHWC, 1
-    time = LAUNCH_US + task.taps * 0.2 + task.target_elements * (task.taps + 6) / 1_000_000
-    if task.work != FILTER:
-        blocks = ceil_div(task.filters, 32 if channels_last else 1) * (task.taps + 1)
-        lines = ceil_div(task.images * task.rows.target, _WARPS)
-        parts = min(ceil_div(16 * card.multiprocessors, blocks), lines)
-        time += finishing_time(task, parts)
-    yield Kernel(time, "depthwise_general", "general", (channels_last,), parts, reads=_any_strides)
+    common = math.gcd(along.stride, along.dilation)
+    tap_step, few = along.stride // common, along.dilation // common
+    many = few * along.stride
+    place_step, source_step = (many, few) if task.transposed else (few, many)
+    places = _TEETH if task.work == FILTER else _LONG_COMB
+    place_cut, tap_cut = _cut(along.target, place_step, places), _cut(along.taps, tap_step, _TEETH)
+    items = task.images * place_cut[1] * across.target
+
+    channels_last, parts, gather = task.format == NHWC, 1, None
+    if task.work == FILTER:
+        chains = across.taps * tap_cut[0] / (along.stride * across.stride if task.transposed else 1)
+        length = ceil_div(along.taps, tap_step)
+    else:
+        members, lanes = (_WARPS, 32) if channels_last else (32 * _WARPS, 1)
+        chains, length = across.taps * tap_cut[1], min(places, ceil_div(along.target, place_step))
+        blocks = ceil_div(task.filters, lanes) * across.taps * tap_cut[1]
+        parts = min(ceil_div(16 * card.multiprocessors, blocks), ceil_div(items, members))
+    rounds = ceil_div(length, 4)
+    instructions = items * task.filters * (chains * (100 + 110 * rounds) + 300)
+    waits = rounds * (chains if task.work == FILTER else 1)
+    time = LAUNCH_US + 0.4 * waits + instructions / 20_000_000 + finishing_time(task, parts)
+    weight_strides = task.taps, 1
+    if channels_last and task.work == FILTER and task.taps > 9 and time > 10:
+        # Otherwise each lane's weight comes from a line of its own.
+        gather = repack([axis(task.taps, 1), axis(task.filters, task.taps)], task.itemsize)
+        time, weight_strides = time + gather.microseconds, (1, task.filters)
+    steps = place_step, tap_step, source_step
+    tiling = Combs(channels_last, along_rows, *steps, places, *place_cut, *tap_cut, *weight_strides)
+    yield Kernel(time, "depthwise_general", "general", tiling, parts, reads=_any_strides, gather=gather)

@@ -10,6 +10,7 @@ from hpc_ops.conv import staging
 from hpc_ops.conv.formats import ANY, NCHW, dense_strides
 from hpc_ops.conv.geometry import Shape
 from hpc_ops.conv.problem import FORWARD, GRADIENTS, WEIGHT_GRADIENT, Call, Offer, Problem
+from hpc_ops.conv.repacking import Repack
 from hpc_ops.elementwise.copying import copy
 from hpc_ops.runtime import library
 from hpc_ops.runtime.activations import ACTIVATIONS
@@ -98,6 +99,8 @@ class Kernel(NamedTuple):
     is_stacked: bool = False
     # Whether it can read a tensor that is not dense. None stands for never.
     reads: Callable[[Tensor], bool] | None = None
+    # Puts the weight in the kernel's own order.
+    gather: Repack | None = None
 
 
 def task_of(problem: Problem, format: int) -> Task:
@@ -145,10 +148,13 @@ class Launch(NamedTuple):
     y: _View
     parts: int
     partials: int
+    gather: Repack | None
 
     def run(self, device: int, call: Call) -> None:
         x, weight, y, bias, residual, kept, activation, x_grad, weight_grad = call
-        kind, launcher, _, fields, tiling, x_view, y_view, parts, partials = self
+        kind, launcher, _, fields, tiling, x_view, y_view, parts, partials, gather = self
+        if gather is not None and weight is not None:
+            weight = gather(device, weight)
         x_strides, y_strides = x_view.strides, y_view.strides
         xs = x_view.loose(x) if x_view.reads and x is not None else (x, x_strides)
         ys = y_view.loose(y) if y_view.reads else (y, y_strides)
@@ -185,7 +191,7 @@ def offer(problem: Problem, task: Task, kernel: Kernel) -> Offer:
     return staging.offer(
         problem,
         "depthwise",
-        Launch(problem.kind, kernel.launcher, name, fields, kernel.tiling, x, y, kernel.parts, partials),
+        Launch(problem.kind, kernel.launcher, name, fields, kernel.tiling, x, y, kernel.parts, partials, kernel.gather),
         kernel.microseconds,
         x=ANY if loose_x else format,
         y=ANY if loose_y else format,
