@@ -122,6 +122,24 @@ struct Bands {
   int shared_bytes;
 };
 
+// With channels last, the images stand side by side, `column_period` apart. That line is cut into
+// panels of 128 columns, which stand one below another, `row_period` apart. A block rolls down
+// `part_rows` of them, with four channels for each warp.
+struct Mosaic {
+  int warps, parts, part_rows;
+  int row_period, column_period, panels;
+  int shared_bytes;
+};
+
+// With channels first, a warp has one channel, and rolls down 16 strips of 8 columns at a time. A
+// tile has `tile_bands` bands of `images` images.
+struct Stacks {
+  int warps, parts;
+  int images, strips, band_rows, bands, tile_bands;
+  int source_bytes, target_bytes;  // For each image.
+  int shared_bytes;
+};
+
 // A thread has a comb of eight places or taps along one axis, so spaced that neighbours read the
 // same elements of the source: the next place reads what the next tap does.
 struct Combs {
@@ -137,6 +155,8 @@ struct Combs {
 void slide(const Context& context, const Tiled<Strips>& params);
 void filter_lines(const Context& context, const Tiled<Lines>& params);
 void multiply_bands(const Context& context, const Tiled<Bands>& params);
+void roll_mosaic(const Context& context, const Tiled<Mosaic>& params);
+void roll_stacks(const Context& context, const Tiled<Stacks>& params);
 void general(const Context& context, const Tiled<Combs>& params);
 
 // Adds up the partials, if the task has any.

@@ -31,7 +31,7 @@ struct BlockChannels {
     const T* bias = static_cast<const T*>(task.filter.bias);
 #pragma unroll
     for (int c = 0; c < S::kChannels; ++c) {
-      weights[S::kTaps][c] = S::kHasBias && bias ? static_cast<float>(bias[first + own + c]) : 0.0f;
+      weights[S::kTaps][c] = S::kFuses && bias ? static_cast<float>(bias[first + own + c]) : 0.0f;
     }
     // Whole packs around the weights, so that one round of loads brings them all.
     const int skipped = reinterpret_cast<uintptr_t>(stored) % 16 / sizeof(T);

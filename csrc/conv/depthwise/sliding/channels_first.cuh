@@ -1,43 +1,11 @@
-// A tile is some whole planes, or some whole rows of one: a single run of memory either way. It
-// passes through shared memory as it is, so planes of any width move in aligned packs.
+// Threads slide down the planes of a tile that shared memory holds.
 #pragma once
 
-#include "conv/depthwise/packs.cuh"
+#include "conv/depthwise/run.cuh"
 #include "conv/depthwise/sliding/channels.cuh"
 #include "core/launch.cuh"
 
 namespace hpc::conv::depthwise {
-
-// The rows [top, bottom) of `planes` planes. In shared memory they keep their offset within a pack.
-template <class T>
-struct Run {
-  T* aligned;
-  T* shared;
-  int skipped, end, top, bottom, width;
-
-  __device__ Run(T* plane, void* room, int planes, int first_row, int rows, int height, int width)
-      : shared(static_cast<T*>(room)), width(width) {
-    top = min(max(first_row, 0), height), bottom = max(min(first_row + rows, height), top);
-    T* start = plane + top * width;
-    skipped = reinterpret_cast<uintptr_t>(start) % 16 / sizeof(T);
-    aligned = start - skipped;
-    end = bottom > top ? skipped + planes * (bottom - top) * width : 0;
-  }
-
-  __device__ __forceinline__ void fetch() const {
-#pragma unroll 2
-    for (int i = threadIdx.x * kPackSize<T>; i < end; i += blockDim.x * kPackSize<T>) {
-      sm80::copy_pack(sm80::shared_address(shared + i), aligned + i);
-    }
-  }
-
-  template <int kCount>
-  __device__ auto cursor(int plane, int row, int column) const {
-    const T* at = shared + skipped + (plane * (bottom - top) + row - top) * width + column;
-    return Cursor<InShared, kCount>({sm80::shared_address(at), width * int{sizeof(T)}}, row - top,
-                                    bottom - top, column, width);
-  }
-};
 
 template <class S>
 struct SharedPort {
@@ -97,8 +65,8 @@ __global__ void __maxnreg__(kRegisters)
   };
   const auto fetch = [&](unsigned job) {
     const Tile tile = tile_of(job);
-    tile.source.fetch();
-    if (task.partner.data) tile.partner.fetch();
+    tile.source.fetch(threadIdx.x, blockDim.x);
+    if (task.partner.data) tile.partner.fetch(threadIdx.x, blockDim.x);
     sm80::close_copy_group();
   };
 
@@ -128,14 +96,7 @@ __global__ void __maxnreg__(kRegisters)
     }
     __syncthreads();
     if (job + tiling.parts < jobs) fetch(job + tiling.parts);
-    if constexpr (S::kFilters) {
-      const Run<T>& out = tile.out;
-#pragma unroll 1
-      for (int i = threadIdx.x * kPackSize<T>; i < out.end; i += blockDim.x * kPackSize<T>) {
-        store_finished<S::kFuses>(task, Pack<T>::load(out.shared + i), out.aligned + i,
-                                  out.skipped - i, out.end - i);
-      }
-    }
+    if constexpr (S::kFilters) tile.out.template store<S::kFuses>(task, threadIdx.x, blockDim.x);
   }
   if constexpr (S::kCorrelates) {
     block.store_sums(task, lane, member, members, reinterpret_cast<float*>(scratch), sums);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "conv/depthwise/depthwise.h"
-#include "conv/depthwise/sliding/cursor.cuh"
+#include "conv/depthwise/cursor.cuh"
 #include "core/rows.h"
 
 namespace hpc::conv::depthwise {
@@ -42,9 +42,7 @@ struct StripShape {
   using Columns = Cells<kColumns, kDown, kUp>;
   static constexpr int kCells = kCells_, kChannels = kChannels_, kTaps = kRows * kColumns;
   static constexpr bool kFilters = kFilters_, kCorrelates = kCorrelates_;
-  static constexpr bool kHasBias = kFilters && !kCorrelates && kUp == 1;
-  // The largest shape has no registers left for a residual or an activation.
-  static constexpr bool kFuses = kHasBias && kTaps * kCells * kChannels < 600;
+  static constexpr bool kFuses = kFilters && !kCorrelates && kUp == 1;
   static constexpr int kWidth = kCells * kUp;
   static constexpr int kSpan = (kCells - 1) * kDown + (kUp > 1 ? Columns::kSlots : kColumns);
   static_assert(!kCorrelates || kUp == 1);

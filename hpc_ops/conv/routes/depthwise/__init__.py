@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from hpc_ops.conv.formats import NCHW, NHWC
 from hpc_ops.conv.problem import Offer, Problem
-from hpc_ops.conv.routes.depthwise import banded, general, lines, sliding
+from hpc_ops.conv.routes.depthwise import banded, general, lines, rolling, sliding
 from hpc_ops.conv.routes.depthwise.task import offer, task_of
 from hpc_ops.runtime.cards import Card
 
@@ -22,6 +22,6 @@ def offers(card: Card, problem: Problem) -> list[Offer]:
         offer(problem, task, kernel)
         for task in tasks
         if task.format & known or not known
-        for family in (sliding, lines, banded, general)
+        for family in (sliding, rolling, lines, banded, general)
         for kernel in nsmallest(_RIVALS, family.kernels(card, task), attrgetter("microseconds"))
     ]

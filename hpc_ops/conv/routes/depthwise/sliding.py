@@ -48,7 +48,7 @@ class Strips(NamedTuple):
 _CHANNELS_LAST = {
     (FILTER, 1, 1): (8, 96),
     (CORRELATE, 1, 1): (8, 128),
-    (BOTH, 1, 1): (8, 128),
+    (BOTH, 1, 1): (8, 168),
     (FILTER, 3, 1): (7, 128),
     (CORRELATE, 3, 1): (7, 168),
     (BOTH, 3, 1): (7, 255),
@@ -60,14 +60,8 @@ _CHANNELS_LAST = {
     (FILTER, 5, 2): (4, 255),
     (FILTER, 5, -2): (4, 168),
     (CORRELATE, 5, 2): (4, 255),
-    (FILTER, 7, 1): (7, 255),
-    (CORRELATE, 7, 1): (7, 255),
-}
-_EXTRA = {
-    (FILTER, 7, 1): [Shape(7, 1, 168), Shape(4, 2, 255)],
-    (CORRELATE, 7, 1): [Shape(7, 1, 168)],
-    (BOTH, 3, 1): [Shape(4, 2, 168)],
-    (FILTER, 3, 1): [Shape(4, 2, 96)],
+    (FILTER, 7, 1): (7, 168),
+    (CORRELATE, 7, 1): (7, 168),
 }
 _CHANNELS_FIRST = {
     (FILTER, 3, 1): 96,
@@ -100,13 +94,7 @@ def shapes(task: Task) -> list[Shape]:
     if key not in _CHANNELS_LAST or task.filters > _MOST_COLUMN_STRIDE:
         return []
     cells, registers = _CHANNELS_LAST[key]
-    if key == (CORRELATE, 7, 1) and task.itemsize == 2:
-        cells = 4
-    found = [Shape(cells, 4 // task.itemsize, registers)]
-    if task.is_fused and key == (FILTER, 7, 1) and task.itemsize == 2:
-        found = []
-    if task.dtype == 0:
-        found += _EXTRA.get(key, [])
+    found = [Shape(cells, 1 if rows.taps == 7 else 4 // task.itemsize, registers)]
     return [shape for shape in found if task.filters % shape.channels == 0]
 
 

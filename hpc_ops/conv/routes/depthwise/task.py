@@ -47,8 +47,6 @@ class Task(NamedTuple):
     format: int
     itemsize: int
     has_residual: bool
-    # Whether it has a residual or an activation.
-    is_fused: bool
     # Whether the incoming gradient may have any strides and alignment.
     loose_gradient: bool
     # The rest fills a `Pass`.
@@ -112,7 +110,7 @@ def task_of(problem: Problem, format: int) -> Task:
         rows, columns = rows.transposed(), columns.transposed()
     work = BOTH if kind == GRADIENTS else CORRELATE if kind == WEIGHT_GRADIENT else FILTER
     has_residual = problem.residual is not None
-    traits = work, format, problem.dtype.itemsize, has_residual, has_residual or problem.activated, not problem.y
+    traits = work, format, problem.dtype.itemsize, has_residual, not problem.y
     sizes = g.batch, g.filters, g.group_filters
     return Task(*traits, DTYPE_CODES[problem.dtype], transposed, *sizes, rows, columns)
 

@@ -119,6 +119,13 @@ struct Cursor {
 
   __device__ void advance() { place.at += place.row_stride, ++row; }
 
+  // One 16-bit element of this row, in shared memory. `mask` is `existing()`.
+  __device__ __forceinline__ uint32_t element(unsigned mask, int column) const {
+    uint32_t bits = 0;
+    Space{place.at + column * 2}.template load<2>(mask & 1u << column, bits);
+    return bits;
+  }
+
   template <class T, int kChannels>
   __device__ __forceinline__ void read(Word<T, kChannels> (&words)[kCount]) {
     const unsigned mask = existing();
