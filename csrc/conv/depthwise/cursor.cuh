@@ -41,9 +41,9 @@ struct InGlobal {
   template <int kBytes>
   __device__ __forceinline__ void load(unsigned wanted, uint32_t& bits) {
     if constexpr (kBytes == 2) {
-      asm volatile(HPC_IF("ld.global.u16 %0, [%2]") : "+r"(bits) : "r"(wanted), "l"(at));
+      asm volatile(HPC_IF("ld.global.L2::128B.u16 %0, [%2]") : "+r"(bits) : "r"(wanted), "l"(at));
     } else {
-      asm volatile(HPC_IF("ld.global.b32 %0, [%2]") : "+r"(bits) : "r"(wanted), "l"(at));
+      asm volatile(HPC_IF("ld.global.L2::128B.b32 %0, [%2]") : "+r"(bits) : "r"(wanted), "l"(at));
     }
     step();
   }
@@ -63,8 +63,8 @@ struct InGlobal {
     sm80::compute_now(at);  // Or every column's offset is kept in registers.
   }
 
-  __device__ __forceinline__ void request(unsigned wanted, int column, int rows_ahead) const {
-    const char* line = at + rows_ahead * row_stride + column * column_stride;
+  __device__ __forceinline__ void request(unsigned wanted, int offset, int rows_ahead) const {
+    const char* line = at + rows_ahead * row_stride + offset;
     asm volatile(HPC_IF("prefetch.global.L2 [%0]")::"l"(line),
                  "r"(wanted));
   }

@@ -20,22 +20,27 @@ __device__ __forceinline__ uint32_t halves(uint32_t first, uint32_t second, bool
   return __byte_perm(first, second, upper ? 0x7632 : 0x5410);
 }
 
-// Rows that the filter lacks are zeros.
+// The filter may lack the last row, which is then zeros.
 template <int kRows>
 __device__ __forceinline__ void load_band(const Task& task, int filter, uint32_t (&band)[kRows][2]) {
   const int width = task.pass.columns.taps;
   const uint16_t* weights = static_cast<const uint16_t*>(task.filter.weight) + filter * task.taps();
+  // A lane's weight falls in the band's near or far half. A loaded word's upper bytes are zeros.
+  const uint16_t* own[2];
+  unsigned near = 0, far = 0;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int lag = pair() + i - line(), s = lag & 7;
+    own[i] = weights + task.stored(min(s, width - 1));
+    const unsigned bytes = s >= width ? 0x22 : i ? 0x54 : 0x10;
+    near |= (lag < 0 ? 0x22 : bytes) << 8 * i, far |= (lag < 0 ? bytes : 0x22) << 8 * i;
+  }
+  const int step = task.pass.transposed ? -width : width;
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    uint32_t near[2], far[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int lag = pair() + i - line(), s = lag & 7;
-      const bool exists = r < task.pass.rows.taps && s < width;
-      const uint32_t weight = exists ? weights[task.stored(r * width + s)] : 0;
-      near[i] = lag < 0 ? 0 : weight, far[i] = lag < 0 ? weight : 0;
-    }
-    band[r][0] = halves(near[0], near[1]), band[r][1] = halves(far[0], far[1]);
+    const bool exists = r < kRows - 1 || r < task.pass.rows.taps;
+    const uint32_t first = exists ? own[0][r * step] : 0, second = exists ? own[1][r * step] : 0;
+    band[r][0] = __byte_perm(first, second, near), band[r][1] = __byte_perm(first, second, far);
   }
 }
 
@@ -92,7 +97,7 @@ __device__ __forceinline__ void store_diagonals(const Task& task, float* partial
 template <class Body>
 void dispatch_rows(const Task& task, Body body) {
   dispatch_half(task.pass.dtype, [&]<class T>() {
-    dispatch_value<3, 5, 7>(std::max(task.pass.rows.taps | 1, 3),
+    dispatch_value<3, 5, 7>(task.pass.rows.taps | 1,
                             [&]<int kRows>() { body.template operator()<T, kRows>(); });
   });
 }

@@ -120,7 +120,7 @@ __device__ __forceinline__ bool may_hold_nan(const Pack<T>& pack) {
 }
 
 template <class T>
-__device__ __forceinline__ void store_row(const Task& task, Walk<false>& out, char* stage) {
+__device__ __forceinline__ void finish_row(const Task& task, const Walk<false>& out, char* stage) {
   const T* bias = static_cast<const T*>(task.filter.bias);
   const auto own = [&](int i) { return reinterpret_cast<T*>(stage + out.block.copied(i)); };
   if (may_hold_nan(Pack<T>::load(own(0))) | may_hold_nan(Pack<T>::load(own(1)))) {
@@ -136,10 +136,6 @@ __device__ __forceinline__ void store_row(const Task& task, Walk<false>& out, ch
               (bias ? static_cast<float>(bias[channel]) : 0.0f);
     }
   }
-  if (!task.partner.data && task.filter.activation == Activation::kNone) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) sm80::store_if(out.has(i), out.at(i), *reinterpret_cast<uint4*>(own(i)));
-  } else {
 #pragma unroll 1
     for (int i = 0; i < 2; ++i) {
       if (!(i ? out.has(1) : out.has(0))) continue;
@@ -154,22 +150,27 @@ __device__ __forceinline__ void store_row(const Task& task, Walk<false>& out, ch
       }
       store_finished<true>(task, pack, target, 0, kPackSize<T>);
     }
-  }
-  out.advance();
 }
 
-// Calls `fetch(stage, step)` ahead of `work(stage, step)`. The block meets before each of the latter.
-template <int kStages, class Fetch, class Work>
-__device__ __forceinline__ void stream(int steps, int stage_bytes, Fetch fetch, Work work) {
-  int filled = 0;
+// Calls `fetch(stage, step)` ahead of `work(stage, step)`, before each of which the block meets.
+// `start()` runs while the first rows are on their way.
+template <int kStages, class Fetch, class Start, class Work>
+__device__ __forceinline__ void stream(int steps, int stage_bytes, Fetch fetch, Start start, Work work) {
+  int stage = 0;
+  const auto fetch_next = [&](int step) {
+    if (step < steps) fetch(stage, step);
+    sm80::close_copy_group();
+    stage = stage == (kStages - 1) * stage_bytes ? 0 : stage + stage_bytes;
+  };
 #pragma unroll 1
-  for (int step = 1 - kStages; step < steps; ++step) {
+  for (int step = 0; step < kStages - 1; ++step) fetch_next(step);
+  start();
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
     sm80::await_copy_groups<kStages - 2>();
     __syncthreads();
-    if (step + kStages - 1 < steps) fetch(filled, step + kStages - 1);
-    sm80::close_copy_group();
-    filled = filled == (kStages - 1) * stage_bytes ? 0 : filled + stage_bytes;
-    if (step >= 0) work(filled, step);
+    fetch_next(step + kStages - 1);
+    work(stage, step);
   }
 }
 
@@ -186,12 +187,14 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
   uint32_t bands[kChannels][kRows][2];
   float biases[kChannels] = {}, open[kChannels][kRows][4] = {};
+  const auto load_filters = [&] {
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c) {
-    const int channel = min(block.channel() + c, task.pass.filters - 1);
-    load_band(task, channel, bands[c]);
-    if (task.filter.bias) biases[c] = static_cast<const T*>(task.filter.bias)[channel];
-  }
+    for (int c = 0; c < kChannels; ++c) {
+      const int channel = min(block.channel() + c, task.pass.filters - 1);
+      load_band(task, channel, bands[c]);
+      if (task.filter.bias) biases[c] = static_cast<const T*>(task.filter.bias)[channel];
+    }
+  };
 
   // The lane's two strips are neighbours, and so share the eight columns in the middle.
   const int own = Block::warp_offset() + offset_of(16 * line() + pair());
@@ -199,15 +202,26 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   stream<kFilterStages>(
       steps + 1, block.stage_bytes,
       [&](int stage, int step) { source.fetch(sm80::shared_address(stages + stage), step < steps); },
+      load_filters,
       [&](int stage, int step) {
-        if (step >= kRows) store_row<T>(task, out, results + (~step & 1) * block.stage_bytes);
+        // The last step's results leave while the tensor cores work.
+        char* const finished = results + (~step & 1) * block.stage_bytes;
+        Pack<T> packs[2];
         uint2 columns[6];
 #pragma unroll
         for (int i = 0; i < 6; ++i) columns[i] = column_at(stages + stage + own, i / 2 * 8 + i % 2);
 #pragma unroll
+        for (int i = 0; i < 2; ++i) packs[i] = Pack<T>::load(reinterpret_cast<T*>(finished + block.copied(i)));
+#pragma unroll
         for (int c = 0; c < kChannels; ++c) {
           const auto eight = [&](int i) { return parted(columns[2 * i], columns[2 * i + 1], c); };
           roll<T>({eight(0), eight(1), eight(1), eight(2)}, bands[c], open[c]);
+        }
+        const bool is_plain = !task.partner.data && task.filter.activation == Activation::kNone &&
+                              !(may_hold_nan(packs[0]) | may_hold_nan(packs[1]));
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          sm80::store_if(is_plain && step >= kRows && out.has(i), out.at(i), bits_as<uint4>(packs[i]));
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -215,6 +229,9 @@ __global__ void __launch_bounds__(kMostThreads, 1)
           column_at(results + (step & 1) * block.stage_bytes + own, i / 2 * 8 + i % 2) = {
               pack_pair<T>(sum(0), sum(1)), pack_pair<T>(sum(2), sum(3))};
         }
+        if (step < kRows) return;
+        if (!is_plain) finish_row<T>(task, out, finished);
+        out.advance();
       });
 }
 
@@ -240,6 +257,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
         source.fetch(address, true);
         partner.fetch(address + block.stage_bytes, step < block.rows);
       },
+      [] {},
       [&](int stage, int) {
         uint2 sources[5], others[4];
 #pragma unroll

@@ -13,14 +13,16 @@ struct GlobalPort {
   using Word = S::Word;
   const Task& task;
   int rows_ahead;
+  // The sector that the thread asks L2 for. Its neighbours ask for the next ones.
+  int sector_column, sector_offset;
   Cursor<InGlobal, S::kSpan> source;
   Cursor<InGlobal, S::kWidth> partner, out;
 
-  // The eight lanes that share a sector each ask for another column's.
   template <class Rows>
   __device__ __forceinline__ void request(const Rows& rows, int ahead, int first_column) const {
-    const int column = first_column + threadIdx.x % 8;
-    rows.place.request(rows.existing(ahead) >> column & 1, column, ahead);
+    const int column = first_column + sector_column;
+    rows.place.request(rows.existing(ahead) >> column & 1,
+ column * rows.place.column_stride + sector_offset, ahead);
   }
 
   __device__ __forceinline__ void request_source(int ahead) const {
@@ -85,6 +87,9 @@ __global__ void __maxnreg__(kRegisters)
   const bool works = member < members && channel < pass.filters;
   const unsigned jobs = works ? pass.images * tiling.bands * tiling.strips : 0;
 
+  const int lanes = block.count / S::kChannels, sector_column = thread_quotient(8 * lane, lanes);
+  const int sector_offset = (7 * lane - sector_column * lanes) * S::kChannels * sizeof(T);
+
   int band, strip;
   const auto port_of = [&](unsigned job) {
     const unsigned line = job / tiling.strips, image = line / tiling.bands;
@@ -109,7 +114,7 @@ __global__ void __maxnreg__(kRegisters)
     const Cursor<InGlobal, S::kSpan> source(place(task.source, top, left), top,
                                             max(min(bottom, pass.rows.source), 0), left,
                                             pass.columns.source);
-    return GlobalPort<S>{task, tiling.rows_ahead, source, target(task.partner), target(task.out)};
+    return GlobalPort<S>{task, tiling.rows_ahead, sector_column, sector_offset, source, target(task.partner), target(task.out)};
   };
 
   unsigned job = block.part * members + member;

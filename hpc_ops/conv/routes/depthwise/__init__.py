@@ -9,7 +9,8 @@ from hpc_ops.conv.routes.depthwise import banded, general, lines, rolling, slidi
 from hpc_ops.conv.routes.depthwise.task import offer, task_of
 from hpc_ops.runtime.cards import Card
 
-_RIVALS = 3
+# The plans kept for each family of kernels.
+_RIVALS = 2
 
 
 def offers(card: Card, problem: Problem) -> list[Offer]:
@@ -23,5 +24,5 @@ def offers(card: Card, problem: Problem) -> list[Offer]:
         for task in tasks
         if task.format & known or not known
         for family in (sliding, rolling, lines, banded, general)
-        for kernel in nsmallest(_RIVALS, family.kernels(card, task), attrgetter("microseconds"))
+        for kernel in nsmallest(_RIVALS, {k.name: k for k in family.kernels(card, task)}.values(), attrgetter("microseconds", "name"))
     ]

@@ -4,13 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpc_ops.conv.formats import NHWC
-from hpc_ops.conv.routes.depthwise.costs import (
-    BYTES_PER_US,
-    CYCLES_PER_US,
-    LAUNCH_US,
-    finishing_time,
-    resident_blocks,
-)
+from hpc_ops.conv.routes.depthwise.costs import Rates, estimate, parts_for, resident_blocks
 from hpc_ops.conv.routes.depthwise.task import BOTH, CORRELATE, Kernel, Task
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div, round_up
@@ -19,6 +13,7 @@ _REGISTERS = 128
 # A weight's gradient holds this many lags in each direction.
 _MOST_LAGS = 32
 _TABLE_MARGIN_BYTES, _OCTET_SKEW = 48, 64
+_RATES: Rates = ((0.659, 2.12, 0.0193, 0.0), (0.0205, 0.0789, 0.0568, 0.0195, 0.0246, 0.0274), (0.858, 3.2, 0.469, 0.133, 0.0789), (0.373, 0.625))
 
 
 class Bands(NamedTuple):
@@ -47,7 +42,34 @@ def _even_share(size: int, most: int) -> int:
     return ceil_div(size, ceil_div(size, most))
 
 
-def kernel(card: Card, whole: Task, warps: int, most_rows: int, most_columns: int, waves: int = 1) -> Kernel | None:
+def _jobs(task: Task, tile_rows: int, tile_columns: int) -> int:
+    down, across = ceil_div(task.rows.target, tile_rows), ceil_div(task.columns.target, tile_columns)
+    return task.images * down * across
+
+
+def _pairs(sum_columns: int) -> int:
+    return ceil_div(sum_columns, 16) if sum_columns <= 32 else 4
+
+
+def microseconds(card: Card, task: Task, tiling: Bands) -> float:
+    warps, parts, tile_rows, tile_columns, steps, group_steps = tiling[:6]
+    rows, columns = task.rows, task.columns
+    table_rows, sum_rows, sum_columns = (tile_rows, rows.span, columns.span) if task.work == CORRELATE else (rows.taps, tile_rows, tile_columns)
+    resident = resident_blocks(card, 32 * warps, _REGISTERS, tiling.shared_bytes)
+    blocks = ceil_div(ceil_div(task.filters, warps) * parts, card.multiprocessors)
+    rounds = ceil_div(_jobs(task, tile_rows, tile_columns), parts)
+    groups = rounds * table_rows * steps / group_steps / 10
+    products = groups * group_steps * ceil_div(sum_rows, 16) * _pairs(sum_columns)
+    halo = (tile_rows + rows.span) * (tile_columns + columns.span + 4) / (tile_rows * tile_columns)
+    copies = rounds * tile_rows * tile_columns * (1 + halo) / (tiling.source_run or 6) / 100
+    share, waves = blocks * warps, ceil_div(blocks, resident)
+    busy = tiling.shared_bytes / warps / 1000, rounds, groups, products, copies, copies * (task.format == NHWC)
+    waiting = 1, rounds, groups, products, copies
+    moving = 1, (task.format == NHWC) * 8 / warps
+    return estimate(_RATES, task, parts, tuple([share * term for term in busy]), tuple([waves * term for term in waiting]), moving)
+
+
+def kernel(card: Card, whole: Task, warps: int, most_rows: int, most_columns: int) -> Kernel | None:
     task = whole.stacked()
     rows, columns = task.rows, task.columns
     tile_rows = _even_share(rows.target, most_rows)
@@ -60,9 +82,8 @@ def kernel(card: Card, whole: Task, warps: int, most_rows: int, most_columns: in
     least_steps = ceil_div(table_columns + 15 + -columns.padding % 8, 16)
     group_steps = min(3, 2, key=lambda size: round_up(least_steps, size))
     steps = round_up(least_steps, group_steps)
-    pairs = ceil_div(sum_columns, 16) if sum_columns <= 32 else 4
 
-    pitch = 32 * (pairs + steps - 1) + 16
+    pitch = 32 * (_pairs(sum_columns) + steps - 1) + 16
     plane_bytes = max((tile_rows + rows.span - 1) * pitch, correlates * rows.span * _MOST_LAGS * 4)
     sizes = plane_bytes, table_rows * steps * 32, task.has_residual * tile_rows * tile_columns * 2
     # The last warp's fragments reach into rows that no sum needs.
@@ -73,21 +94,11 @@ def kernel(card: Card, whole: Task, warps: int, most_rows: int, most_columns: in
         return None
 
     resident = resident_blocks(card, 32 * warps, _REGISTERS, shared_bytes)
-    groups = ceil_div(task.filters, warps)
-    jobs = task.images * ceil_div(rows.target, tile_rows) * ceil_div(columns.target, tile_columns)
-    rounds = ceil_div(jobs, max(waves * resident * card.multiprocessors // groups, 1))
-    parts = ceil_div(jobs, rounds)
+    parts = parts_for(card, _jobs(task, *tile), ceil_div(task.filters, warps), resident)
     runs = _run(task, columns.source), _run(task, columns.target)
-
-    loads = ceil_div(sum_rows, 16) * (pairs + group_steps - 1) * 4 + 4 * group_steps + 2
-    moved = plane_bytes / 2 + tile_rows * tile_columns
-    cycles = warps * (table_rows * steps // group_steps * loads + moved / (8 if runs[0] != 1 else 2))
-    blocks = ceil_div(groups * parts, card.multiprocessors)
-    busy = rounds * (blocks * cycles / CYCLES_PER_US + ceil_div(blocks, resident) * 2.0)
-    time = LAUNCH_US + 1.5 + max(busy, task.moved_bytes / BYTES_PER_US) + finishing_time(task, parts)
     tiling = Bands(warps, parts, *tile, steps, group_steps, pitch, *sizes, *runs, shared_bytes)
     name = f"banded {tile_rows}x{tile_columns} warps {warps} parts {parts}"
-    return Kernel(time, "depthwise_banded", name, tiling, parts, shared_bytes, whole.is_line)
+    return Kernel(microseconds(card, task, tiling), "depthwise_banded", name, tiling, parts, shared_bytes, whole.is_line)
 
 
 def takes(task: Task) -> bool:
@@ -101,7 +112,7 @@ def takes(task: Task) -> bool:
 def kernels(card: Card, task: Task) -> Iterator[Kernel]:
     if not takes(task):
         return
-    choices = (8, 16) if _run(task, 1) == 0 else (2, 4)
-    tiles = (32, 64), (16, 64), (16, 32), (16, 16)
-    found = {kernel(card, task, warps, *tile) for warps in choices for tile in tiles}
+    choices = (8, 16) if _run(task, 1) == 0 else (4,)
+    found = {kernel(card, task, warps, rows, 64) for warps in choices for rows in (32, 16)}
+    found |= {kernel(card, task, choices[0], *tile) for tile in ((32, 32), (16, 32))}
     yield from filter(None, found)

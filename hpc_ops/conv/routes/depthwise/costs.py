@@ -1,11 +1,17 @@
-"""What the models of all depthwise kernels share."""
+"""The form of every depthwise kernel's model of its time, and how blocks share out its work."""
+
+from operator import mul
 
 from hpc_ops.conv.routes.depthwise.task import FILTER, Task
 from hpc_ops.runtime.cards import Card
+from hpc_ops.runtime.layout import ceil_div
 
-LAUNCH_US = 2.0
-BYTES_PER_US = 2_850_000
-CYCLES_PER_US = 1850
+Terms = tuple[float, ...]
+# Microseconds for each term of `estimate`, fitted to measurements on an H100.
+Rates = tuple[Terms, Terms, Terms, Terms]
+
+# As a number of waves, this gives each block a single job.
+ALL_WAVES = 2**20
 _REGISTERS, _MOST_BLOCKS, _RESERVED_SHARED_BYTES = 65536, 32, 1024
 
 
@@ -16,7 +22,22 @@ def resident_blocks(card: Card, threads: int, registers: int, shared_bytes: int)
     return min(warps * 32 // threads, room, _MOST_BLOCKS)
 
 
-def finishing_time(task: Task, parts: int) -> float:
-    if task.work == FILTER:
-        return 0.0
-    return 1.5 + parts / 150 + parts * task.filters * (task.taps + 1) / 400_000
+def parts_for(card: Card, jobs: int, groups: int, blocks: int) -> int:
+    """How many blocks share each group's jobs, with about `blocks` for each multiprocessor."""
+    return ceil_div(jobs, ceil_div(jobs, max(blocks * card.multiprocessors // groups, 1)))
+
+
+def estimate(rates: Rates, task: Task, parts: int, busy: Terms, waiting: Terms, moving: Terms) -> float:
+    """Instructions, latency and memory traffic overlap, though not fully.
+
+    The terms of `moving` are multiples of the bytes that the task must move.
+    """
+    launch, finish, part, partials = rates[0]
+    if task.work != FILTER:
+        launch += finish + parts * (part + partials * task.filters * (task.taps + 1) * 1e-6)
+    cubes = (
+        sum(map(mul, rates[1], busy)) ** 3
+        + sum(map(mul, rates[2], waiting)) ** 3
+        + (sum(map(mul, rates[3], moving)) * task.moved_bytes * 1e-6) ** 3
+    )
+    return float(launch + cubes ** (1 / 3))

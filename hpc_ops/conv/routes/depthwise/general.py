@@ -8,14 +8,16 @@ from torch import Tensor
 
 from hpc_ops.conv.formats import NHWC
 from hpc_ops.conv.repacking import axis, repack
-from hpc_ops.conv.routes.depthwise.costs import LAUNCH_US, finishing_time
+from hpc_ops.conv.routes.depthwise.costs import Rates, estimate
 from hpc_ops.conv.routes.depthwise.task import BOTH, FILTER, Kernel, Task
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 
 _WARPS, _TEETH, _LONG_COMB = 4, 8, 64
+_FEW_PRODUCTS = 5_000_000
 # Positions along a comb are 32-bit.
 _MOST_STEP = 2**22
+_RATES: Rates = ((2.48, 4.51, 0.00334, 9.93), (7.23, 1.7, 2.67, 12.2, 0.0), (0.0, 0.238, 0.133), (0.3, 0.12))
 
 
 class Combs(NamedTuple):
@@ -43,6 +45,24 @@ def _cut(size: int, step: int, teeth: int) -> tuple[int, int]:
     return phases, phases * ceil_div(size, step * teeth)
 
 
+def microseconds(card: Card, task: Task, tiling: Combs, parts: int) -> float:
+    along, across = (task.rows, task.columns) if tiling.along_rows else (task.columns, task.rows)
+    items, sums = task.images * tiling.place_combs * across.target, task.work != FILTER
+    if sums:
+        chains = visits = across.taps * tiling.tap_combs
+        length = min(tiling.places, ceil_div(along.target, tiling.place_step))
+        serial = ceil_div(items, parts * (_WARPS if tiling.channels_last else 32 * _WARPS))
+    else:
+        serial = visits = across.taps * tiling.tap_phases
+        chains = visits // (along.stride if task.transposed else 1)
+        length = ceil_div(along.taps, tiling.tap_step)
+    rounds, warps = ceil_div(length, 4), items * task.filters / 32 / card.multiprocessors / 100
+    # Along contiguous rows, each lane's comb lies in other sectors.
+    scattered = not (tiling.along_rows or tiling.channels_last) and sums
+    busy = warps, warps * visits, warps * chains * rounds, warps * chains * rounds * scattered, warps * visits * task.transposed
+    return estimate(_RATES, task, parts, busy, (1, serial, serial * rounds), (1, sums))
+
+
 def kernels(card: Card, task: Task) -> Iterator[Kernel]:
     along_rows = task.rows.taps >= task.columns.taps and not task.is_line
     along, across = (task.rows, task.columns) if along_rows else (task.columns, task.rows)
@@ -57,23 +77,16 @@ def kernels(card: Card, task: Task) -> Iterator[Kernel]:
     items = task.images * place_cut[1] * across.target
 
     channels_last, parts, gather = task.format == NHWC, 1, None
-    if task.work == FILTER:
-        chains = across.taps * tap_cut[0] / (along.stride * across.stride if task.transposed else 1)
-        length = ceil_div(along.taps, tap_step)
-    else:
+    weight_strides = task.taps, 1
+    if task.work != FILTER:
         members, lanes = (_WARPS, 32) if channels_last else (32 * _WARPS, 1)
-        chains, length = across.taps * tap_cut[1], min(places, ceil_div(along.target, place_step))
         blocks = ceil_div(task.filters, lanes) * across.taps * tap_cut[1]
         parts = min(ceil_div(16 * card.multiprocessors, blocks), ceil_div(items, members))
-    rounds = ceil_div(length, 4)
-    instructions = items * task.filters * (chains * (100 + 110 * rounds) + 300)
-    waits = rounds * (chains if task.work == FILTER else 1)
-    time = LAUNCH_US + 0.4 * waits + instructions / 20_000_000 + finishing_time(task, parts)
-    weight_strides = task.taps, 1
-    if channels_last and task.work == FILTER and task.taps > 9 and time > 10:
+    elif channels_last and task.taps > 9 and task.target_elements * task.taps > _FEW_PRODUCTS:
         # Otherwise each lane's weight comes from a line of its own.
         gather = repack([axis(task.taps, 1), axis(task.filters, task.taps)], task.itemsize)
-        time, weight_strides = time + gather.microseconds, (1, task.filters)
+        weight_strides = 1, task.filters
     steps = place_step, tap_step, source_step
     tiling = Combs(channels_last, along_rows, *steps, places, *place_cut, *tap_cut, *weight_strides)
+    time = microseconds(card, task, tiling, parts) + (gather.microseconds if gather else 0)
     yield Kernel(time, "depthwise_general", "general", tiling, parts, reads=_any_strides, gather=gather)

@@ -5,17 +5,27 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from hpc_ops.conv.formats import NCHW
-from hpc_ops.conv.routes.depthwise.costs import BYTES_PER_US, LAUNCH_US, finishing_time
+from hpc_ops.conv.routes.depthwise.costs import Rates, estimate
 from hpc_ops.conv.routes.depthwise.task import BOTH, CORRELATE, Kernel, Task
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div
 
 _MOST_TAPS = 9
 _RESIDENT_WARPS = 24
+_RATES: Rates = ((1.5, 2.56, 0.0, 2.44), (0.0481, 0.0058, 0.0522), (0.0, 0.765), (0.3, 0.0534))
 
 
 def _has_dense_rows(tensor: Tensor) -> bool:
     return tensor.stride(3) == 1
+
+
+def microseconds(card: Card, task: Task, tiling: tuple[int, ...]) -> float:
+    _, part_packs, parts = tiling
+    warps, rounds = ceil_div(task.filters * parts, card.multiprocessors), part_packs / 32
+    products = task.taps * (1 + (task.work == BOTH)) / 10
+    waves = ceil_div(warps, _RESIDENT_WARPS)
+    busy, waiting = (warps, warps * rounds, warps * rounds * products), (waves, waves * rounds)
+    return estimate(_RATES, task, parts, busy, waiting, (1, task.work != CORRELATE))
 
 
 def kernel(card: Card, task: Task, rounds: int) -> Kernel:
@@ -26,10 +36,8 @@ def kernel(card: Card, task: Task, rounds: int) -> Kernel:
     all_rounds = ceil_div(task.images * row_packs, 32)
     rounds = ceil_div(all_rounds, ceil_div(all_rounds, rounds))
     parts = ceil_div(all_rounds, rounds)
-    waves = ceil_div(task.filters * parts, _RESIDENT_WARPS * card.multiprocessors)
-    time = LAUNCH_US + max(task.moved_bytes / BYTES_PER_US, waves * (rounds + 1) * 0.7)
-    time += finishing_time(task, parts)
     tiling = row_packs, rounds * 32, parts
+    time = microseconds(card, task, tiling)
     return Kernel(time, "depthwise_lines", f"lines {rounds}", tiling, parts, reads=_has_dense_rows)
 
 
@@ -39,4 +47,4 @@ def kernels(card: Card, task: Task) -> Iterator[Kernel]:
     if task.format != NCHW or not (plain and task.is_line) or columns.taps > _MOST_TAPS:
         return
     if task.work != BOTH or columns.reads_all:
-        yield from {kernel(card, task, rounds) for rounds in (1, 4, 16)}
+        yield from {kernel(card, task, rounds) for rounds in (1, 4, 8, 16)}

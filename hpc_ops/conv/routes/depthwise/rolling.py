@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hpc_ops.conv.formats import NHWC
-from hpc_ops.conv.routes.depthwise.costs import (
-    BYTES_PER_US,
-    LAUNCH_US,
-    finishing_time,
-    resident_blocks,
-)
-from hpc_ops.conv.routes.depthwise.task import BOTH, Kernel, Task, Window
+from hpc_ops.conv.routes.depthwise.costs import Rates, estimate, parts_for, resident_blocks
+from hpc_ops.conv.routes.depthwise.task import BOTH, CORRELATE, Kernel, Task, Window, run_bytes
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
+from hpc_ops.runtime.layout import PACK_BYTES, ceil_div
 
 _MOST_ROWS, _STRIP_COLUMNS, _STRIPS = 7, 8, 16
 _WARP_CHANNELS, _WARP_BYTES = 4, 8 * 73 * PACK_BYTES
+# Places in the mosaic are 32-bit.
+_MOST_PLACES = 2**30
+_STACK_REGISTERS, _MOST_BAND_ROWS = 128, 28
+_MOSAIC_RATES: Rates = ((0.841, 1.48, 0.00209, 4.73), (0.0, 0.079, 0.0), (1.74, 0.111, 0.626), (0.449, 0.368, 0.118))
+_STACK_RATES: Rates = ((1.28, 1.72, 0.0, 22.8), (0.444, 0.0155, 0.0405, 0.0742, 0.00766, 0.00988), (0.0, 1.59, 0.0, 0.104, 0.0), (0.3, 0.0, 2.08))
 
 
 class Mosaic(NamedTuple):
@@ -47,49 +47,74 @@ def _period(window: Window) -> int:
     return max(source + max(padding, 0), target + max(taps - 1 - padding, 0))
 
 
-def mosaic(card: Card, task: Task, warps: int, waves: int = 1) -> Kernel | None:
+def _mosaic_blocks(card: Card, task: Task, warps: int) -> int:
+    return resident_blocks(card, 32 * warps, 255 if task.rows.taps > 3 else 128, warps * _WARP_BYTES)
+
+
+def mosaic_time(card: Card, task: Task, tiling: Mosaic) -> float:
+    warps, parts = tiling.warps, tiling.parts
+    groups = ceil_div(task.filters, warps * _WARP_CHANNELS)
+    blocks, steps = ceil_div(groups * parts, card.multiprocessors), tiling.part_rows + task.rows.taps
+    share, waves = blocks * warps, ceil_div(blocks, _mosaic_blocks(card, task, warps))
+    busy = share, share * steps, share * steps * task.rows.taps / 10
+    waiting = waves, waves * steps, waves * steps * task.rows.taps / 10
+    moving = 1, task.rows.taps / tiling.part_rows, warps == 2
+    return estimate(_MOSAIC_RATES, task, parts, busy, waiting, moving)
+
+
+def mosaic(card: Card, task: Task, warps: int) -> Iterator[Kernel]:
     row_period, column_period = _period(task.rows), _period(task.columns)
     panels = ceil_div(task.images * column_period, _STRIPS * _STRIP_COLUMNS)
     rows, groups = panels * row_period, ceil_div(task.filters, warps * _WARP_CHANNELS)
-    if task.filters % 8 or max(task.images * column_period, rows) >= 2**30:
-        return None
-    shared_bytes = warps * _WARP_BYTES
-    resident = resident_blocks(card, 32 * warps, 255 if task.rows.taps > 3 else 168, shared_bytes)
-    part_rows = ceil_div(rows, max(waves * resident * card.multiprocessors // groups, 1))
-    parts = ceil_div(rows, part_rows)
-    busy = ceil_div(groups * parts, resident * card.multiprocessors) * (part_rows + 7) * 0.45
-    time = LAUNCH_US + 2 + max(busy, task.moved_bytes / BYTES_PER_US) + finishing_time(task, parts)
-    tiling = Mosaic(warps, parts, part_rows, row_period, column_period, panels, shared_bytes)
-    return Kernel(time, "depthwise_mosaic", f"mosaic warps {warps} parts {parts}", tiling, parts, shared_bytes)
+    if task.filters % 8 or max(task.images * column_period, rows) >= _MOST_PLACES:
+        return
+    parts = parts_for(card, rows, groups, _mosaic_blocks(card, task, warps))
+    periods, shared_bytes = (row_period, column_period), warps * _WARP_BYTES
+    tiling = Mosaic(warps, parts, ceil_div(rows, parts), *periods, panels, shared_bytes)
+    name = f"mosaic warps {warps} parts {parts}"
+    yield Kernel(mosaic_time(card, task, tiling), "depthwise_mosaic", name, tiling, parts, shared_bytes)
 
 
-def stacks(card: Card, task: Task, warps: int, images: int, bands: int, tile_bands: int, waves: int = 1) -> Kernel | None:
+def stacks_time(card: Card, task: Task, tiling: Stacks) -> float:
+    warps, parts, images, strips, band_rows, bands, tile_bands, source_bytes, _, shared_bytes = tiling
+    resident = resident_blocks(card, 32 * warps, _STACK_REGISTERS, shared_bytes)
+    blocks = ceil_div(ceil_div(task.filters, warps) * parts, card.multiprocessors)
+    rounds = ceil_div(ceil_div(task.images, images) * ceil_div(bands, tile_bands), parts)
+    passes = rounds * ceil_div(images * tile_bands * strips, _STRIPS)
+    steps = passes * (band_rows + task.rows.taps - 1)
+    copies = rounds * ceil_div(images, warps) * ceil_div(source_bytes * min(images, warps), 512 * warps)
+    share, waves = ceil_div(blocks * warps, 4), ceil_div(blocks, resident)
+    sums = task.work == CORRELATE
+    busy = 1, passes, copies, steps, sums * steps, steps * task.rows.taps / 10
+    waiting = 1, rounds, copies, steps, sums * steps
+    moving = 1, (tile_bands < bands) * task.rows.taps / (tile_bands * band_rows), 128 / source_bytes
+    return estimate(_STACK_RATES, task, parts, tuple([share * term for term in busy]), tuple([waves * term for term in waiting]), moving)
+
+
+def stacks(card: Card, task: Task, warps: int, images: int) -> Iterator[Kernel]:
     """`warps` and `images` are powers of two."""
     rows, columns = task.rows, task.columns
-    band_rows = ceil_div(rows.target, bands)
-    bands, strips = ceil_div(rows.target, band_rows), ceil_div(columns.target, _STRIP_COLUMNS)
-    tile_bands = min(tile_bands, bands)
-    warps = warps if tile_bands == bands else 1
+    strips = ceil_div(columns.target, _STRIP_COLUMNS)
+    tile_bands = max(_STRIPS // (images * strips), 1)
+    tiles = ceil_div(rows.target, tile_bands * _MOST_BAND_ROWS)
+    band_rows = ceil_div(rows.target, tiles * tile_bands)
+    bands = ceil_div(rows.target, band_rows)
+    tile_bands, warps = min(tile_bands, bands), warps if tile_bands >= bands else 1
     tile_rows = tile_bands * band_rows
     source_rows = rows.source if warps > 1 else min(tile_rows + rows.taps - 1, rows.source)
     # An odd count of packs starts each image in other banks.
-    source_bytes, target_bytes = (
-        round_up(warps * elements * 2, PACK_BYTES) + PACK_BYTES | PACK_BYTES
-        for elements in (source_rows * columns.source, min(tile_rows, rows.target) * columns.target)
-    )
+    source_bytes = run_bytes(task, warps * source_rows * columns.source) | PACK_BYTES
+    target_bytes = run_bytes(task, warps * min(tile_rows, rows.target) * columns.target) | PACK_BYTES
     shared_bytes = images * (source_bytes + target_bytes)
-    if shared_bytes > card.shared_bytes:
-        return None
-    resident = resident_blocks(card, 32 * warps, 128, shared_bytes)
+    resident = resident_blocks(card, 32 * warps, _STACK_REGISTERS, shared_bytes)
+    if not resident:
+        return
     groups, jobs = ceil_div(task.filters, warps), ceil_div(task.images, images) * ceil_div(bands, tile_bands)
-    rounds = ceil_div(jobs, max(waves * resident * card.multiprocessors // groups, 1))
-    parts = ceil_div(jobs, rounds)
-    steps = ceil_div(images * tile_bands * strips, _STRIPS) * (band_rows + rows.taps + 4)
-    busy = ceil_div(groups * parts, card.multiprocessors) * warps * rounds * steps * 0.012
-    time = LAUNCH_US + 2 + max(busy, task.moved_bytes / BYTES_PER_US) + finishing_time(task, parts)
-    tiling = Stacks(warps, parts, images, strips, band_rows, bands, tile_bands, source_bytes, target_bytes, shared_bytes)
-    name = f"stacks {images}x{tile_bands}x{band_rows} warps {warps} parts {parts}"
-    return Kernel(time, "depthwise_stacks", name, tiling, parts, shared_bytes)
+    cut = images, strips, band_rows, bands, tile_bands
+    for parts in {parts_for(card, jobs, groups, waves * resident) for waves in (1, 4)}:
+        tiling = Stacks(warps, parts, *cut, source_bytes, target_bytes, shared_bytes)
+        name = f"stacks {images}x{tile_rows} warps {warps} parts {parts}"
+        yield Kernel(stacks_time(card, task, tiling), "depthwise_stacks", name, tiling, parts, shared_bytes)
 
 
 def takes(task: Task) -> bool:
@@ -100,5 +125,14 @@ def takes(task: Task) -> bool:
 
 
 def kernels(card: Card, task: Task) -> Iterator[Kernel]:
-    if takes(task) and task.format == NHWC:
-        yield from filter(None, (mosaic(card, task, warps) for warps in (4, 8)))
+    if not takes(task):
+        return
+    if task.format == NHWC:
+        yield from mosaic(card, task, 4)
+        yield from mosaic(card, task, 8)
+        return
+    room = min(_STRIPS // ceil_div(task.columns.target, _STRIP_COLUMNS), task.images)
+    most = 1 << max(room.bit_length() - 1, 0)
+    for images in {most, max(most // 2, 1)}:
+        for warps in (2, 4) if most < 8 else (4, 8):
+            yield from stacks(card, task, warps, images)

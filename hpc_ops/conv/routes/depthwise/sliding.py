@@ -1,24 +1,21 @@
 """Small filters, held in the registers of threads that slide down strips of the image."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from torch import Tensor
 
 from hpc_ops.conv.formats import NHWC
-from hpc_ops.conv.routes.depthwise.costs import (
-    BYTES_PER_US,
-    CYCLES_PER_US,
-    LAUNCH_US,
-    finishing_time,
-    resident_blocks,
-)
-from hpc_ops.conv.routes.depthwise.task import BOTH, CORRELATE, FILTER, Kernel, Task, Window
+from hpc_ops.conv.routes.depthwise.costs import ALL_WAVES, Rates, estimate, parts_for, resident_blocks
+from hpc_ops.conv.routes.depthwise.task import BOTH, CORRELATE, FILTER, Kernel, Task, Window, run_bytes
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
+from hpc_ops.runtime.layout import ceil_div, round_up
 
 # Offsets within a strip's row are 32-bit.
 _MOST_COLUMN_STRIDE = 2**24
+_LAST_RATES: Rates = ((1.31, 2.42, 0.00216, 5.11), (0.0, 0.025, 0.15, 0.408, 0.0444, 0.0656, 0.0155), (0.0, 0.0, 0.0, 0.329, 0.202, 0.0596, 0.0379), (0.3, 0.0, 0.0516, 0.0, 0.27, 0.0568, 0.0728))
+_FIRST_RATES: Rates = ((2.05, 2.3, 0.0191, 1.96), (0.0958, 0.0192, 0.176, 0.0, 0.0459, 0.0679, 0.0189), (0.0, 0.0, 0.0, 0.0, 0.0763, 0.0404, 0.0972), (0.3, 0.0254, 0.505, 0.0, 0.0, 0.0, 0.148))
 
 
 class Shape(NamedTuple):
@@ -80,22 +77,22 @@ _CHANNELS_FIRST = {
 }
 
 
-def shapes(task: Task) -> list[Shape]:
+def shape_of(task: Task) -> Shape | None:
     rows, columns = task.rows, task.columns
     plain = task.multiplier == rows.dilation == columns.dilation == 1
     square = rows.taps == columns.taps or (rows.taps == 1 and columns.taps <= 4)
     if not (plain and square and rows.stride == columns.stride):
-        return []
+        return None
     if task.work == BOTH and not (rows.reads_all and columns.reads_all):
-        return []
+        return None
     key = task.work, rows.taps, -rows.stride if task.transposed and rows.stride > 1 else rows.stride
     if task.format != NHWC:
-        return [Shape(7, 1, _CHANNELS_FIRST[key])] if key in _CHANNELS_FIRST else []
-    if key not in _CHANNELS_LAST or task.filters > _MOST_COLUMN_STRIDE:
-        return []
+        return Shape(7, 1, _CHANNELS_FIRST[key]) if key in _CHANNELS_FIRST else None
+    channels = 1 if rows.taps == 7 else 4 // task.itemsize
+    if key not in _CHANNELS_LAST or task.filters % channels or task.filters > _MOST_COLUMN_STRIDE:
+        return None
     cells, registers = _CHANNELS_LAST[key]
-    found = [Shape(cells, 1 if rows.taps == 7 else 4 // task.itemsize, registers)]
-    return [shape for shape in found if task.filters % shape.channels == 0]
+    return Shape(cells, channels, registers)
 
 
 def cells(task: Task, window: Window) -> int:
@@ -119,83 +116,132 @@ def _sums_bytes(task: Task, channels: int, members: int) -> int:
     return 0 if task.work == FILTER else members * (channels * (task.taps + 1) | 1) * 4
 
 
-def _weight_bytes(task: Task, channels: int) -> int:
-    return round_up(channels * task.taps * task.itemsize, PACK_BYTES) + PACK_BYTES
+def _cut(task: Task, shape: Shape, most_rows: int) -> tuple[int, int, int]:
+    """The rows of a band, and an image's bands and strips."""
+    rows = cells(task, task.rows)
+    bands = ceil_div(rows, most_rows)
+    return ceil_div(rows, bands), bands, ceil_div(cells(task, task.columns), shape.cells)
 
 
-def _kernel(card: Card, task: Task, shape: Shape, tiling: Strips, jobs: int, waves: int, is_stacked: bool) -> Kernel | None:
-    if tiling.shared_bytes > card.shared_bytes:
-        return None
+def _jobs(task: Task, tiling: Strips) -> int:
+    if tiling.channels_last:
+        return ceil_div(task.images * tiling.bands * tiling.strips, tiling.threads // tiling.lanes)
+    return task.images * ceil_div(tiling.bands, tiling.tile_bands)
+
+
+def microseconds(card: Card, task: Task, shape: Shape, tiling: Strips) -> float:
+    last, cells, rows, channels, lanes, threads, strips, _, tile_bands, _, parts = tiling[:11]
+    resident = resident_blocks(card, threads, shape.registers, tiling.shared_bytes)
+    blocks = ceil_div(ceil_div(task.filters, lanes * channels) * parts, card.multiprocessors)
+    rounds, waves = ceil_div(_jobs(task, tiling), parts), ceil_div(blocks, resident)
+    stride, sums = task.rows.stride, task.work != FILTER
+    halo, weights = ceil_div(task.rows.taps, stride) - 1, task.taps * channels
+    steps = rounds * (rows + halo)
+    accesses = steps * (cells * (stride * stride + 1) + task.columns.taps) / 10
+    products = rounds * rows * weights * cells * (1 + (task.work == BOTH)) / 100
+    members = threads // lanes if last else tile_bands * strips
+    share, adding = ceil_div(blocks * threads, 128), sums * weights * members * lanes / threads
+    busy = 1, weights / 10, adding / 10, rounds, accesses, products, sums * products
+    waiting = 1, weights / 10, sums * members / 10, rounds, steps, accesses, products
+    run = min(lanes * channels, task.filters) * task.itemsize
+    is_cut = last and lanes * channels < task.filters
+    moving = (
+        1,
+        task.work == BOTH,
+        halo / (rows if last else rows * tile_bands),
+        1 - 1 / rounds,
+        is_cut * 32 / run,
+        is_cut and (run | task.filters * task.itemsize) % 64 > 0,
+        256 / (min(blocks, resident) * members * lanes),
+    )
+    return estimate(
+        _LAST_RATES if last else _FIRST_RATES,
+        task,
+        parts,
+        tuple([share * term for term in busy]),
+        tuple([waves * term for term in waiting]),
+        moving,
+    )
+
+
+def _kernels(card: Card, whole: Task, task: Task, shape: Shape, tiling: Strips, waves: tuple[int, ...]) -> Iterator[Kernel]:
     resident = resident_blocks(card, tiling.threads, shape.registers, tiling.shared_bytes)
     if not resident:
-        return None
-    groups = ceil_div(task.filters, tiling.lanes * shape.channels)
-    rounds = ceil_div(jobs, max(waves * resident * card.multiprocessors // groups, 1))
-    parts = ceil_div(jobs, rounds)
-    steps = tiling.band_rows + ceil_div(task.rows.taps, task.rows.stride) - 1
-    products = task.taps * shape.cells * shape.channels * (1 + (task.work == BOTH))
-    cycles = tiling.band_rows * products + steps * 150 + 200
-    blocks = ceil_div(groups * parts, card.multiprocessors)
-    busy = blocks * (rounds * cycles + 600) * tiling.threads / 128 / CYCLES_PER_US
-    waiting = ceil_div(blocks, resident) * rounds * (steps * 0.2 + 1)
-    time = LAUNCH_US + (busy**3 + waiting**3 + (task.moved_bytes / BYTES_PER_US) ** 3) ** (1 / 3)
-    time += finishing_time(task, parts)
-    name = f"sliding {tiling.band_rows}x{shape.cells}x{shape.channels} lanes {tiling.lanes} threads {tiling.threads} parts {parts}"
+        return
+    jobs, groups = _jobs(task, tiling), ceil_div(task.filters, tiling.lanes * shape.channels)
     reads = _has_dense_words if tiling.channels_last else _has_dense_images
-    tiling = tiling._replace(parts=parts)
-    return Kernel(time, "depthwise_sliding", name, tiling, parts, tiling.shared_bytes, is_stacked, reads)
+    name = f"sliding {tiling.band_rows}x{tiling.cells} lanes {tiling.lanes} of {tiling.threads}"
+    for parts in {parts_for(card, jobs, groups, count * resident) for count in waves}:
+        shared = Strips(*tiling[:10], parts, *tiling[11:])
+        time = microseconds(card, task, shape, shared)
+        yield Kernel(time, "depthwise_sliding", f"{name} parts {parts}", shared, parts, tiling.shared_bytes, whole is not task, reads)
 
 
-def channels_last(card: Card, whole: Task, shape: Shape, lanes: int, threads: int, bands: int, waves: int, ahead: int = 4) -> Kernel | None:
-    task = whole.stacked()
-    rows = cells(task, task.rows)
-    band_rows = ceil_div(rows, bands)
-    bands, strips = ceil_div(rows, band_rows), ceil_div(cells(task, task.columns), shape.cells)
-    members, channels = threads // lanes, lanes * shape.channels
-    shared_bytes = max(_sums_bytes(task, channels, members), _weight_bytes(task, channels))
-    tiling = Strips(True, shape.cells, band_rows, shape.channels, lanes, threads, strips, bands, 0, ahead, 0, 0, 0, shared_bytes)
-    jobs = ceil_div(task.images * bands * strips, members)
-    return _kernel(card, task, shape, tiling, jobs, waves, whole.is_line)
-
-
-def channels_first(card: Card, task: Task, shape: Shape, threads: int, bands: int, waves: int) -> Kernel | None:
-    rows = cells(task, task.rows)
-    band_rows = ceil_div(rows, bands)
-    bands, strips = ceil_div(rows, band_rows), ceil_div(cells(task, task.columns), shape.cells)
-    if strips > threads:
-        return None
-    tiles = ceil_div(bands, threads // strips)
-    tile_bands = ceil_div(bands, tiles)
-    members = tile_bands * strips
-    lanes = min(threads // members, task.filters) if tiles == 1 else 1
-    lanes = ceil_div(task.filters, ceil_div(task.filters, lanes))
-    down, up = (1, task.rows.stride) if task.transposed else (task.rows.stride, 1)
-    tile_rows = tile_bands * band_rows
-    source_rows = (tile_rows + ceil_div(task.rows.taps, task.rows.stride) - 1) * down
-    source_rows = task.rows.source if lanes > 1 else min(source_rows, task.rows.source)
-    source_bytes, target_bytes = (
-        round_up(lanes * elements * task.itemsize, PACK_BYTES) + PACK_BYTES
-        for elements in (source_rows * task.columns.source, min(tile_rows * up, task.rows.target) * task.columns.target)
+def channels_last(task: Task, shape: Shape, lanes: int, threads: int, most_rows: int) -> Strips:
+    band_rows, bands, strips = _cut(task, shape, most_rows)
+    channels = lanes * shape.channels
+    return Strips(
+        channels_last=True, cells=shape.cells, band_rows=band_rows, thread_channels=shape.channels, lanes=lanes,
+        threads=threads, strips=strips, bands=bands, tile_bands=0, rows_ahead=2 if band_rows > 2 else 0, parts=0,
+        source_bytes=0, target_bytes=0,
+        shared_bytes=max(_sums_bytes(task, channels, threads // lanes), run_bytes(task, channels * task.taps)),
     )
-    targets = (1 + (task.work == BOTH or task.has_residual)) * target_bytes
-    if task.work != CORRELATE:
-        target_bytes = max(target_bytes, _weight_bytes(task, lanes))
-        targets = (1 + (task.work == BOTH or task.has_residual)) * target_bytes
-    shared_bytes = max(source_bytes + targets, _sums_bytes(task, lanes, members))
-    threads = round_up(lanes * members, 32)
-    tiling = Strips(False, shape.cells, band_rows, 1, lanes, threads, strips, bands, tile_bands, 0, 0, source_bytes, target_bytes, shared_bytes)
-    return _kernel(card, task, shape, tiling, task.images * ceil_div(bands, tile_bands), waves, False)
 
 
-def kernels(card: Card, task: Task) -> Iterator[Kernel]:
-    rows = cells(task.stacked(), task.stacked().rows)
-    counts = {ceil_div(rows, band_rows) for band_rows in (1, 4, 7, 14, 56)}
-    found = set()
-    for shape in shapes(task):
-        for bands in counts:
-            if task.format == NHWC:
-                lanes = min(task.filters // shape.channels, 32)
-                found.add(channels_last(card, task, shape, lanes, 128, bands, 1))
-            else:
-                found.add(channels_first(card, task, shape, 128, bands, 1))
-    yield from filter(None, found)
+def channels_first(task: Task, shape: Shape, threads: int, most_rows: int) -> Strips:
+    rows, columns = task.rows, task.columns
+    band_rows, bands, strips = _cut(task, shape, most_rows)
+    tiles = ceil_div(bands, max(threads // strips, 1))
+    tile_bands = ceil_div(bands, tiles)
+    members, tile_rows = tile_bands * strips, tile_bands * band_rows
+    lanes = max(threads // members, 1) if tiles == 1 else 1
+    lanes = ceil_div(task.filters, ceil_div(task.filters, lanes))
+    down, up = (1, rows.stride) if task.transposed else (rows.stride, 1)
+    source_rows = (tile_rows + ceil_div(rows.taps, rows.stride) - 1) * down
+    source_rows = rows.source if lanes > 1 else min(source_rows, rows.source)
+    # The weights pass through the target's room.
+    target = max(min(tile_rows * up, rows.target) * columns.target, task.taps)
+    source_bytes = run_bytes(task, lanes * source_rows * columns.source)
+    target_bytes = run_bytes(task, lanes * target)
+    rooms = source_bytes + (1 + (task.work == BOTH or task.has_residual)) * target_bytes
+    return Strips(
+        channels_last=False, cells=shape.cells, band_rows=band_rows, thread_channels=1, lanes=lanes,
+        threads=round_up(lanes * members, 32), strips=strips, bands=bands, tile_bands=tile_bands, rows_ahead=0, parts=0,
+        source_bytes=source_bytes, target_bytes=target_bytes, shared_bytes=max(rooms, _sums_bytes(task, lanes, members)),
+    )
+
+
+@cache
+def _blocks(words: int, is_small: bool) -> set[tuple[int, int]]:
+    """The lanes and threads of blocks for this many words of channels, with few threads idle."""
+
+    def filled(lanes: int) -> tuple[int, int]:
+        return lanes, min((128, 160, 192, 224, 256), key=lambda size: size % lanes / size)
+
+    def cut(*choices: int) -> tuple[int, int]:
+        return filled(min(words, min(choices, key=lambda lanes: round_up(words, lanes))))
+
+    if is_small:
+        return {cut(8), cut(16, 32, 24, 8)}
+    return {cut(32, 16, 48, 40, 24), filled(words) if words <= 128 else cut(64, 48, 16)}
+
+
+def kernels(card: Card, whole: Task) -> Iterator[Kernel]:
+    shape = shape_of(whole)
+    if shape is None:
+        return
+    task = whole.stacked() if whole.format == NHWC else whole
+    _, rows, strips = _cut(task, shape, 1)
+    words = task.filters // shape.channels
+    # The rows for each thread, if the card is just full.
+    filling = task.images * rows * strips * words / (384 * card.multiprocessors)
+    heights = (1, 2, 4) if filling < 3 else (4, 7, 14) if filling < 14 else (7, 14, 56)
+    waves = (1, ALL_WAVES) if task.work == FILTER else (1, 3)
+    if task.format == NHWC:
+        blocks = _blocks(words, filling < 3)
+        tilings = {channels_last(task, shape, *block, most) for block in blocks for most in heights}
+    else:
+        heights = heights if filling < 14 else (4, 7, 14)
+        tilings = {channels_first(task, shape, size, most) for size in (64, 128) for most in heights}
+    for tiling in tilings:
+        yield from _kernels(card, whole, task, shape, tiling, waves)

@@ -14,7 +14,7 @@ from hpc_ops.conv.repacking import Repack
 from hpc_ops.elementwise.copying import copy
 from hpc_ops.runtime import library
 from hpc_ops.runtime.activations import ACTIVATIONS
-from hpc_ops.runtime.layout import DTYPE_CODES
+from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES, round_up
 
 FILTER, CORRELATE, BOTH = "filter", "correlate", "both"
 _NO_GRADIENTS = None, 0, None, None
@@ -101,6 +101,11 @@ class Kernel(NamedTuple):
     gather: Repack | None = None
 
 
+def run_bytes(task: Task, elements: int) -> int:
+    """The room for elements that keep their offset within a pack."""
+    return round_up(elements * task.itemsize, PACK_BYTES) + PACK_BYTES
+
+
 def task_of(problem: Problem, format: int) -> Task:
     g, kind = problem.geometry, problem.kind
     rows = Window(g.height, g.out_height, g.kernel_h, g.stride_h, g.pad_h, g.dilation_h)
@@ -173,10 +178,9 @@ class Launch(NamedTuple):
 def offer(problem: Problem, task: Task, kernel: Kernel) -> Offer:
     g, format = problem.geometry, task.format
     # A tensor in neither format, such as a slice, is looked at when the plan runs.
-    loose_x = kernel.reads is not None and problem.x == 0 and problem.x_grad != 0
+    writable = problem.x_grad is None or problem.x_grad & format != 0
+    loose_x = kernel.reads is not None and problem.x == 0 and writable
     loose_y = kernel.reads is not None and problem.y == 0 and problem.kind != FORWARD
-    if loose_x and problem.x_grad is not None and not problem.x_grad & format:
-        loose_x = False
     views = []
     for shape, loose in ((g.x_shape, loose_x), (g.y_shape, loose_y)):
         dense = dense_strides(shape, format)
