@@ -28,7 +28,9 @@ WINDOWS = [
 
 def _geometry(draw, kernel, stride, dilation, multiplier):
     spans = [(taps - 1) * dilation + 1 for taps in kernel]
-    padding = draw.choice(([span // 2 for span in spans] * 2, [draw.randint(0, span) for span in spans * 2]))
+    padding = draw.choice(
+        ([span // 2 for span in spans] * 2, [draw.randint(0, span) for span in spans * 2])
+    )
     sides = [max(draw.randint(2, 40), spans[i] - sum(padding[i::2])) for i in range(2)]
     if kernel[0] == 1:
         sides, padding[::2] = (1, sides[1] * draw.choice((1, 8, 11))), (0, 0)
@@ -86,7 +88,11 @@ def test_inf_and_nan_do_not_spread_through_the_zeros_of_a_tile(dtype, device):
     for kind, g, call in _passes(1, dtype, device):
         # Only an inf beside no padding has one right answer: times that zero, torch's kernels differ.
         source = call.y if call.x is None else call.x
-        source[0, 0, -1, -1], source[-1, 1, 0, 0], source[0, 2, 0, -1] = math.inf, math.nan, -math.inf
+        source[0, 0, -1, -1], source[-1, 1, 0, 0], source[0, 2, 0, -1] = (
+            math.inf,
+            math.nan,
+            -math.inf,
+        )
         _check_all(kind, g, call)
 
 

@@ -65,8 +65,7 @@ struct InGlobal {
 
   __device__ __forceinline__ void request(unsigned wanted, int offset, int rows_ahead) const {
     const char* line = at + rows_ahead * row_stride + offset;
-    asm volatile(HPC_IF("prefetch.global.L2 [%0]")::"l"(line),
-                 "r"(wanted));
+    asm volatile(HPC_IF("prefetch.global.L2 [%0]")::"l"(line), "r"(wanted));
   }
 };
 
@@ -145,7 +144,7 @@ struct Cursor {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       column.template store<kChannels * sizeof(T)>(mask & 1u << i,
-                                                  Word<T, kChannels>::from(values[i]).bits);
+                                                   Word<T, kChannels>::from(values[i]).bits);
     }
     advance();
   }

@@ -1,5 +1,6 @@
 // The sums as they are defined, a product at a time. The fast kernels also multiply by zeros that
-// only fill their tiles, which turns an inf into NaN: they come here for any sum that is not finite.
+// only fill their tiles, which turns an inf into NaN: they come here for any sum that is not
+// finite.
 #pragma once
 
 #include "conv/depthwise/depthwise.h"
@@ -7,7 +8,8 @@
 namespace hpc::conv::depthwise {
 
 // Where the tap reads the source, or a negative number if it does not.
-__device__ __forceinline__ int source_of(const Window& window, bool transposed, int place, int tap) {
+__device__ __forceinline__ int source_of(const Window& window, bool transposed, int place,
+                                         int tap) {
   int at = place * (transposed ? 1 : window.stride) + tap * window.dilation - window.padding;
   if (transposed && window.stride > 1) at = at % window.stride ? -1 : at / window.stride;
   return at < window.source ? at : -1;

@@ -2,8 +2,9 @@
 // hpc_ops/conv/routes/depthwise/.
 //
 // All passes are told in the same terms: a filter moves over a `source`, and each of its positions
-// is a place of the `target`. A kernel writes the filtered source to `out`, or correlates the source
-// with a `partner` for the weight's gradient, or does both. `out` and `partner` have the target's size.
+// is a place of the `target`. A kernel writes the filtered source to `out`, or correlates the
+// source with a `partner` for the weight's gradient, or does both. `out` and `partner` have the
+// target's size.
 //
 //   pass             source   out       partner
 //   forward          x        y         the residual

@@ -62,9 +62,8 @@ __global__ void __launch_bounds__(kThreads, 4) finish_kernel(const __grid_consta
   unsigned doubtful = __ballot_sync(kFullWarp, isnan(sum) && tap < taps);
   for (; doubtful; doubtful &= doubtful - 1) {
     const int owner = __ffs(doubtful) - 1;
-    const float share =
-        correlated<T>(task, __shfl_sync(kFullWarp, filter, owner),
-                      __shfl_sync(kFullWarp, tap, owner));
+    const float share = correlated<T>(task, __shfl_sync(kFullWarp, filter, owner),
+                                      __shfl_sync(kFullWarp, tap, owner));
     const float total = warp_sum(across_warps<kWarps>(share));
     if (lane == owner) sum = total;
   }

@@ -19,7 +19,8 @@ struct Job : Task, Combs {
       : Task(params.task), Combs(params.tiling), row_taps(pass.columns.taps), column_taps(1) {
     if (along_rows) return;
     std::swap(pass.rows, pass.columns), std::swap(row_taps, column_taps);
-    for (Image* each : {&source, &out, &partner}) std::swap(each->strides.row, each->strides.column);
+    for (Image* each : {&source, &out, &partner})
+      std::swap(each->strides.row, each->strides.column);
   }
 
   __device__ int first_place(unsigned comb) const {
@@ -112,7 +113,8 @@ __global__ void __launch_bounds__(kThreads, 6)
   float sums[kTeeth] = {};
 #pragma unroll 1
   for (int filter = channel * count; filter < (channel + 1) * count; ++filter) {
-    const T* plane = job.source.plane<T>(image, pass.transposed ? filter : filter / pass.multiplier);
+    const T* plane =
+        job.source.plane<T>(image, pass.transposed ? filter : filter / pass.multiplier);
     const T* weights = static_cast<const T*>(job.filter.weight) + filter * job.filter_stride +
                        job.stored(0) * job.tap_stride;
 #pragma unroll 1
@@ -182,17 +184,19 @@ __global__ void __launch_bounds__(kThreads, 6)
     const int end = min(row + job.places * job.place_step, pass.rows.target);
     int h, w;
     locate(pass.rows, false, row, r, h), locate(pass.columns, false, column, s, w);
-    bias += add_products<T>({job.source.plane<T>(image, channel) + w * strides.column, strides.row, h,
-                             job.source_step, w >= 0 && w < pass.columns.source ? pass.rows.source : 0},
-                            {job.partner.plane<T>(image, filter) + column * others.column, others.row,
-                             row, job.place_step, end},
-                            sums);
+    bias +=
+        add_products<T>({job.source.plane<T>(image, channel) + w * strides.column, strides.row, h,
+                         job.source_step, w >= 0 && w < pass.columns.source ? pass.rows.source : 0},
+                        {job.partner.plane<T>(image, filter) + column * others.column, others.row,
+                         row, job.place_step, end},
+                        sums);
   }
 
   const auto store = [&](int tap, float value) {
     value = across_warps<kWarps>(value);
     if (!job.channels_last) value = warp_sum(value);
-    if (exists && warp == 0 && (job.channels_last || lane == 0)) job.partials(part, filter)[tap] = value;
+    if (exists && warp == 0 && (job.channels_last || lane == 0))
+      job.partials(part, filter)[tap] = value;
   };
 #pragma unroll
   for (int j = 0; j < kTeeth; ++j) {
@@ -210,7 +214,8 @@ void general(const Context& context, const Tiled<Combs>& params) {
   dispatch_float(pass.dtype, [&]<class T>() {
     if (job.work() == kCorrelate) {
       const unsigned groups = ceil_div(pass.filters, job.channels_last ? kWarpSize : 1);
-      const int64_t blocks = int64_t{groups} * job.gradients.parts * job.tap_combs * pass.columns.taps;
+      const int64_t blocks =
+          int64_t{groups} * job.gradients.parts * job.tap_combs * pass.columns.taps;
       launch<correlate_kernel<T>>(context, {blocks, kThreads}, job, groups);
     } else {
       const int channels = pass.transposed ? pass.filters / pass.multiplier : pass.filters;

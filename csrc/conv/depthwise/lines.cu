@@ -34,7 +34,8 @@ struct Stretch {
   __device__ __forceinline__ void get(int length, float (&values)[kCount]) const {
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      const Pack<T> pack = UnalignedPack<T, kSize>(packs[i], packs[i + 1], skipped * sizeof(T)).get();
+      const Pack<T> pack =
+          UnalignedPack<T, kSize>(packs[i], packs[i + 1], skipped * sizeof(T)).get();
 #pragma unroll
       for (int j = 0; j < kSize; ++j) {
         if (i * kSize + j < kCount) values[i * kSize + j] = pack[j];

@@ -51,8 +51,15 @@ struct Block {
 
   __device__ Patch target(const Image& tensor) const {
     const int height = task.pass.rows.target, width = task.pass.columns.target;
-    return {tensor.plane<uint16_t>(image, first), tensor.strides, channels, height, width, top, left,
-            tiling.tile_rows, tiling.tile_columns};
+    return {tensor.plane<uint16_t>(image, first),
+            tensor.strides,
+            channels,
+            height,
+            width,
+            top,
+            left,
+            tiling.tile_rows,
+            tiling.tile_columns};
   }
 
   __device__ __forceinline__ void load(unsigned job, const Planes& partner_planes) {
@@ -82,7 +89,7 @@ struct Block {
 
   // Warps that move only their own planes need not wait for each other.
   __device__ void meet() const {
-    tiling.source_run && tiling.target_run ? __syncwarp() : __syncthreads();
+    tiling.source_run&& tiling.target_run ? __syncwarp() : __syncthreads();
   }
 
   __device__ BandedProduct product(int rows, int dilation, int sum_rows) const {
@@ -220,7 +227,8 @@ __global__ void __launch_bounds__(kMostThreads)
           .add_to<T>(sums, ceil_div(Block::span(columns), 16), tiling.group_steps);
       if (task.gradients.bias) {
         block.each<8>([&](int row, int column) {
-          const auto pack = Pack<T>::load(reinterpret_cast<T*>(block.tables.at(block.warp, row, column)));
+          const auto pack =
+              Pack<T>::load(reinterpret_cast<T*>(block.tables.at(block.warp, row, column)));
 #pragma unroll
           for (int i = 0; i < 8; ++i) bias += pack[i];
         });
@@ -235,7 +243,8 @@ __global__ void __launch_bounds__(kMostThreads)
   constexpr int kLags = 32;
   float* const lags = reinterpret_cast<float*>(block.planes.at(block.warp));
   each_pair(sums, [&](int row, int column, float first, float second) {
-    if (row < Block::span(rows)) *reinterpret_cast<float2*>(lags + row * kLags + column) = {first, second};
+    if (row < Block::span(rows))
+      *reinterpret_cast<float2*>(lags + row * kLags + column) = {first, second};
   });
   bias = warp_sum(bias);
   __syncwarp();
@@ -255,7 +264,8 @@ void multiply_bands(const Context& context, const Tiled<Bands>& params) {
   const LaunchShape shape{int64_t{ceil_div(task.pass.filters, tiling.warps)} * tiling.parts,
                           tiling.warps * kWarpSize, tiling.shared_bytes};
   dispatch_half(task.pass.dtype, [&]<class T>() {
-    if (task.work() == kFilter) return launch<banded_filter_kernel<T>>(context, shape, task, tiling);
+    if (task.work() == kFilter)
+      return launch<banded_filter_kernel<T>>(context, shape, task, tiling);
     launch<banded_correlate_kernel<T>>(context, shape, task, tiling);
   });
   finish_gradients(context, task);

@@ -91,8 +91,8 @@ __device__ __forceinline__ void load_octets(const Patch& patch, const Planes& pl
       if (!targets[i]) break;
 #pragma unroll
       for (int c = 0; c < 8; ++c) {
-        *reinterpret_cast<uint32_t*>(targets[i] + c * planes.bytes) =
-            __byte_perm(packs[i][0].words[c / 2], packs[i][1].words[c / 2], c % 2 ? 0x7632 : 0x5410);
+        *reinterpret_cast<uint32_t*>(targets[i] + c * planes.bytes) = __byte_perm(
+            packs[i][0].words[c / 2], packs[i][1].words[c / 2], c % 2 ? 0x7632 : 0x5410);
       }
     }
   }
@@ -183,8 +183,8 @@ __device__ __forceinline__ void load_patch(const Patch& patch, const Planes& pla
 
 __device__ __forceinline__ void store_patch(const Patch& patch, const Planes& planes, int run) {
   const auto store = [&]<int kRun>() {
-    using Bits = std::tuple_element_t<kRun / 2 - kRun / 8,
-                                      std::tuple<uint16_t, uint32_t, uint2, uint4>>;
+    using Bits =
+        std::tuple_element_t<kRun / 2 - kRun / 8, std::tuple<uint16_t, uint32_t, uint2, uint4>>;
     each_run<kRun>(patch, planes, [](uint16_t* target, const char* source, bool exists) {
       sm80::store_if(exists, target, *reinterpret_cast<const Bits*>(source));
     });

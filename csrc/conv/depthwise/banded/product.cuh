@@ -9,8 +9,8 @@ namespace hpc::conv::depthwise {
 // Zeros before a table's first row. Before each other row, the end of the one above serves.
 constexpr int kTableMargin = 24;
 
-// sums[i][j] += table[r][s] * plane[i + r * dilation][j + s + shift], over `rows` rows r. The table's
-// rows are 16 * `steps` apart, and end in at least 15 + `shift` zeros.
+// sums[i][j] += table[r][s] * plane[i + r * dilation][j + s + shift], over `rows` rows r. The
+// table's rows are 16 * `steps` apart, and end in at least 15 + `shift` zeros.
 struct BandedProduct {
   uint32_t plane;
   int pitch;
@@ -30,7 +30,8 @@ struct BandedProduct {
       for (int step = 0; step < steps; step += kSteps, taps += 16 * kSteps) {
         uint32_t band[2 * kSteps + 1];
 #pragma unroll
-        for (int i = 0; i <= 2 * kSteps; ++i) band[i] = __byte_perm(taps[8 * i], taps[8 * i + 1], 0x5410);
+        for (int i = 0; i <= 2 * kSteps; ++i)
+          band[i] = __byte_perm(taps[8 * i], taps[8 * i + 1], 0x5410);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           if (half && !is_tall) break;

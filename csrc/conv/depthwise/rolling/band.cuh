@@ -22,7 +22,8 @@ __device__ __forceinline__ uint32_t halves(uint32_t first, uint32_t second, bool
 
 // The filter may lack the last row, which is then zeros.
 template <int kRows>
-__device__ __forceinline__ void load_band(const Task& task, int filter, uint32_t (&band)[kRows][2]) {
+__device__ __forceinline__ void load_band(const Task& task, int filter,
+                                          uint32_t (&band)[kRows][2]) {
   const int width = task.pass.columns.taps;
   const uint16_t* weights = static_cast<const uint16_t*>(task.filter.weight) + filter * task.taps();
   // A lane's weight falls in the band's near or far half. A loaded word's upper bytes are zeros.
@@ -88,7 +89,8 @@ __device__ __forceinline__ void store_diagonals(const Task& task, float* partial
     }
     sum += __shfl_xor_sync(kFullWarp, sum, 1);
     sum += __shfl_xor_sync(kFullWarp, sum, 2);
-    if (pair() == 0 && line() < width && r < task.pass.rows.taps) partials[r * width + line()] = sum;
+    if (pair() == 0 && line() < width && r < task.pass.rows.taps)
+      partials[r * width + line()] = sum;
   }
   bias = warp_sum(bias);
   if (threadIdx.x % kWarpSize == 0) partials[task.taps()] = bias;

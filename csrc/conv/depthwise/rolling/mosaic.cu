@@ -12,7 +12,8 @@ namespace {
 constexpr int kPanelColumns = kStrips * kStripColumns, kChannels = 4, kMostThreads = 256;
 // For each eight channels, the threads that copy them.
 constexpr int kCopiers = 2 * kWarpSize;
-// A row of eight channels in shared memory. A gap after each 16 columns spreads them over the banks.
+// A row of eight channels in shared memory. A gap after each 16 columns spreads them over the
+// banks.
 constexpr int kOctetBytes = 146 * 16;
 constexpr int kFilterStages = 6, kCorrelateStages = 4;
 
@@ -76,7 +77,8 @@ struct Walk {
     for (int i = 0; i < kCount; ++i) {
       unsigned image, column;
       const bool exists = locate(i, image, column) && channel < pass.filters;
-      tops[i] = exists ? tensor.plane<uint16_t>(image, channel) + column * tensor.strides.column : nullptr;
+      tops[i] = exists ? tensor.plane<uint16_t>(image, channel) + column * tensor.strides.column
+                       : nullptr;
     }
   }
 
@@ -104,7 +106,8 @@ struct Walk {
 
 // One of a column's four channels, beside that of another column.
 __device__ __forceinline__ uint32_t parted(uint2 first, uint2 second, int channel) {
-  return channel < 2 ? halves(first.x, second.x, channel % 2) : halves(first.y, second.y, channel % 2);
+  return channel < 2 ? halves(first.x, second.x, channel % 2)
+                     : halves(first.y, second.y, channel % 2);
 }
 
 __device__ __forceinline__ uint2& column_at(char* row, int column) {
@@ -137,25 +140,26 @@ __device__ __forceinline__ void finish_row(const Task& task, const Walk<false>& 
     }
   }
 #pragma unroll 1
-    for (int i = 0; i < 2; ++i) {
-      if (!(i ? out.has(1) : out.has(0))) continue;
-      T* const target = reinterpret_cast<T*>(i ? out.at(1) : out.at(0));
-      Pack<T> pack = Pack<T>::load(own(i));
-      if (const T* residual = static_cast<const T*>(task.partner.data)) {
-        residual += target - static_cast<T*>(task.out.data);
-        if (out.row + 2 < task.pass.rows.target) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(residual + 2 * task.out.strides.row));
-        }
-        pack = pack + Pack<T>::load(residual);
+  for (int i = 0; i < 2; ++i) {
+    if (!(i ? out.has(1) : out.has(0))) continue;
+    T* const target = reinterpret_cast<T*>(i ? out.at(1) : out.at(0));
+    Pack<T> pack = Pack<T>::load(own(i));
+    if (const T* residual = static_cast<const T*>(task.partner.data)) {
+      residual += target - static_cast<T*>(task.out.data);
+      if (out.row + 2 < task.pass.rows.target) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(residual + 2 * task.out.strides.row));
       }
-      store_finished<true>(task, pack, target, 0, kPackSize<T>);
+      pack = pack + Pack<T>::load(residual);
     }
+    store_finished<true>(task, pack, target, 0, kPackSize<T>);
+  }
 }
 
 // Calls `fetch(stage, step)` ahead of `work(stage, step)`, before each of which the block meets.
 // `start()` runs while the first rows are on their way.
 template <int kStages, class Fetch, class Start, class Work>
-__device__ __forceinline__ void stream(int steps, int stage_bytes, Fetch fetch, Start start, Work work) {
+__device__ __forceinline__ void stream(int steps, int stage_bytes, Fetch fetch, Start start,
+                                       Work work) {
   int stage = 0;
   const auto fetch_next = [&](int step) {
     if (step < steps) fetch(stage, step);
@@ -201,7 +205,9 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const int steps = block.rows + kRows - 1;
   stream<kFilterStages>(
       steps + 1, block.stage_bytes,
-      [&](int stage, int step) { source.fetch(sm80::shared_address(stages + stage), step < steps); },
+      [&](int stage, int step) {
+        source.fetch(sm80::shared_address(stages + stage), step < steps);
+      },
       load_filters,
       [&](int stage, int step) {
         // The last step's results leave while the tensor cores work.
@@ -211,7 +217,8 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 #pragma unroll
         for (int i = 0; i < 6; ++i) columns[i] = column_at(stages + stage + own, i / 2 * 8 + i % 2);
 #pragma unroll
-        for (int i = 0; i < 2; ++i) packs[i] = Pack<T>::load(reinterpret_cast<T*>(finished + block.copied(i)));
+        for (int i = 0; i < 2; ++i)
+          packs[i] = Pack<T>::load(reinterpret_cast<T*>(finished + block.copied(i)));
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) {
           const auto eight = [&](int i) { return parted(columns[2 * i], columns[2 * i + 1], c); };
@@ -221,7 +228,8 @@ __global__ void __launch_bounds__(kMostThreads, 1)
                               !(may_hold_nan(packs[0]) | may_hold_nan(packs[1]));
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          sm80::store_if(is_plain && step >= kRows && out.has(i), out.at(i), bits_as<uint4>(packs[i]));
+          sm80::store_if(is_plain && step >= kRows && out.has(i), out.at(i),
+                         bits_as<uint4>(packs[i]));
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -287,7 +295,8 @@ void roll_mosaic(const Context& context, const Tiled<Mosaic>& params) {
   const int64_t groups = ceil_div(task.pass.filters, tiling.warps * kChannels);
   const LaunchShape shape{groups * tiling.parts, tiling.warps * kWarpSize, tiling.shared_bytes};
   dispatch_rows(task, [&]<class T, int kRows>() {
-    if (task.work() == kFilter) return launch<mosaic_filter_kernel<T, kRows>>(context, shape, task, tiling);
+    if (task.work() == kFilter)
+      return launch<mosaic_filter_kernel<T, kRows>>(context, shape, task, tiling);
     launch<mosaic_correlate_kernel<T, kRows>>(context, shape, task, tiling);
   });
   finish_gradients(context, task);

@@ -77,8 +77,9 @@ struct Tile {
 
   template <int kCount>
   __device__ auto source_cursor(const Strip& at) const {
-    return source(at.image).template cursor<kCount>(
-        threadIdx.x / kWarpSize, at.row - task.pass.rows.padding, at.column - task.pass.columns.padding);
+    return source(at.image).template cursor<kCount>(threadIdx.x / kWarpSize,
+                                                    at.row - task.pass.rows.padding,
+                                                    at.column - task.pass.columns.padding);
   }
 
   // It has the strip's own rows alone, and starts `early` rows before them.
@@ -86,7 +87,8 @@ struct Tile {
   __device__ auto target_cursor(const Image& tensor, const Strip& at, int early = 0) const {
     auto cursor = target(tensor, at.image)
                       .template cursor<kCount>(threadIdx.x / kWarpSize, at.row - early, at.column);
-    cursor.rows = min(max(task.pass.rows.target - at.row, 0), tiling.band_rows), cursor.row = -early;
+    cursor.rows = min(max(task.pass.rows.target - at.row, 0), tiling.band_rows),
+    cursor.row = -early;
     return cursor;
   }
 };
@@ -142,7 +144,7 @@ __device__ __forceinline__ void mend(const Tile<T>& tile, int channel, float bia
       T& value = out.shared[out.skipped + first + i];
       if (!__hisnan(value)) continue;
       value = bias + filtered_at(task, task.source.plane<T>(tile.first_image + image, channel),
-                                     channel, out.top + i / out.width, i % out.width);
+                                 channel, out.top + i / out.width, i % out.width);
     }
   }
 }
@@ -172,7 +174,8 @@ __global__ void __maxnreg__(128)
         for (int half = 0; half < 2; ++half) {
           const unsigned mask = sources[half].existing();
 #pragma unroll
-          for (int i = 0; i < 4; ++i) next[half][i] = sources[half].element(mask, i / 2 * 8 + i % 2);
+          for (int i = 0; i < 4; ++i)
+            next[half][i] = sources[half].element(mask, i / 2 * 8 + i % 2);
           sources[half].advance();
         }
       };
@@ -243,7 +246,8 @@ __global__ void __maxnreg__(128) stacks_correlate_kernel(const __grid_constant__
     }
   };
   const int part = each_tile<T>(task, tiling, channel, [] {}, work, [](const Tile<T>&) {});
-  if (channel < task.pass.filters) store_diagonals(task, task.partials(part, channel), products, bias);
+  if (channel < task.pass.filters)
+    store_diagonals(task, task.partials(part, channel), products, bias);
 }
 
 }  // namespace
@@ -254,7 +258,8 @@ void roll_stacks(const Context& context, const Tiled<Stacks>& params) {
   const LaunchShape shape{int64_t{ceil_div(task.pass.filters, tiling.warps)} * tiling.parts,
                           tiling.warps * kWarpSize, tiling.shared_bytes};
   dispatch_rows(task, [&]<class T, int kRows>() {
-    if (task.work() == kFilter) return launch<stacks_filter_kernel<T, kRows>>(context, shape, task, tiling);
+    if (task.work() == kFilter)
+      return launch<stacks_filter_kernel<T, kRows>>(context, shape, task, tiling);
     launch<stacks_correlate_kernel<T, kRows>>(context, shape, task, tiling);
   });
   finish_gradients(context, task);

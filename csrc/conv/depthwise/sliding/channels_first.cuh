@@ -74,7 +74,8 @@ __global__ void __maxnreg__(kRegisters)
   await_prior_kernels();
   fetch(block.part);
   typename S::PerTap weights = {}, sums = {};
-  if constexpr (S::kFilters) block.load_weights(task, lane, reinterpret_cast<T*>(out_room), weights);
+  if constexpr (S::kFilters)
+    block.load_weights(task, lane, reinterpret_cast<T*>(out_room), weights);
 
 #pragma unroll 1
   for (unsigned job = block.part; job < jobs; job += tiling.parts) {

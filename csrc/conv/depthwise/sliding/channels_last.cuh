@@ -22,7 +22,7 @@ struct GlobalPort {
   __device__ __forceinline__ void request(const Rows& rows, int ahead, int first_column) const {
     const int column = first_column + sector_column;
     rows.place.request(rows.existing(ahead) >> column & 1,
- column * rows.place.column_stride + sector_offset, ahead);
+                       column * rows.place.column_stride + sector_offset, ahead);
   }
 
   __device__ __forceinline__ void request_source(int ahead) const {
@@ -114,7 +114,8 @@ __global__ void __maxnreg__(kRegisters)
     const Cursor<InGlobal, S::kSpan> source(place(task.source, top, left), top,
                                             max(min(bottom, pass.rows.source), 0), left,
                                             pass.columns.source);
-    return GlobalPort<S>{task, tiling.rows_ahead, sector_column, sector_offset, source, target(task.partner), target(task.out)};
+    return GlobalPort<S>{task,   tiling.rows_ahead,    sector_column,   sector_offset,
+                         source, target(task.partner), target(task.out)};
   };
 
   unsigned job = block.part * members + member;

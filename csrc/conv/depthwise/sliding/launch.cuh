@@ -31,7 +31,6 @@ bool launch_if_wanted(const Context& context, const Tiled<Strips>& params) {
 
 template <class T>
 bool slide_channels_last(const Context& context, const Tiled<Strips>& params) {
-
   const auto shape = [&]<Work kWork, int kRows, int kColumns, int kStride, int kCells,
                          int kRegisters, int kChannels = 4 / sizeof(T)>() {
     return launch_if_wanted<T, true, kWork, kRows, kColumns, kStride, kCells, kChannels,
@@ -40,12 +39,13 @@ bool slide_channels_last(const Context& context, const Tiled<Strips>& params) {
 #define HPC_SHAPE(...) shape.template operator()<__VA_ARGS__>()
   return HPC_SHAPE(kFilter, 1, 4, 1, 8, 96) || HPC_SHAPE(kCorrelate, 1, 4, 1, 8, 128) ||
          HPC_SHAPE(kBoth, 1, 4, 1, 8, 168) || HPC_SHAPE(kFilter, 3, 3, 1, 7, 128) ||
-         HPC_SHAPE(kCorrelate, 3, 3, 1, 7, 168) || HPC_SHAPE(kBoth, 3, 3, 1, 7, 255) || HPC_SHAPE(kBoth, 3, 3, 1, 4, 168) ||
-         HPC_SHAPE(kFilter, 3, 3, 2, 4, 128) || HPC_SHAPE(kFilter, 3, 3, -2, 4, 128) ||
-         HPC_SHAPE(kCorrelate, 3, 3, 2, 4, 168) || HPC_SHAPE(kFilter, 5, 5, 1, 7, 255) ||
-         HPC_SHAPE(kCorrelate, 5, 5, 1, 7, 255) || HPC_SHAPE(kFilter, 5, 5, 2, 4, 255) ||
-         HPC_SHAPE(kFilter, 5, 5, -2, 4, 255) || HPC_SHAPE(kCorrelate, 5, 5, 2, 4, 255) ||
-         HPC_SHAPE(kFilter, 7, 7, 1, 7, 168, 1) || HPC_SHAPE(kCorrelate, 7, 7, 1, 7, 168, 1);
+         HPC_SHAPE(kCorrelate, 3, 3, 1, 7, 168) || HPC_SHAPE(kBoth, 3, 3, 1, 7, 255) ||
+         HPC_SHAPE(kBoth, 3, 3, 1, 4, 168) || HPC_SHAPE(kFilter, 3, 3, 2, 4, 128) ||
+         HPC_SHAPE(kFilter, 3, 3, -2, 4, 128) || HPC_SHAPE(kCorrelate, 3, 3, 2, 4, 168) ||
+         HPC_SHAPE(kFilter, 5, 5, 1, 7, 255) || HPC_SHAPE(kCorrelate, 5, 5, 1, 7, 255) ||
+         HPC_SHAPE(kFilter, 5, 5, 2, 4, 255) || HPC_SHAPE(kFilter, 5, 5, -2, 4, 255) ||
+         HPC_SHAPE(kCorrelate, 5, 5, 2, 4, 255) || HPC_SHAPE(kFilter, 7, 7, 1, 7, 168, 1) ||
+         HPC_SHAPE(kCorrelate, 7, 7, 1, 7, 168, 1);
 }
 
 template <class T>

@@ -2,8 +2,8 @@
 // Each row of the source is loaded and converted once, and serves every row of the filter.
 #pragma once
 
-#include "conv/depthwise/depthwise.h"
 #include "conv/depthwise/cursor.cuh"
+#include "conv/depthwise/depthwise.h"
 #include "core/rows.h"
 
 namespace hpc::conv::depthwise {

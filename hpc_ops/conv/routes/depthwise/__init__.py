@@ -24,5 +24,9 @@ def offers(card: Card, problem: Problem) -> list[Offer]:
         for task in tasks
         if task.format & known or not known
         for family in (sliding, rolling, lines, banded, general)
-        for kernel in nsmallest(_RIVALS, {k.name: k for k in family.kernels(card, task)}.values(), attrgetter("microseconds", "name"))
+        for kernel in nsmallest(
+            _RIVALS,
+            {k.name: k for k in family.kernels(card, task)}.values(),
+            attrgetter("microseconds", "name"),
+        )
     ]

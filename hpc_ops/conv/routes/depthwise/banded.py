@@ -13,7 +13,12 @@ _REGISTERS = 128
 # A weight's gradient holds this many lags in each direction.
 _MOST_LAGS = 32
 _TABLE_MARGIN_BYTES, _OCTET_SKEW = 48, 64
-_RATES: Rates = ((0.659, 2.12, 0.0193, 0.0), (0.0205, 0.0789, 0.0568, 0.0195, 0.0246, 0.0274), (0.858, 3.2, 0.469, 0.133, 0.0789), (0.373, 0.625))
+_RATES: Rates = (
+    (0.659, 2.12, 0.0193, 0.0),
+    (0.0205, 0.0789, 0.0568, 0.0195, 0.0246, 0.0274),
+    (0.858, 3.2, 0.469, 0.133, 0.0789),
+    (0.373, 0.625),
+)
 
 
 class Bands(NamedTuple):
@@ -43,7 +48,10 @@ def _even_share(size: int, most: int) -> int:
 
 
 def _jobs(task: Task, tile_rows: int, tile_columns: int) -> int:
-    down, across = ceil_div(task.rows.target, tile_rows), ceil_div(task.columns.target, tile_columns)
+    down, across = (
+        ceil_div(task.rows.target, tile_rows),
+        ceil_div(task.columns.target, tile_columns),
+    )
     return task.images * down * across
 
 
@@ -54,7 +62,11 @@ def _pairs(sum_columns: int) -> int:
 def microseconds(card: Card, task: Task, tiling: Bands) -> float:
     warps, parts, tile_rows, tile_columns, steps, group_steps = tiling[:6]
     rows, columns = task.rows, task.columns
-    table_rows, sum_rows, sum_columns = (tile_rows, rows.span, columns.span) if task.work == CORRELATE else (rows.taps, tile_rows, tile_columns)
+    table_rows, sum_rows, sum_columns = (
+        (tile_rows, rows.span, columns.span)
+        if task.work == CORRELATE
+        else (rows.taps, tile_rows, tile_columns)
+    )
     resident = resident_blocks(card, 32 * warps, _REGISTERS, tiling.shared_bytes)
     blocks = ceil_div(ceil_div(task.filters, warps) * parts, card.multiprocessors)
     rounds = ceil_div(_jobs(task, tile_rows, tile_columns), parts)
@@ -63,10 +75,24 @@ def microseconds(card: Card, task: Task, tiling: Bands) -> float:
     halo = (tile_rows + rows.span) * (tile_columns + columns.span + 4) / (tile_rows * tile_columns)
     copies = rounds * tile_rows * tile_columns * (1 + halo) / (tiling.source_run or 6) / 100
     share, waves = blocks * warps, ceil_div(blocks, resident)
-    busy = tiling.shared_bytes / warps / 1000, rounds, groups, products, copies, copies * (task.format == NHWC)
+    busy = (
+        tiling.shared_bytes / warps / 1000,
+        rounds,
+        groups,
+        products,
+        copies,
+        copies * (task.format == NHWC),
+    )
     waiting = 1, rounds, groups, products, copies
     moving = 1, (task.format == NHWC) * 8 / warps
-    return estimate(_RATES, task, parts, tuple([share * term for term in busy]), tuple([waves * term for term in waiting]), moving)
+    return estimate(
+        _RATES,
+        task,
+        parts,
+        tuple([share * term for term in busy]),
+        tuple([waves * term for term in waiting]),
+        moving,
+    )
 
 
 def kernel(card: Card, whole: Task, warps: int, most_rows: int, most_columns: int) -> Kernel | None:
@@ -98,7 +124,15 @@ def kernel(card: Card, whole: Task, warps: int, most_rows: int, most_columns: in
     runs = _run(task, columns.source), _run(task, columns.target)
     tiling = Bands(warps, parts, *tile, steps, group_steps, pitch, *sizes, *runs, shared_bytes)
     name = f"banded {tile_rows}x{tile_columns} warps {warps} parts {parts}"
-    return Kernel(microseconds(card, task, tiling), "depthwise_banded", name, tiling, parts, shared_bytes, whole.is_line)
+    return Kernel(
+        microseconds(card, task, tiling),
+        "depthwise_banded",
+        name,
+        tiling,
+        parts,
+        shared_bytes,
+        whole.is_line,
+    )
 
 
 def takes(task: Task) -> bool:

@@ -27,7 +27,9 @@ def parts_for(card: Card, jobs: int, groups: int, blocks: int) -> int:
     return ceil_div(jobs, ceil_div(jobs, max(blocks * card.multiprocessors // groups, 1)))
 
 
-def estimate(rates: Rates, task: Task, parts: int, busy: Terms, waiting: Terms, moving: Terms) -> float:
+def estimate(
+    rates: Rates, task: Task, parts: int, busy: Terms, waiting: Terms, moving: Terms
+) -> float:
     """Instructions, latency and memory traffic overlap, though not fully.
 
     The terms of `moving` are multiples of the bytes that the task must move.

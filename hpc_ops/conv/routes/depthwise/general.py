@@ -17,7 +17,12 @@ _WARPS, _TEETH, _LONG_COMB = 4, 8, 64
 _FEW_PRODUCTS = 5_000_000
 # Positions along a comb are 32-bit.
 _MOST_STEP = 2**22
-_RATES: Rates = ((2.48, 4.51, 0.00334, 9.93), (7.23, 1.7, 2.67, 12.2, 0.0), (0.0, 0.238, 0.133), (0.3, 0.12))
+_RATES: Rates = (
+    (2.48, 4.51, 0.00334, 9.93),
+    (7.23, 1.7, 2.67, 12.2, 0.0),
+    (0.0, 0.238, 0.133),
+    (0.3, 0.12),
+)
 
 
 class Combs(NamedTuple):
@@ -59,7 +64,13 @@ def microseconds(card: Card, task: Task, tiling: Combs, parts: int) -> float:
     rounds, warps = ceil_div(length, 4), items * task.filters / 32 / card.multiprocessors / 100
     # Along contiguous rows, each lane's comb lies in other sectors.
     scattered = not (tiling.along_rows or tiling.channels_last) and sums
-    busy = warps, warps * visits, warps * chains * rounds, warps * chains * rounds * scattered, warps * visits * task.transposed
+    busy = (
+        warps,
+        warps * visits,
+        warps * chains * rounds,
+        warps * chains * rounds * scattered,
+        warps * visits * task.transposed,
+    )
     return estimate(_RATES, task, parts, busy, (1, serial, serial * rounds), (1, sums))
 
 
@@ -89,4 +100,6 @@ def kernels(card: Card, task: Task) -> Iterator[Kernel]:
     steps = place_step, tap_step, source_step
     tiling = Combs(channels_last, along_rows, *steps, places, *place_cut, *tap_cut, *weight_strides)
     time = microseconds(card, task, tiling, parts) + (gather.microseconds if gather else 0)
-    yield Kernel(time, "depthwise_general", "general", tiling, parts, reads=_any_strides, gather=gather)
+    yield Kernel(
+        time, "depthwise_general", "general", tiling, parts, reads=_any_strides, gather=gather
+    )

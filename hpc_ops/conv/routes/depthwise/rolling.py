@@ -14,8 +14,18 @@ _WARP_CHANNELS, _WARP_BYTES = 4, 8 * 73 * PACK_BYTES
 # Places in the mosaic are 32-bit.
 _MOST_PLACES = 2**30
 _STACK_REGISTERS, _MOST_BAND_ROWS = 128, 28
-_MOSAIC_RATES: Rates = ((0.841, 1.48, 0.00209, 4.73), (0.0, 0.079, 0.0), (1.74, 0.111, 0.626), (0.449, 0.368, 0.118))
-_STACK_RATES: Rates = ((1.28, 1.72, 0.0, 22.8), (0.444, 0.0155, 0.0405, 0.0742, 0.00766, 0.00988), (0.0, 1.59, 0.0, 0.104, 0.0), (0.3, 0.0, 2.08))
+_MOSAIC_RATES: Rates = (
+    (0.841, 1.48, 0.00209, 4.73),
+    (0.0, 0.079, 0.0),
+    (1.74, 0.111, 0.626),
+    (0.449, 0.368, 0.118),
+)
+_STACK_RATES: Rates = (
+    (1.28, 1.72, 0.0, 22.8),
+    (0.444, 0.0155, 0.0405, 0.0742, 0.00766, 0.00988),
+    (0.0, 1.59, 0.0, 0.104, 0.0),
+    (0.3, 0.0, 2.08),
+)
 
 
 class Mosaic(NamedTuple):
@@ -48,13 +58,18 @@ def _period(window: Window) -> int:
 
 
 def _mosaic_blocks(card: Card, task: Task, warps: int) -> int:
-    return resident_blocks(card, 32 * warps, 255 if task.rows.taps > 3 else 128, warps * _WARP_BYTES)
+    return resident_blocks(
+        card, 32 * warps, 255 if task.rows.taps > 3 else 128, warps * _WARP_BYTES
+    )
 
 
 def mosaic_time(card: Card, task: Task, tiling: Mosaic) -> float:
     warps, parts = tiling.warps, tiling.parts
     groups = ceil_div(task.filters, warps * _WARP_CHANNELS)
-    blocks, steps = ceil_div(groups * parts, card.multiprocessors), tiling.part_rows + task.rows.taps
+    blocks, steps = (
+        ceil_div(groups * parts, card.multiprocessors),
+        tiling.part_rows + task.rows.taps,
+    )
     share, waves = blocks * warps, ceil_div(blocks, _mosaic_blocks(card, task, warps))
     busy = share, share * steps, share * steps * task.rows.taps / 10
     waiting = waves, waves * steps, waves * steps * task.rows.taps / 10
@@ -72,23 +87,36 @@ def mosaic(card: Card, task: Task, warps: int) -> Iterator[Kernel]:
     periods, shared_bytes = (row_period, column_period), warps * _WARP_BYTES
     tiling = Mosaic(warps, parts, ceil_div(rows, parts), *periods, panels, shared_bytes)
     name = f"mosaic warps {warps} parts {parts}"
-    yield Kernel(mosaic_time(card, task, tiling), "depthwise_mosaic", name, tiling, parts, shared_bytes)
+    yield Kernel(
+        mosaic_time(card, task, tiling), "depthwise_mosaic", name, tiling, parts, shared_bytes
+    )
 
 
 def stacks_time(card: Card, task: Task, tiling: Stacks) -> float:
-    warps, parts, images, strips, band_rows, bands, tile_bands, source_bytes, _, shared_bytes = tiling
+    warps, parts, images, strips, band_rows, bands, tile_bands, source_bytes, _, shared_bytes = (
+        tiling
+    )
     resident = resident_blocks(card, 32 * warps, _STACK_REGISTERS, shared_bytes)
     blocks = ceil_div(ceil_div(task.filters, warps) * parts, card.multiprocessors)
     rounds = ceil_div(ceil_div(task.images, images) * ceil_div(bands, tile_bands), parts)
     passes = rounds * ceil_div(images * tile_bands * strips, _STRIPS)
     steps = passes * (band_rows + task.rows.taps - 1)
-    copies = rounds * ceil_div(images, warps) * ceil_div(source_bytes * min(images, warps), 512 * warps)
+    copies = (
+        rounds * ceil_div(images, warps) * ceil_div(source_bytes * min(images, warps), 512 * warps)
+    )
     share, waves = ceil_div(blocks * warps, 4), ceil_div(blocks, resident)
     sums = task.work == CORRELATE
     busy = 1, passes, copies, steps, sums * steps, steps * task.rows.taps / 10
     waiting = 1, rounds, copies, steps, sums * steps
     moving = 1, (tile_bands < bands) * task.rows.taps / (tile_bands * band_rows), 128 / source_bytes
-    return estimate(_STACK_RATES, task, parts, tuple([share * term for term in busy]), tuple([waves * term for term in waiting]), moving)
+    return estimate(
+        _STACK_RATES,
+        task,
+        parts,
+        tuple([share * term for term in busy]),
+        tuple([waves * term for term in waiting]),
+        moving,
+    )
 
 
 def stacks(card: Card, task: Task, warps: int, images: int) -> Iterator[Kernel]:
@@ -104,22 +132,31 @@ def stacks(card: Card, task: Task, warps: int, images: int) -> Iterator[Kernel]:
     source_rows = rows.source if warps > 1 else min(tile_rows + rows.taps - 1, rows.source)
     # An odd count of packs starts each image in other banks.
     source_bytes = run_bytes(task, warps * source_rows * columns.source) | PACK_BYTES
-    target_bytes = run_bytes(task, warps * min(tile_rows, rows.target) * columns.target) | PACK_BYTES
+    target_bytes = (
+        run_bytes(task, warps * min(tile_rows, rows.target) * columns.target) | PACK_BYTES
+    )
     shared_bytes = images * (source_bytes + target_bytes)
     resident = resident_blocks(card, 32 * warps, _STACK_REGISTERS, shared_bytes)
     if not resident:
         return
-    groups, jobs = ceil_div(task.filters, warps), ceil_div(task.images, images) * ceil_div(bands, tile_bands)
+    groups, jobs = (
+        ceil_div(task.filters, warps),
+        ceil_div(task.images, images) * ceil_div(bands, tile_bands),
+    )
     cut = images, strips, band_rows, bands, tile_bands
     for parts in {parts_for(card, jobs, groups, waves * resident) for waves in (1, 4)}:
         tiling = Stacks(warps, parts, *cut, source_bytes, target_bytes, shared_bytes)
         name = f"stacks {images}x{tile_rows} warps {warps} parts {parts}"
-        yield Kernel(stacks_time(card, task, tiling), "depthwise_stacks", name, tiling, parts, shared_bytes)
+        yield Kernel(
+            stacks_time(card, task, tiling), "depthwise_stacks", name, tiling, parts, shared_bytes
+        )
 
 
 def takes(task: Task) -> bool:
     rows, columns = task.rows, task.columns
-    plain = task.multiplier == rows.stride == columns.stride == rows.dilation == columns.dilation == 1
+    plain = (
+        task.multiplier == rows.stride == columns.stride == rows.dilation == columns.dilation == 1
+    )
     fits = 1 < rows.taps <= _MOST_ROWS and columns.taps <= _STRIP_COLUMNS
     return plain and fits and task.itemsize == 2 and task.work != BOTH
 

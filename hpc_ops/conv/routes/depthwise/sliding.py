@@ -7,15 +7,39 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hpc_ops.conv.formats import NHWC
-from hpc_ops.conv.routes.depthwise.costs import ALL_WAVES, Rates, estimate, parts_for, resident_blocks
-from hpc_ops.conv.routes.depthwise.task import BOTH, CORRELATE, FILTER, Kernel, Task, Window, run_bytes
+from hpc_ops.conv.routes.depthwise.costs import (
+    ALL_WAVES,
+    Rates,
+    estimate,
+    parts_for,
+    resident_blocks,
+)
+from hpc_ops.conv.routes.depthwise.task import (
+    BOTH,
+    CORRELATE,
+    FILTER,
+    Kernel,
+    Task,
+    Window,
+    run_bytes,
+)
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div, round_up
 
 # Offsets within a strip's row are 32-bit.
 _MOST_COLUMN_STRIDE = 2**24
-_LAST_RATES: Rates = ((1.31, 2.42, 0.00216, 5.11), (0.0, 0.025, 0.15, 0.408, 0.0444, 0.0656, 0.0155), (0.0, 0.0, 0.0, 0.329, 0.202, 0.0596, 0.0379), (0.3, 0.0, 0.0516, 0.0, 0.27, 0.0568, 0.0728))
-_FIRST_RATES: Rates = ((2.05, 2.3, 0.0191, 1.96), (0.0958, 0.0192, 0.176, 0.0, 0.0459, 0.0679, 0.0189), (0.0, 0.0, 0.0, 0.0, 0.0763, 0.0404, 0.0972), (0.3, 0.0254, 0.505, 0.0, 0.0, 0.0, 0.148))
+_LAST_RATES: Rates = (
+    (1.31, 2.42, 0.00216, 5.11),
+    (0.0, 0.025, 0.15, 0.408, 0.0444, 0.0656, 0.0155),
+    (0.0, 0.0, 0.0, 0.329, 0.202, 0.0596, 0.0379),
+    (0.3, 0.0, 0.0516, 0.0, 0.27, 0.0568, 0.0728),
+)
+_FIRST_RATES: Rates = (
+    (2.05, 2.3, 0.0191, 1.96),
+    (0.0958, 0.0192, 0.176, 0.0, 0.0459, 0.0679, 0.0189),
+    (0.0, 0.0, 0.0, 0.0, 0.0763, 0.0404, 0.0972),
+    (0.3, 0.0254, 0.505, 0.0, 0.0, 0.0, 0.148),
+)
 
 
 class Shape(NamedTuple):
@@ -41,7 +65,8 @@ class Strips(NamedTuple):
     shared_bytes: int
 
 
-# (work, the filter's rows, stride) -> cells and registers, as in csrc/conv/depthwise/sliding/launch.cuh.
+# The shapes of csrc/conv/depthwise/sliding/launch.cuh, by work, filter rows and stride: their cells
+# and registers with channels last, and their registers with channels first.
 _CHANNELS_LAST = {
     (FILTER, 1, 1): (8, 96),
     (CORRELATE, 1, 1): (8, 128),
@@ -164,7 +189,9 @@ def microseconds(card: Card, task: Task, shape: Shape, tiling: Strips) -> float:
     )
 
 
-def _kernels(card: Card, whole: Task, task: Task, shape: Shape, tiling: Strips, waves: tuple[int, ...]) -> Iterator[Kernel]:
+def _kernels(
+    card: Card, whole: Task, task: Task, shape: Shape, tiling: Strips, waves: tuple[int, ...]
+) -> Iterator[Kernel]:
     resident = resident_blocks(card, tiling.threads, shape.registers, tiling.shared_bytes)
     if not resident:
         return
@@ -174,17 +201,38 @@ def _kernels(card: Card, whole: Task, task: Task, shape: Shape, tiling: Strips, 
     for parts in {parts_for(card, jobs, groups, count * resident) for count in waves}:
         shared = Strips(*tiling[:10], parts, *tiling[11:])
         time = microseconds(card, task, shape, shared)
-        yield Kernel(time, "depthwise_sliding", f"{name} parts {parts}", shared, parts, tiling.shared_bytes, whole is not task, reads)
+        yield Kernel(
+            time,
+            "depthwise_sliding",
+            f"{name} parts {parts}",
+            shared,
+            parts,
+            tiling.shared_bytes,
+            whole is not task,
+            reads,
+        )
 
 
 def channels_last(task: Task, shape: Shape, lanes: int, threads: int, most_rows: int) -> Strips:
     band_rows, bands, strips = _cut(task, shape, most_rows)
     channels = lanes * shape.channels
     return Strips(
-        channels_last=True, cells=shape.cells, band_rows=band_rows, thread_channels=shape.channels, lanes=lanes,
-        threads=threads, strips=strips, bands=bands, tile_bands=0, rows_ahead=2 if band_rows > 2 else 0, parts=0,
-        source_bytes=0, target_bytes=0,
-        shared_bytes=max(_sums_bytes(task, channels, threads // lanes), run_bytes(task, channels * task.taps)),
+        channels_last=True,
+        cells=shape.cells,
+        band_rows=band_rows,
+        thread_channels=shape.channels,
+        lanes=lanes,
+        threads=threads,
+        strips=strips,
+        bands=bands,
+        tile_bands=0,
+        rows_ahead=2 if band_rows > 2 else 0,
+        parts=0,
+        source_bytes=0,
+        target_bytes=0,
+        shared_bytes=max(
+            _sums_bytes(task, channels, threads // lanes), run_bytes(task, channels * task.taps)
+        ),
     )
 
 
@@ -205,9 +253,20 @@ def channels_first(task: Task, shape: Shape, threads: int, most_rows: int) -> St
     target_bytes = run_bytes(task, lanes * target)
     rooms = source_bytes + (1 + (task.work == BOTH or task.has_residual)) * target_bytes
     return Strips(
-        channels_last=False, cells=shape.cells, band_rows=band_rows, thread_channels=1, lanes=lanes,
-        threads=round_up(lanes * members, 32), strips=strips, bands=bands, tile_bands=tile_bands, rows_ahead=0, parts=0,
-        source_bytes=source_bytes, target_bytes=target_bytes, shared_bytes=max(rooms, _sums_bytes(task, lanes, members)),
+        channels_last=False,
+        cells=shape.cells,
+        band_rows=band_rows,
+        thread_channels=1,
+        lanes=lanes,
+        threads=round_up(lanes * members, 32),
+        strips=strips,
+        bands=bands,
+        tile_bands=tile_bands,
+        rows_ahead=0,
+        parts=0,
+        source_bytes=source_bytes,
+        target_bytes=target_bytes,
+        shared_bytes=max(rooms, _sums_bytes(task, lanes, members)),
     )
 
 
@@ -242,6 +301,8 @@ def kernels(card: Card, whole: Task) -> Iterator[Kernel]:
         tilings = {channels_last(task, shape, *block, most) for block in blocks for most in heights}
     else:
         heights = heights if filling < 14 else (4, 7, 14)
-        tilings = {channels_first(task, shape, size, most) for size in (64, 128) for most in heights}
+        tilings = {
+            channels_first(task, shape, size, most) for size in (64, 128) for most in heights
+        }
     for tiling in tilings:
         yield from _kernels(card, whole, task, shape, tiling, waves)
