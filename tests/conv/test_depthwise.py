@@ -12,7 +12,7 @@ from hpc_ops.conv import planning
 from hpc_ops.conv.geometry import checked_geometry
 from hpc_ops.runtime import cards
 from tests.contract import FLOATS
-from tests.contract.planning import CARDS, H100, assert_plans_fit
+from tests.contract.planning import CARDS, assert_plans_fit
 from tests.conv.layers import channels_last
 from tests.conv.passes import KINDS, judge, plans_of, random_call
 
@@ -24,6 +24,12 @@ WINDOWS = [
     ((3, 4), 1, 3, 1),
     ((9, 2), 3, 2, 2),
 ]
+
+
+@pytest.fixture(autouse=True)
+def without_onednn(monkeypatch):
+    """The CPU is the judge, and oneDNN never returns from some wide filters in bf16."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
 
 
 def _geometry(draw, kernel, stride, dilation, multiplier):
@@ -70,9 +76,10 @@ def test_either_format_is_read_in_place_on_every_card(taps, order):
     weight = x.new_empty(64, 1, taps, taps)
     g = checked_geometry("conv2d", x.shape, weight.shape, (1, 1), [taps // 2] * 4, (1, 1), 64)
     for card in CARDS:
-        plan = plans_of(card, KINDS[0], g, planning.Call(x, weight, x))[0]
+        plans = plans_of(card, KINDS[0], g, planning.Call(x, weight, x))
+        plan = next(plan for plan in plans if not plan.vendor)
         assert plan.algorithm == "depthwise" and plan.workspace_bytes == 0
-        assert "general" not in plan.name or card != H100
+        assert "general" not in plan.name
 
 
 @pytest.mark.gpu
@@ -86,7 +93,7 @@ def test_every_plan(dtype, device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_inf_and_nan_do_not_spread_through_the_zeros_of_a_tile(dtype, device):
     for kind, g, call in _passes(1, dtype, device):
-        # Only an inf beside no padding has one right answer: times that zero, torch's kernels differ.
+        # Not the incoming gradient where it meets padding: torch's kernels differ on that product.
         source = call.y if call.x is None else call.x
         source[0, 0, -1, -1], source[-1, 1, 0, 0], source[0, 2, 0, -1] = (
             math.inf,

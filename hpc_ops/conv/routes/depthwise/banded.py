@@ -13,12 +13,7 @@ _REGISTERS = 128
 # A weight's gradient holds this many lags in each direction.
 _MOST_LAGS = 32
 _TABLE_MARGIN_BYTES, _OCTET_SKEW = 48, 64
-_RATES: Rates = (
-    (0.659, 2.12, 0.0193, 0.0),
-    (0.0205, 0.0789, 0.0568, 0.0195, 0.0246, 0.0274),
-    (0.858, 3.2, 0.469, 0.133, 0.0789),
-    (0.373, 0.625),
-)
+_RATES: Rates = ((0.782, 2.17, 0.00999, 0.0), (0.0196, 0.0919, 0.0579, 0.0196, 0.0225, 0.0254), (0.799, 3.08, 0.451, 0.131, 0.0993), (0.353, 0.66))
 
 
 class Bands(NamedTuple):

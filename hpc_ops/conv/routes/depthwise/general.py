@@ -17,12 +17,7 @@ _WARPS, _TEETH, _LONG_COMB = 4, 8, 64
 _FEW_PRODUCTS = 5_000_000
 # Positions along a comb are 32-bit.
 _MOST_STEP = 2**22
-_RATES: Rates = (
-    (2.48, 4.51, 0.00334, 9.93),
-    (7.23, 1.7, 2.67, 12.2, 0.0),
-    (0.0, 0.238, 0.133),
-    (0.3, 0.12),
-)
+_RATES: Rates = ((2.67, 5.21, 0.0, 9.69), (8.22, 1.42, 2.66, 12.2, 0.0), (0.0, 0.228, 0.123), (0.32, 0.0825))
 
 
 class Combs(NamedTuple):

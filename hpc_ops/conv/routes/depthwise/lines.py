@@ -12,7 +12,7 @@ from hpc_ops.runtime.layout import PACK_BYTES, ceil_div
 
 _MOST_TAPS = 9
 _RESIDENT_WARPS = 24
-_RATES: Rates = ((1.5, 2.56, 0.0, 2.44), (0.0481, 0.0058, 0.0522), (0.0, 0.765), (0.3, 0.0534))
+_RATES: Rates = ((1.59, 2.47, 0.0444, 4.55), (0.0482, 0.0108, 0.0437), (0.0, 0.781), (0.3, 0.0881))
 
 
 def _has_dense_rows(tensor: Tensor) -> bool:

@@ -28,18 +28,8 @@ from hpc_ops.runtime.layout import ceil_div, round_up
 
 # Offsets within a strip's row are 32-bit.
 _MOST_COLUMN_STRIDE = 2**24
-_LAST_RATES: Rates = (
-    (1.31, 2.42, 0.00216, 5.11),
-    (0.0, 0.025, 0.15, 0.408, 0.0444, 0.0656, 0.0155),
-    (0.0, 0.0, 0.0, 0.329, 0.202, 0.0596, 0.0379),
-    (0.3, 0.0, 0.0516, 0.0, 0.27, 0.0568, 0.0728),
-)
-_FIRST_RATES: Rates = (
-    (2.05, 2.3, 0.0191, 1.96),
-    (0.0958, 0.0192, 0.176, 0.0, 0.0459, 0.0679, 0.0189),
-    (0.0, 0.0, 0.0, 0.0, 0.0763, 0.0404, 0.0972),
-    (0.3, 0.0254, 0.505, 0.0, 0.0, 0.0, 0.148),
-)
+_LAST_RATES: Rates = ((1.72, 2.1, 0.00955, 5.88), (0.0837, 0.0122, 0.205, 0.269, 0.0387, 0.0759, 0.00808), (0.0, 0.0, 0.0, 0.0, 0.272, 0.0, 0.0315), (0.3, 0.0, 0.109, 0.0, 0.131, 0.0194, 0.112, 0.00752, 0.0387, 0.0959))
+_FIRST_RATES: Rates = ((2.11, 2.3, 0.0133, 2.24), (0.0815, 0.0165, 0.182, 0.0, 0.048, 0.0677, 0.017), (0.0, 0.0, 0.0, 0.0, 0.0761, 0.03, 0.111), (0.3, 0.0553, 0.41, 0.0, 0.0, 0.0, 0.18, 0.0321, 0.0, 0.135))
 
 
 class Shape(NamedTuple):
@@ -67,38 +57,23 @@ class Strips(NamedTuple):
 
 # The shapes of csrc/conv/depthwise/sliding/launch.cuh, by work, filter rows and stride: their cells
 # and registers with channels last, and their registers with channels first.
-_CHANNELS_LAST = {
-    (FILTER, 1, 1): (8, 96),
-    (CORRELATE, 1, 1): (8, 128),
-    (BOTH, 1, 1): (8, 168),
-    (FILTER, 3, 1): (7, 128),
-    (CORRELATE, 3, 1): (7, 168),
-    (BOTH, 3, 1): (7, 255),
-    (FILTER, 3, 2): (4, 128),
-    (FILTER, 3, -2): (4, 128),
-    (CORRELATE, 3, 2): (4, 168),
-    (FILTER, 5, 1): (7, 255),
-    (CORRELATE, 5, 1): (7, 255),
-    (FILTER, 5, 2): (4, 255),
-    (FILTER, 5, -2): (4, 168),
-    (CORRELATE, 5, 2): (4, 255),
-    (FILTER, 7, 1): (7, 168),
-    (CORRELATE, 7, 1): (7, 168),
-}
-_CHANNELS_FIRST = {
-    (FILTER, 3, 1): 96,
-    (CORRELATE, 3, 1): 96,
-    (BOTH, 3, 1): 128,
-    (FILTER, 3, 2): 128,
-    (FILTER, 3, -2): 128,
-    (CORRELATE, 3, 2): 128,
-    (FILTER, 5, 1): 128,
-    (CORRELATE, 5, 1): 128,
-    (FILTER, 5, 2): 168,
-    (FILTER, 5, -2): 128,
-    (CORRELATE, 5, 2): 168,
-    (FILTER, 7, 1): 168,
-    (CORRELATE, 7, 1): 168,
+_COMPILED = {
+    (FILTER, 1, 1): (8, 96, 0),
+    (CORRELATE, 1, 1): (8, 128, 0),
+    (BOTH, 1, 1): (8, 168, 0),
+    (FILTER, 3, 1): (7, 128, 96),
+    (CORRELATE, 3, 1): (7, 168, 96),
+    (BOTH, 3, 1): (7, 255, 128),
+    (FILTER, 3, 2): (4, 128, 128),
+    (FILTER, 3, -2): (4, 128, 128),
+    (CORRELATE, 3, 2): (4, 168, 128),
+    (FILTER, 5, 1): (7, 255, 128),
+    (CORRELATE, 5, 1): (7, 255, 128),
+    (FILTER, 5, 2): (4, 255, 168),
+    (FILTER, 5, -2): (4, 168, 128),
+    (CORRELATE, 5, 2): (4, 255, 168),
+    (FILTER, 7, 1): (7, 168, 168),
+    (CORRELATE, 7, 1): (7, 168, 168),
 }
 
 
@@ -111,12 +86,16 @@ def shape_of(task: Task) -> Shape | None:
     if task.work == BOTH and not (rows.reads_all and columns.reads_all):
         return None
     key = task.work, rows.taps, -rows.stride if task.transposed and rows.stride > 1 else rows.stride
-    if task.format != NHWC:
-        return Shape(7, 1, _CHANNELS_FIRST[key]) if key in _CHANNELS_FIRST else None
-    channels = 1 if rows.taps == 7 else 4 // task.itemsize
-    if key not in _CHANNELS_LAST or task.filters % channels or task.filters > _MOST_COLUMN_STRIDE:
+    if key not in _COMPILED:
         return None
-    cells, registers = _CHANNELS_LAST[key]
+    cells, registers, first_registers = _COMPILED[key]
+    if task.format != NHWC:
+        return Shape(7, 1, first_registers) if first_registers else None
+    channels = 1 if rows.taps == 7 else 4 // task.itemsize
+    if task.filters % channels or task.filters > _MOST_COLUMN_STRIDE:
+        return None
+    if key == (CORRELATE, 7, 1) and task.itemsize == 2:
+        registers = 255
     return Shape(cells, channels, registers)
 
 
@@ -157,7 +136,8 @@ def _jobs(task: Task, tiling: Strips) -> int:
 def microseconds(card: Card, task: Task, shape: Shape, tiling: Strips) -> float:
     last, cells, rows, channels, lanes, threads, strips, _, tile_bands, _, parts = tiling[:11]
     resident = resident_blocks(card, threads, shape.registers, tiling.shared_bytes)
-    blocks = ceil_div(ceil_div(task.filters, lanes * channels) * parts, card.multiprocessors)
+    groups = ceil_div(task.filters, lanes * channels)
+    blocks = ceil_div(groups * parts, card.multiprocessors)
     rounds, waves = ceil_div(_jobs(task, tiling), parts), ceil_div(blocks, resident)
     stride, sums = task.rows.stride, task.work != FILTER
     halo, weights = ceil_div(task.rows.taps, stride) - 1, task.taps * channels
@@ -178,6 +158,9 @@ def microseconds(card: Card, task: Task, shape: Shape, tiling: Strips) -> float:
         is_cut * 32 / run,
         is_cut and (run | task.filters * task.itemsize) % 64 > 0,
         256 / (min(blocks, resident) * members * lanes),
+        threads / 256,
+        (not sums) * min(steps, 56) / 56,
+        waves * resident * card.multiprocessors / (groups * parts) - 1 if waves > 1 else 0,
     )
     return estimate(
         _LAST_RATES if last else _FIRST_RATES,
@@ -274,15 +257,17 @@ def channels_first(task: Task, shape: Shape, threads: int, most_rows: int) -> St
 def _blocks(words: int, is_small: bool) -> set[tuple[int, int]]:
     """The lanes and threads of blocks for this many words of channels, with few threads idle."""
 
-    def filled(lanes: int) -> tuple[int, int]:
-        return lanes, min((128, 160, 192, 224, 256), key=lambda size: size % lanes / size)
+    def filled(lanes: int) -> set[tuple[int, int]]:
+        sizes = 128, 160, 192, 224, 256
+        fullest = min(sizes, key=lambda size: size % lanes / size)
+        return {(lanes, next((size for size in sizes if size % lanes <= size / 10), fullest)), (lanes, fullest)}
 
-    def cut(*choices: int) -> tuple[int, int]:
+    def cut(*choices: int) -> set[tuple[int, int]]:
         return filled(min(words, min(choices, key=lambda lanes: round_up(words, lanes))))
 
     if is_small:
-        return {cut(8), cut(16, 32, 24, 8)}
-    return {cut(32, 16, 48, 40, 24), filled(words) if words <= 128 else cut(64, 48, 16)}
+        return cut(8) | cut(16, 32, 24, 8)
+    return cut(32, 16, 48, 40, 24) | (filled(words) if words <= 128 else cut(64, 48, 16))
 
 
 def kernels(card: Card, whole: Task) -> Iterator[Kernel]:
