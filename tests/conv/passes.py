@@ -94,9 +94,9 @@ def plans_of(card, kind, g, call):
     return planning.propose(card, None, *planning.problem_of(kind, g, call))
 
 
-def judge(kind, g, call):
+def judge(kind, g, call, oracle="cpu"):
     """Returns a function that runs a plan, and asserts that its results are right."""
-    rounded = _changed(call, torch.Tensor.cpu)
+    rounded = _changed(call, lambda tensor: tensor.to(oracle))
     exact = _stock(kind, g, _changed(rounded, torch.Tensor.double))
     if Problem(*planning.problem_of(kind, g, call)).tf32:
         factors = {"x": rounded.x, "weight": rounded.weight, "y": rounded.y}
@@ -111,7 +111,7 @@ def judge(kind, g, call):
             with poisoned_allocations():
                 plan.config.run(call.y.get_device(), call)
             assert_accurate(
-                [r if r is None else r.cpu() for r in _results(kind, call)], stock, exact
+                [r if r is None else r.to(oracle) for r in _results(kind, call)], stock, exact
             )
 
     return check

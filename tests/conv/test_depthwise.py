@@ -27,9 +27,9 @@ WINDOWS = [
 
 
 @pytest.fixture(autouse=True)
-def without_onednn(monkeypatch):
-    """The CPU is the judge, and oneDNN never returns from some wide filters in bf16."""
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+def without_cudnn(monkeypatch):
+    """Torch's own GPU kernels are the judge: cuDNN would compile one for each shape."""
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
 
 
 def _geometry(draw, kernel, stride, dilation, multiplier):
@@ -57,7 +57,7 @@ def _check_all(kind, g, call):
     """Returns the kernels that ran."""
     plans = [p for p in plans_of(cards.card(0), kind, g, call) if p.algorithm == "depthwise"]
     if plans:
-        check = judge(kind, g, call)
+        check = judge(kind, g, call, oracle="cuda")
         for plan in plans:
             check(plan)
     return {str(plan.config).split()[0] for plan in plans}

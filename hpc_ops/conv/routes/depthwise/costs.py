@@ -3,6 +3,7 @@
 from operator import mul
 
 from hpc_ops.conv.routes.depthwise.task import FILTER, Task
+from hpc_ops.gemm.routes.concurrency import overlapped
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 
@@ -12,6 +13,7 @@ Rates = tuple[Terms, Terms, Terms, Terms]
 
 # As a number of waves, this gives each block a single job.
 ALL_WAVES = 2**20
+_SHARPNESS = 5
 _REGISTERS, _MOST_BLOCKS, _RESERVED_SHARED_BYTES = 65536, 32, 1024
 
 
@@ -37,9 +39,6 @@ def estimate(
     launch, finish, part, partials = rates[0]
     if task.work != FILTER:
         launch += finish + parts * (part + partials * task.filters * (task.taps + 1) * 1e-6)
-    cubes = (
-        sum(map(mul, rates[1], busy)) ** 3
-        + sum(map(mul, rates[2], waiting)) ** 3
-        + (sum(map(mul, rates[3], moving)) * task.moved_bytes * 1e-6) ** 3
-    )
-    return float(launch + cubes ** (1 / 3))
+    memory = sum(map(mul, rates[3], moving)) * task.moved_bytes * 1e-6
+    times = sum(map(mul, rates[1], busy)), sum(map(mul, rates[2], waiting)), memory
+    return launch + overlapped(_SHARPNESS, *times)

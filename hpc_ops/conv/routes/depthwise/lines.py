@@ -12,7 +12,7 @@ from hpc_ops.runtime.layout import PACK_BYTES, ceil_div
 
 _MOST_TAPS = 9
 _RESIDENT_WARPS = 24
-_RATES: Rates = ((1.59, 2.47, 0.0444, 4.55), (0.0482, 0.0108, 0.0437), (0.0, 0.781), (0.3, 0.0881))
+_RATES: Rates = ((1.56, 2.54, 0.0449, 0.0), (0.0495, 0.0144, 0.0431), (0.0, 0.813), (0.31, 0.0484))
 
 
 def _has_dense_rows(tensor: Tensor) -> bool:

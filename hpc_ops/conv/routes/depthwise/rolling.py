@@ -14,8 +14,8 @@ _WARP_CHANNELS, _WARP_BYTES = 4, 8 * 73 * PACK_BYTES
 # Places in the mosaic are 32-bit.
 _MOST_PLACES = 2**30
 _STACK_REGISTERS, _MOST_BAND_ROWS = 128, 28
-_MOSAIC_RATES: Rates = ((0.0, 1.25, 0.00244, 15.4), (0.0, 0.0703, 0.0), (2.45, 0.255, 0.378), (0.413, 0.551, 0.0))
-_STACK_RATES: Rates = ((2.35, 1.74, 0.0, 20.6), (0.231, 0.15, 0.0309, 0.0644, 0.00835, 0.0145), (0.0, 0.0, 0.0, 0.123, 0.0), (0.3, 0.0, 1.94))
+_MOSAIC_RATES: Rates = ((0.0, 0.814, 0.00634, 17.4), (0.0, 0.0835, 0.0289), (1.52, 0.47, 0.0418), (0.31, 0.804, 0.0))
+_STACK_RATES: Rates = ((2.38, 1.74, 0.0, 18.7), (0.285, 0.143, 0.0263, 0.0621, 0.0104, 0.0189), (0.0, 0.0, 0.0, 0.13, 0.0), (0.31, 0.0, 1.89))
 
 
 class Mosaic(NamedTuple):
@@ -161,5 +161,5 @@ def kernels(card: Card, task: Task) -> Iterator[Kernel]:
     room = min(_STRIPS // ceil_div(task.columns.target, _STRIP_COLUMNS), task.images)
     most = 1 << max(room.bit_length() - 1, 0)
     for images in {most, max(most // 2, 1)}:
-        for warps in (2, 4) if most < 8 else (4, 8):
+        for warps in (2, 4) if most < 8 else (4, 8) if most == 8 else (8,):
             yield from stacks(card, task, warps, images)

@@ -28,8 +28,9 @@ from hpc_ops.runtime.layout import ceil_div, round_up
 
 # Offsets within a strip's row are 32-bit.
 _MOST_COLUMN_STRIDE = 2**24
-_LAST_RATES: Rates = ((1.72, 2.1, 0.00955, 5.88), (0.0837, 0.0122, 0.205, 0.269, 0.0387, 0.0759, 0.00808), (0.0, 0.0, 0.0, 0.0, 0.272, 0.0, 0.0315), (0.3, 0.0, 0.109, 0.0, 0.131, 0.0194, 0.112, 0.00752, 0.0387, 0.0959))
-_FIRST_RATES: Rates = ((2.11, 2.3, 0.0133, 2.24), (0.0815, 0.0165, 0.182, 0.0, 0.048, 0.0677, 0.017), (0.0, 0.0, 0.0, 0.0, 0.0761, 0.03, 0.111), (0.3, 0.0553, 0.41, 0.0, 0.0, 0.0, 0.18, 0.0321, 0.0, 0.135))
+_ROWS_AHEAD = 2
+_LAST_RATES: Rates = ((1.89, 2.1, 0.0112, 5.63), (0.0724, 0.0, 0.182, 0.243, 0.0519, 0.0728, 0.0193), (0.0, 0.0, 0.0, 0.0, 0.205, 0.0, 0.103), (0.31, 0.0, 0.0629, 0.0, 0.0763, 0.0148, 0.0545, 0.0, 0.0218, 0.0713))
+_FIRST_RATES: Rates = ((2.11, 2.34, 0.0211, 2.2), (0.114, 0.0109, 0.158, 0.0, 0.0473, 0.0758, 0.0174), (0.0, 0.0, 0.0, 0.0, 0.0488, 0.0561, 0.114), (0.31, 0.0243, 0.605, 0.0, 0.0, 0.0, 0.0624, 0.0, 0.0, 0.0482))
 
 
 class Shape(NamedTuple):
@@ -209,7 +210,7 @@ def channels_last(task: Task, shape: Shape, lanes: int, threads: int, most_rows:
         strips=strips,
         bands=bands,
         tile_bands=0,
-        rows_ahead=2 if band_rows > 2 else 0,
+        rows_ahead=_ROWS_AHEAD if band_rows > 2 else 0,
         parts=0,
         source_bytes=0,
         target_bytes=0,
@@ -279,10 +280,14 @@ def kernels(card: Card, whole: Task) -> Iterator[Kernel]:
     words = task.filters // shape.channels
     # The rows for each thread, if the card is just full.
     filling = task.images * rows * strips * words / (384 * card.multiprocessors)
-    heights = (1, 2, 4) if filling < 3 else (4, 7, 14) if filling < 14 else (7, 14, 56)
+    heights: tuple[int, ...] = (1, 2, 4) if filling < 3 else (4, 7, 14) if filling < 14 else (7, 14, 56)
     waves = (1, ALL_WAVES) if task.work == FILTER else (1, 3)
     if task.format == NHWC:
         blocks = _blocks(words, filling < 3)
+        if filling >= 42 and task.work == FILTER and task.taps <= 9:
+            # Bound by memory alone: small, short-lived blocks pass through it most nearly in order.
+            lanes = max(blocks)[0]
+            blocks, heights, waves = {min(b for b in blocks if b[0] == lanes)}, (7,), (ALL_WAVES,)
         tilings = {channels_last(task, shape, *block, most) for block in blocks for most in heights}
     else:
         heights = heights if filling < 14 else (4, 7, 14)

@@ -14,6 +14,7 @@ from hpc_ops.conv.repacking import Repack
 from hpc_ops.elementwise.copying import copy
 from hpc_ops.runtime import library
 from hpc_ops.runtime.activations import ACTIVATIONS
+from hpc_ops.runtime.allocation import scratch
 from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES, round_up
 
 FILTER, CORRELATE, BOTH = "filter", "correlate", "both"
@@ -166,7 +167,7 @@ class Launch(NamedTuple):
             rest = xs, ys, (residual, y_strides), (weight, bias, kept, ACTIVATIONS[activation].code)
             return library.launch(launcher, device, (fields, *rest, gradients), tiling)
         if weight_grad is not None:
-            gradients = y.new_empty(partials, dtype=torch.float32), parts, weight_grad, bias
+            gradients = scratch(device, partials, torch.float32), parts, weight_grad, bias
         source, partner = (xs, ys) if x_grad is None else (ys, xs)
         task = fields, source, (x_grad, x_strides), partner, (weight, None, None, 0), gradients
         library.launch(launcher, device, task, tiling)
