@@ -67,7 +67,11 @@ struct Octet {
 };
 
 __device__ __forceinline__ void load_octets(const Patch& patch, const Planes& planes) {
+#if __CUDA_ARCH__ >= 900
   constexpr int kPairsInFlight = 4;
+#else
+  constexpr int kPairsInFlight = 3;  // A fourth would spill.
+#endif
   Octet own(patch);
   if (own.channel >= patch.channels) return;
 #pragma unroll 1

@@ -13,7 +13,12 @@ _REGISTERS = 128
 # A weight's gradient holds this many lags in each direction.
 _MOST_LAGS = 32
 _TABLE_MARGIN_BYTES, _OCTET_SKEW = 48, 64
-_RATES: Rates = ((0.995, 2.15, 0.00729, 0.0), (0.0252, 0.13, 0.0576, 0.0187, 0.0241, 0.0264), (0.489, 3.21, 0.417, 0.181, 0.0785), (0.31, 0.796))
+_RATES: Rates = (
+    (0.995, 2.15, 0.00729, 0.0),
+    (0.0252, 0.13, 0.0576, 0.0187, 0.0241, 0.0264),
+    (0.489, 3.21, 0.417, 0.181, 0.0785),
+    (0.31, 0.796),
+)
 
 
 class Bands(NamedTuple):

@@ -17,7 +17,12 @@ _WARPS, _TEETH, _LONG_COMB = 4, 8, 64
 _FEW_PRODUCTS = 5_000_000
 # Positions along a comb are 32-bit.
 _MOST_STEP = 2**22
-_RATES: Rates = ((2.84, 5.15, 0.0, 9.33), (8.24, 1.42, 2.69, 12.2, 0.0), (0.0, 0.192, 0.134), (0.31, 0.177))
+_RATES: Rates = (
+    (2.84, 5.15, 0.0, 9.33),
+    (8.24, 1.42, 2.69, 12.2, 0.0),
+    (0.0, 0.192, 0.134),
+    (0.31, 0.177),
+)
 
 
 class Combs(NamedTuple):

@@ -29,8 +29,18 @@ from hpc_ops.runtime.layout import ceil_div, round_up
 # Offsets within a strip's row are 32-bit.
 _MOST_COLUMN_STRIDE = 2**24
 _ROWS_AHEAD = 2
-_LAST_RATES: Rates = ((1.89, 2.1, 0.0112, 5.63), (0.0724, 0.0, 0.182, 0.243, 0.0519, 0.0728, 0.0193), (0.0, 0.0, 0.0, 0.0, 0.205, 0.0, 0.103), (0.31, 0.0, 0.0629, 0.0, 0.0763, 0.0148, 0.0545, 0.0, 0.0218, 0.0713))
-_FIRST_RATES: Rates = ((2.11, 2.34, 0.0211, 2.2), (0.114, 0.0109, 0.158, 0.0, 0.0473, 0.0758, 0.0174), (0.0, 0.0, 0.0, 0.0, 0.0488, 0.0561, 0.114), (0.31, 0.0243, 0.605, 0.0, 0.0, 0.0, 0.0624, 0.0, 0.0, 0.0482))
+_LAST_RATES: Rates = (
+    (1.89, 2.1, 0.0112, 5.63),
+    (0.0724, 0.0, 0.182, 0.243, 0.0519, 0.0728, 0.0193),
+    (0.0, 0.0, 0.0, 0.0, 0.205, 0.0, 0.103),
+    (0.31, 0.0, 0.0629, 0.0, 0.0763, 0.0148, 0.0545, 0.0, 0.0218, 0.0713),
+)
+_FIRST_RATES: Rates = (
+    (2.11, 2.34, 0.0211, 2.2),
+    (0.114, 0.0109, 0.158, 0.0, 0.0473, 0.0758, 0.0174),
+    (0.0, 0.0, 0.0, 0.0, 0.0488, 0.0561, 0.114),
+    (0.31, 0.0243, 0.605, 0.0, 0.0, 0.0, 0.0624, 0.0, 0.0, 0.0482),
+)
 
 
 class Shape(NamedTuple):
@@ -261,7 +271,10 @@ def _blocks(words: int, is_small: bool) -> set[tuple[int, int]]:
     def filled(lanes: int) -> set[tuple[int, int]]:
         sizes = 128, 160, 192, 224, 256
         fullest = min(sizes, key=lambda size: size % lanes / size)
-        return {(lanes, next((size for size in sizes if size % lanes <= size / 10), fullest)), (lanes, fullest)}
+        return {
+            (lanes, next((size for size in sizes if size % lanes <= size / 10), fullest)),
+            (lanes, fullest),
+        }
 
     def cut(*choices: int) -> set[tuple[int, int]]:
         return filled(min(words, min(choices, key=lambda lanes: round_up(words, lanes))))
@@ -280,8 +293,10 @@ def kernels(card: Card, whole: Task) -> Iterator[Kernel]:
     words = task.filters // shape.channels
     # The rows for each thread, if the card is just full.
     filling = task.images * rows * strips * words / (384 * card.multiprocessors)
-    heights: tuple[int, ...] = (1, 2, 4) if filling < 3 else (4, 7, 14) if filling < 14 else (7, 14, 56)
-    waves = (1, ALL_WAVES) if task.work == FILTER else (1, 3)
+    heights: tuple[int, ...] = (
+        (1, 2, 4) if filling < 3 else (4, 7, 14) if filling < 14 else (7, 14, 56)
+    )
+    waves: tuple[int, ...] = (1, ALL_WAVES) if task.work == FILTER else (1, 3)
     if task.format == NHWC:
         blocks = _blocks(words, filling < 3)
         if filling >= 42 and task.work == FILTER and task.taps <= 9:
