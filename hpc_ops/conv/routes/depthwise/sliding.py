@@ -301,8 +301,10 @@ def kernels(card: Card, whole: Task) -> Iterator[Kernel]:
         blocks = _blocks(words, filling < 3)
         if filling >= 42 and task.work == FILTER and task.taps <= 9:
             # Bound by memory alone: small, short-lived blocks pass through it most nearly in order.
-            lanes = max(blocks)[0]
-            blocks, heights, waves = {min(b for b in blocks if b[0] == lanes)}, (7,), (ALL_WAVES,)
+            widest = min(blocks, key=lambda block: (-block[0], block[1]))
+            tiling = channels_last(task, shape, *widest, 7)._replace(rows_ahead=_ROWS_AHEAD + 1)
+            yield from _kernels(card, whole, task, shape, tiling, (ALL_WAVES,))
+            return
         tilings = {channels_last(task, shape, *block, most) for block in blocks for most in heights}
     else:
         heights = heights if filling < 14 else (4, 7, 14)
