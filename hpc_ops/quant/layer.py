@@ -17,14 +17,14 @@ from hpc_ops.quant.formats import (
 )
 from hpc_ops.quant.functions import check_quantized, given_scale
 from hpc_ops.quant.product import NAME, product
-from hpc_ops.quant.routes import eight
+from hpc_ops.quant.routes import eight, weights
 from hpc_ops.quant.tensor import QuantizedTensor
 from hpc_ops.runtime.activations import activation_named
 from hpc_ops.runtime.errors import bad_argument
 from hpc_ops.runtime.routing import FLOAT_DTYPES, lowered
 
 
-@planned_among("dequantize", *eight.ALGORITHMS)
+@planned_among("dequantize", *eight.ALGORITHMS, *weights.ALGORITHMS)
 def linear(
     input: Tensor | QuantizedTensor,
     weight: QuantizedTensor,

@@ -1,0 +1,137 @@
+// The kernel for up to 128 tokens a tile. A block streams one range of K for some rows of the
+// weight, and the blocks of a cluster add up their ranges.
+#pragma once
+
+#include "core/launch.cuh"
+#include "quant/weights/sm90/main_loop.cuh"
+#include "quant/weights/tile_end.cuh"
+
+namespace hpc::weights {
+
+constexpr int kProducerWarps = 2;
+// Up to this many tokens, the inbox has memory of its own, and can be open from the start.
+constexpr int kTokensOfOwnInbox = 32;
+
+// As many warpgroups as have registers enough.
+constexpr int most_threads(int tokens, bool scales_sums) {
+  const int sums = tokens / 2 * (1 + scales_sums);
+  return ((sums > 32 ? 2 : 4) * kGroupWarps + kProducerWarps) * kWarpSize;
+}
+
+// The rings follow, and the finished tiles then take their place.
+struct alignas(1024) StreamedBarriers {
+  sm90::PipelineBarriers weight, x;
+  uint64_t inbox;
+};
+
+struct StreamedArguments {
+  Rings rings;
+  SplitProduct split;
+  TermTable table;
+  Flow flow;
+  int inbox_offset;
+};
+
+template <class T, int kTokens, bool kScalesSums>
+__global__ void __launch_bounds__(most_threads(kTokens, kScalesSums), 1)
+    streamed_kernel(const __grid_constant__ StreamedArguments arguments) {
+  extern __shared__ __align__(1024) char streamed_shared[];
+  const auto& [rings, split, table, flow, inbox_offset] = arguments;
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
+  const int consumer_warps = blockDim.x / kWarpSize - kProducerWarps;
+  const int producer = warp - consumer_warps;
+  if (producer == 0) rings.weight.prefetch_map();
+  if (producer == 1) rings.x.prefetch_map();
+  const thin::Piece piece = split.grid.piece(blockIdx.x);
+  const Format format = split.product.shape.format;
+  const Course course{piece.first_step, piece.steps, split.turns, line_shift(format)};
+  auto& barriers = *reinterpret_cast<StreamedBarriers*>(streamed_shared);
+  char* memory = streamed_shared + sizeof(barriers);
+  auto* tiles = reinterpret_cast<float4*>(memory);
+  Pipeline weight_ring(barriers.weight, flow.weight_stages, 1, piece.rank);
+  Pipeline x_ring(barriers.x, flow.x_stages, 1, piece.rank);
+  weight_ring.prepare(warp - 2, 1, consumer_warps);
+  x_ring.initialize(warp, 1, consumer_warps);
+  const ClusterSum cluster(
+      {tiles, reinterpret_cast<float4*>(memory + inbox_offset), &barriers.inbox},
+      split.grid.cut().cluster, piece.rank, piece.tokens, split.line_quads());
+  if (kTokens <= kTokensOfOwnInbox || producer >= 0) cluster.open();
+
+  if (producer < 0) {
+    const int group = warp / kGroupWarps, turn = group & (split.turns - 1);
+    const int first_row =
+        ((group >> (__ffs(split.turns) - 1)) * kGroupWarps + warp % kGroupWarps) * kWarpRows;
+    const int upper = first_row + threadIdx.x % kWarpSize / 4;
+    const bool is_fine = !kScalesSums && table.is_fine();
+    MainLoop<T, kTokens, 2> loop(rings, weight_ring, x_ring, memory, turn, first_row);
+    TermStream terms(table, course, turn, piece.row + upper);
+    terms.prefetch();
+    const int admitting_unit = max(course.units() - 1 - flow.notice, 0);
+    const auto admit = [&](int unit) {
+      if (unit == admitting_unit) admit_next_kernel();
+    };
+    await_prior_kernels(false);
+    terms.request(0, 8 * (format == Format::kInt4), is_fine);
+    float sums[kTokens / 2];
+    start_sums(sums, split.product, piece.row + upper, turn == 0 && piece.rank == 0);
+    with_coding(format, [&]<Coding kCoding>() {
+      if constexpr (kScalesSums) {
+        loop.template scale_sums<kCoding>(sums, terms, format, course.units(), admit);
+      } else {
+        loop.template scale_weights<kCoding>(sums, terms, format, is_fine, course.units(), admit);
+      }
+    });
+    if (kTokens > kTokensOfOwnInbox) cluster.open();
+    // The other warps may still be reading the rings.
+    asm volatile("bar.sync 1, %0;" ::"r"(consumer_warps * kWarpSize) : "memory");
+    stage_sums<kTokens>(reinterpret_cast<float*>(tiles) + turn * split.layout.floats,
+                        split.layout.line, sums, upper, piece.rows);
+  } else {
+    if (producer == 0 && cute::elect_one_sync()) {
+      __builtin_assume(rings.weight.k_major());
+      // Of the blocks that share these rows, one asks for them.
+      const int lines = piece.token ? 0 : min(flow.prefetched, course.steps) * course.turns;
+#pragma unroll 1
+      for (int line = 0; line < lines; ++line) {
+        rings.weight.template prefetch<kSquareSide>(
+            0, piece.row, (course.first_step * course.turns + line) * kBoxBytes);
+      }
+      await_prior_kernels(false);
+      rings.feed_weight(weight_ring, memory, course, piece.row, flow.evicts);
+    }
+    if (producer == 1 && cute::elect_one_sync()) {
+      await_prior_kernels(false);
+      rings.template feed_x<kTokens, 2>(x_ring, memory, course, piece.token);
+    }
+    __syncwarp();
+    await_prior_kernels();
+  }
+  split.finish(piece, cluster, tiles);
+}
+
+template <class T>
+void streamed_product(const Context& context, const StreamedParams& params) {
+  const auto& [product, cut, turns, scales_sums, flow] = params;
+  const Rings rings(product, cut.tile_rows, cut.tile_tokens, 2, turns, flow.weight_stages,
+                    flow.x_stages);
+  const SplitProduct split(product, cut, turns,
+                           turns * kUnitDepth << line_shift(product.shape.format));
+  const int inbox_offset =
+      std::max(cut.tile_tokens <= kTokensOfOwnInbox ? rings.bytes : 0, split.tiles_bytes());
+  const StreamedArguments arguments{rings, split, TermTable(product), flow, inbox_offset};
+  require(!scales_sums || !arguments.table.is_fine(), "scales that hold for a whole unit");
+  const int warps = ceil_div(cut.tile_rows, kSquareSide) * turns * kGroupWarps + kProducerWarps;
+  const int bytes = std::max(rings.bytes, inbox_offset + split.inbox_bytes());
+  const LaunchShape shape{split.grid.blocks(), warps * kWarpSize,
+                          int{sizeof(StreamedBarriers)} + bytes, cut.cluster};
+  if (scales_sums) {
+    return dispatch_value<8, 16, 32, 64>(cut.tile_tokens, [&]<int kTokens>() {
+      launch<streamed_kernel<T, kTokens, true>>(context, shape, arguments);
+    });
+  }
+  dispatch_value<16, 32, 64, 128>(cut.tile_tokens, [&]<int kTokens>() {
+    launch<streamed_kernel<T, kTokens, false>>(context, shape, arguments);
+  });
+}
+
+}  // namespace hpc::weights

@@ -1,0 +1,3 @@
+#include "quant/weights/sm90/streamed.cuh"
+
+template void hpc::weights::streamed_product<hpc::fp16>(const Context&, const StreamedParams&);

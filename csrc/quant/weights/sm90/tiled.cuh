@@ -1,0 +1,187 @@
+// The kernel for many tokens. Two warpgroups take 64 rows of the weight each, tile after tile, and
+// the blocks of a cluster share their loads of the tokens.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "core/launch.cuh"
+#include "quant/weights/sm90/main_loop.cuh"
+#include "quant/weights/tile_end.cuh"
+#include "tile/scheduler.cuh"
+
+namespace hpc::weights {
+
+constexpr int kGroups = 2, kGroupThreads = kGroupWarps * kWarpSize, kWeightStages = 2;
+
+// The rings follow.
+template <int kTokens>
+struct alignas(1024) TiledShared {
+  char staged[kGroups][kTokens * kBoxBytes];
+  sm90::PipelineBarriers weight, x;
+};
+
+struct TiledArguments {
+  Rings rings;
+  CUtensorMap out;
+  Product product;
+  TermTable table;
+  Scheduler scheduler;
+  bool is_plain;  // Whether the sums need only rounding to T, and the copy engine can store them.
+};
+
+// A warpgroup's part of a tile, on its way out.
+template <class T, int kTokens>
+struct GroupStore {
+  const TiledArguments& arguments;
+  char* staged;
+  int warp;
+
+  __device__ __forceinline__ void meet() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + warp / kGroupWarps), "n"(kGroupThreads) : "memory");
+  }
+
+  __device__ __forceinline__ void plain(const float (&sums)[kTokens / 2], int token,
+                                        int row) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const bool leads = threadIdx.x % kGroupThreads == 0;
+    const int chunk = (warp % kGroupWarps * 2 + lane / 8 % 2) ^ lane % 8;
+    char* line = staged + (lane / 16 * 8 + lane % 8) * kBoxBytes + chunk * 16;
+    if (leads) cute::tma_store_wait<0>();
+    meet();
+#pragma unroll
+    for (int i = 0; i < kTokens / 16; ++i) {
+      const auto pair = [&](int j) { return pack_pair<T>(sums[8 * i + j], sums[8 * i + j + 1]); };
+      asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       sm80::shared_address(line + 16 * i * kBoxBytes)),
+                   "r"(pair(0)), "r"(pair(2)), "r"(pair(4)), "r"(pair(6))
+                   : "memory");
+    }
+    cute::tma_store_fence();
+    meet();
+    if (leads) {
+      cute::SM90_TMA_STORE_3D::copy(&arguments.out, staged, row, token, 0);
+      cute::tma_store_arrive();
+    }
+  }
+
+  __device__ __forceinline__ void general(const float (&sums)[kTokens / 2], int token,
+                                          int row) const {
+    constexpr int kLines = 64, kLine = kSquareSide + thin::kQuad;
+    constexpr int kLineRuns = kSquareSide / kRunLength;
+    static_assert(kLines * kLine * sizeof(float) <= kTokens * kBoxBytes && kTokens % kLines == 0);
+    const ProductSize& size = arguments.product.shape.size;
+    const RunWriter writer(arguments.product.output);
+    const int thread = threadIdx.x % kGroupThreads, column = thread % kLineRuns * kRunLength;
+    const int upper = warp % kGroupWarps * kWarpRows + thread % kWarpSize / 4;
+    float* tile = reinterpret_cast<float*>(staged);
+#pragma unroll 1
+    for (int first = 0; first < kTokens; first += kLines) {
+      meet();
+#pragma unroll
+      for (int part = 0; part < kTokens; part += kLines) {
+        if (part == first) stage_sums<kLines>(tile, kLine, sums + part / 2, upper, INT_MAX);
+      }
+      meet();
+      const int lines = row + column < size.n ? min(size.m - token - first, kLines) : 0;
+#pragma unroll 1
+      for (int line = thread / kLineRuns; line < lines; line += kGroupThreads / kLineRuns) {
+        const auto* quads = reinterpret_cast<const float4*>(tile + line * kLine + column);
+        write_run(writer, size.n, token + first + line, row + column, {quads[0], quads[1]});
+      }
+    }
+  }
+};
+
+template <class T, int kTokens>
+__global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
+    tiled_kernel(const __grid_constant__ TiledArguments arguments) {
+  constexpr int kConsumerWarps = kGroups * kGroupWarps;
+  extern __shared__ __align__(1024) char tiled_shared[];
+  const auto& [rings, out, product, table, scheduler, is_plain] = arguments;
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
+  const int producer = warp - kConsumerWarps;
+  if (producer == 0) rings.weight.prefetch_map();
+  if (producer == 1) rings.x.prefetch_map();
+  auto& shared = *reinterpret_cast<TiledShared<kTokens>*>(tiled_shared);
+  char* memory = tiled_shared + sizeof(shared);
+  const Seat seat = scheduler.seat_of(blockIdx.x);
+  Pipeline weight_ring(shared.weight, kWeightStages, 1, seat.rank);
+  Pipeline x_ring(shared.x, scheduler.tiling().stages, scheduler.cluster_size());
+  weight_ring.prepare(warp - 2, 1, kConsumerWarps);
+  x_ring.initialize(warp, 1, kConsumerWarps);
+  // The scheduler's rows are the tokens, and its columns the weight's rows.
+  int unit = scheduler.first_unit(blockIdx.x);
+  Work work = scheduler.work(unit, seat);
+  const Format format = product.shape.format;
+  const Course course{0, work.steps, 1, line_shift(format)};
+  await_prior_kernels();
+
+  if (producer >= 0) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (producer == 0 && cute::elect_one_sync()) {
+      for (; work.steps; work = scheduler.next(unit, seat)) {
+        rings.feed_weight(weight_ring, memory, course, work.column, false);
+      }
+    }
+    if (producer == 1 && cute::elect_one_sync()) {
+      const sm90::Share share{seat.rank, static_cast<uint16_t>((1 << scheduler.cluster_size()) - 1)};
+      for (; work.steps; work = scheduler.next(unit, seat)) {
+        rings.template feed_x<kTokens, 1>(x_ring, memory, course, work.row, share);
+      }
+      x_ring.retire();
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    const int upper = warp * kWarpRows + threadIdx.x % kWarpSize / 4, group = warp / kGroupWarps;
+    const GroupStore<T, kTokens> store{arguments, shared.staged[group], warp};
+    MainLoop<T, kTokens, 1> loop(rings, weight_ring, x_ring, memory, 0, warp * kWarpRows);
+    const auto first_terms = [&] {
+      TermStream terms(table, course, 0, work.column + upper);
+      terms.request(0, 8 * (format == Format::kInt4), table.is_fine());
+      return terms;
+    };
+    TermStream terms = first_terms();
+    while (work.steps) {
+      float sums[kTokens / 2];
+      start_sums(sums, product, work.column + upper, true);
+      with_coding(format, [&]<Coding kCoding>() {
+        loop.template scale_weights<kCoding>(sums, terms, format, table.is_fine(), course.units(),
+                                             [](int) {});
+      });
+      const int token = work.row, row = work.column + group * kSquareSide;
+      work = scheduler.next(unit, seat);
+      terms = first_terms();
+      is_plain ? store.plain(sums, token, row) : store.general(sums, token, row);
+    }
+    cute::tma_store_wait<0>();
+  }
+}
+
+template <class T>
+void tiled_product(const Context& context, const TiledParams& params) {
+  const auto& [product, tiling] = params;
+  const ProductSize& size = product.shape.size;
+  const Output& output = product.output;
+  require(tiling.tile_n == kGroups * kSquareSide && tiling.cluster_m == 1 && !tiling.split_patches,
+          "whole tiles of 128 rows");
+  const bool is_plain = output.type == (std::is_same_v<T, bf16> ? Type::kBf16 : Type::kFp16) &&
+                        output.activation == Activation::kNone && size.n % kPackSize<T> == 0;
+  const TiledArguments arguments{
+      {product, tiling.tile_n, tiling.tile_m, 1, 1, kWeightStages, tiling.stages, tiling.cluster_n},
+      is_plain ? tensor_map({output.out, {size.n, 0, true}}, sizeof(T), 1, size.m, size.n,
+                            std::min(tiling.tile_m, size.m))
+               : CUtensorMap{},
+      product,
+      TermTable(product),
+      {size, tiling, kUnitDepth << line_shift(product.shape.format)},
+      is_plain};
+  dispatch_value<192, 256>(tiling.tile_m, [&]<int kTokens>() {
+    launch<tiled_kernel<T, kTokens>>(
+        context,
+        {params.tiling.clusters * params.tiling.cluster_n, (kGroups + 1) * kGroupThreads,
+         int{sizeof(TiledShared<kTokens>)} + arguments.rings.bytes, params.tiling.cluster_n},
+        arguments);
+  });
+}
+
+}  // namespace hpc::weights
