@@ -43,10 +43,11 @@ class TermTable {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int index = rows.starts[row] + block(k);
-      asm volatile("ld.global.L2::128B.f32 %0, [%1];"
-                   : "=f"(terms.scales[row])
-                   : "l"(scales_ + index));
-      if (zeros_) terms.zeros[row] = zeros_[index];
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b64 p, %4, 0; ld.global.L2::128B.f32 %0, [%2];\n"
+          "@p ld.global.s8 %1, [%3]; }"
+          : "=f"(terms.scales[row]), "+r"(terms.zeros[row])
+          : "l"(scales_ + index), "l"(zeros_ + index), "l"(zeros_));
     }
     return terms;
   }

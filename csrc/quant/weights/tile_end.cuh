@@ -16,10 +16,11 @@ __device__ __forceinline__ void stage_sums(float* tile, int line, const float* s
                                            int rows) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
+    if (upper + 8 * row >= rows) break;
     float* first = tile + threadIdx.x % 4 * 2 * line + upper + 8 * row;
 #pragma unroll
     for (int i = 0; i < kTokens / 4; ++i) {
-      if (upper + 8 * row < rows) first[(i / 2 * 8 + i % 2) * line] = sums[i / 2 * 4 + 2 * row + i % 2];
+      first[(i / 2 * 8 + i % 2) * line] = sums[i / 2 * 4 + 2 * row + i % 2];
     }
   }
 }

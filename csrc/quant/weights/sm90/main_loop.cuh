@@ -42,7 +42,11 @@ class TermStream {
       ready_.scales[row] = kScalesSums ? __float_as_uint(scale) : Decoder::scale(scale);
     }
     ready_.zeros = Decoder::zeros(requested_.zeros[0], requested_.zeros[1]);
-    request(unit + (is_fine ? 1 : 4), Decoder::kMiddle, is_fine);
+  }
+
+  // Apart from `begin_unit`, or ptxas loads to spare registers, and waits there to copy from them.
+  __device__ __forceinline__ void look_ahead(int unit, int middle, bool is_fine) {
+    if (is_fine || unit % 4 == 0) request(unit + (is_fine ? 1 : 4), middle, is_fine);
   }
 
   __device__ __forceinline__ ReadyTerms from(int seat) const {
@@ -122,34 +126,41 @@ struct MainLoop {
     static_assert(kSquares == 2);
     const Decoder<T, kCoding> decoder(format);
     const uint32_t line = first_line + HalfCodes<kCoding>::offset();
+    constexpr int kLineUnits = kCoding == Coding::kInt4 ? 2 : 1;
+    // 32 tokens leave no registers for it.
+    constexpr bool kLoadsAhead = kLineUnits == 2 && kTokens != 32;
 #pragma unroll 1
-    for (int unit = 0; unit < units; ++unit) {
+    for (int unit = 0; unit < units; unit += kLineUnits) {
       before(unit);
       stream.begin_unit<true, Decoder<T, kCoding>>(unit, false);
-      const ReadyTerms terms = stream.from(unit);
-      const uint32_t address = await_codes<kCoding>(line, unit);
-      HalfCodes<kCoding> codes[2];
-      Fragments fragments[2];
-      Sums unit_sums;
-      codes[0].load(address, 0);
+      HalfCodes<kCoding> codes[kLineUnits][2];
+      const uint32_t address = await_codes<kCoding>(line, 0);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (half == (kCoding != Coding::kInt4)) codes[1].load(address, 1);
+      for (int part = 0; part < kLineUnits; ++part) {
+        Fragments fragments[2];
+        Sums unit_sums;
+        const ReadyTerms terms = stream.from(unit + part);
 #pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          fragments[half][i] =
-              decoder.exact(codes[half].word(i), codes[half].pair(i), terms.zeros, i % 2);
+        for (int half = 0; half < 2; ++half) {
+          if (part == 0 || !kLoadsAhead) load_codes(codes[part], address ^ 64 * part, half);
+#pragma unroll
+          for (int i = 0; i < 16; ++i) {
+            const auto& own = codes[part][half];
+            fragments[half][i] = decoder.exact(own.word(i), own.pair(i), terms.zeros, i % 2);
+          }
+          if (half == 0) x_ring.await_full();
+          if (kLoadsAhead && part == 0 && half == 1) load_codes(codes[kLineUnits - 1], address ^ 64, 0);
+          multiply(unit_sums, fragments[half], half, half > 0);
         }
-        if (half == 0) x_ring.await_full();
-        multiply(unit_sums, fragments[half], half, half > 0);
-      }
-      release_codes<kCoding>(unit);
-      x_ring.advance();
-      await_sums(unit_sums);
-      x_ring.release_previous();
+        if (part == 0) stream.look_ahead(unit, decoder.kMiddle, false);
+        if (part == kLineUnits - 1) release_codes<kCoding>(part);
+        x_ring.advance();
+        await_sums(unit_sums);
+        x_ring.release_previous();
 #pragma unroll
-      for (int i = 0; i < kTokens / 2; ++i) {
-        sums[i] = fmaf(unit_sums[i], __uint_as_float(terms.scales[i / 2 % 2]), sums[i]);
+        for (int i = 0; i < kTokens / 2; ++i) {
+          sums[i] = fmaf(unit_sums[i], __uint_as_float(terms.scales[i / 2 % 2]), sums[i]);
+        }
       }
     }
   }
@@ -167,23 +178,24 @@ struct MainLoop {
     do {
       before(unit);
       stream.begin_unit<false, Decoder<T, kCoding>>(unit, is_fine);
-      ReadyTerms terms = stream.from(is_fine ? 0 : unit);
+      ReadyTerms terms;
       const uint32_t address = await_codes<kCoding>(line, unit);
+      HalfCodes<kCoding> codes[2];
       Fragments fragments[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        HalfCodes<kCoding> codes;
-        codes.load(address, half);
+        load_codes(codes, address, half);
 #pragma unroll
         for (int i = 0; i < 16; ++i) {
           const int run = 2 * half + i / 8;
-          if (i % 8 == 0 && run > 0 && is_fine) terms = stream.from(run);
-          fragments[half][i] = decoder.scaled(codes.word(i), codes.pair(i), terms.zeros, i % 2,
+          if (i % 8 == 0) terms = stream.from(is_fine ? run : unit);
+          fragments[half][i] = decoder.scaled(codes[half].word(i), codes[half].pair(i), terms.zeros, i % 2,
                                               terms.scales[i % 2]);
         }
         const int square = half % kSquares;
         if (square == 0) x_ring.await_full();
         multiply(sums, fragments[half], square, true);
+        if (half == 0) stream.look_ahead(unit, decoder.kMiddle, is_fine);
         if (half == 1) release_codes<kCoding>(unit);
         cute::warpgroup_wait<1>();
         if (square == 0) x_ring.release_previous(half > 0 || unit > 0);
@@ -202,6 +214,14 @@ struct MainLoop {
     return kCoding == Coding::kInt4 ? address ^ unit % 2 * (kBoxBytes / 2) : address;
   }
 
+  // INT4 takes so few registers that both halves come at once.
+  template <Coding kCoding>
+  static __device__ __forceinline__ void load_codes(HalfCodes<kCoding> (&codes)[2],
+                                                    uint32_t address, int half) {
+    if (half == 0) codes[0].load(address, 0);
+    if (half == (kCoding != Coding::kInt4)) codes[1].load(address, 1);
+  }
+
   template <Coding kCoding>
   __device__ __forceinline__ void release_codes(int unit) {
     const bool ends_line = kCoding != Coding::kInt4 || unit % 2;
@@ -211,8 +231,9 @@ struct MainLoop {
 
   template <class Word, int kCount>
   static __device__ __forceinline__ void pin(Word (&words)[kCount]) {
-#pragma unroll
-    for (Word& word : words) cute::warpgroup_fence_operand(word);
+    [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      (cute::warpgroup_fence_operand(words[kIndex]), ...);
+    }(std::make_index_sequence<kCount>());
   }
 
   static __device__ __forceinline__ void await_sums(Sums& sums) {

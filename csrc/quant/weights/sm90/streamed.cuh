@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScalesSums), 1)
     MainLoop<T, kTokens, 2> loop(rings, weight_ring, x_ring, memory, turn, first_row);
     TermStream terms(table, course, turn, piece.row + upper);
     terms.prefetch();
-    const int admitting_unit = max(course.units() - 1 - flow.notice, 0);
+    const int admitting_unit = max(course.units() - 1 - flow.notice, 0) & ~1;
     const auto admit = [&](int unit) {
       if (unit == admitting_unit) admit_next_kernel();
     };
@@ -129,7 +129,7 @@ void streamed_product(const Context& context, const StreamedParams& params) {
       launch<streamed_kernel<T, kTokens, true>>(context, shape, arguments);
     });
   }
-  dispatch_value<16, 32, 64, 128>(cut.tile_tokens, [&]<int kTokens>() {
+  dispatch_value<16, 64, 128>(cut.tile_tokens, [&]<int kTokens>() {
     launch<streamed_kernel<T, kTokens, false>>(context, shape, arguments);
   });
 }

@@ -25,7 +25,8 @@ struct TiledArguments {
   CUtensorMap out;
   Product product;
   TermTable table;
-  Scheduler scheduler;
+  Scheduler scheduler;  // Its rows are the tokens, and its columns the weight's rows.
+  int steps;
   bool is_plain;  // Whether the sums need only rounding to T, and the copy engine can store them.
 };
 
@@ -36,14 +37,26 @@ struct GroupStore {
   char* staged;
   int warp;
 
+  // Hidden from the compiler, which would keep addresses in registers through the main loop.
+  static __device__ __forceinline__ unsigned thread_in_group() {
+    unsigned thread = threadIdx.x;
+    sm80::compute_now(thread);
+    return thread % kGroupThreads;
+  }
+
+  static __device__ __forceinline__ int upper() {
+    const unsigned thread = thread_in_group();
+    return thread / kWarpSize * kWarpRows + thread % kWarpSize / 4;
+  }
+
   __device__ __forceinline__ void meet() const {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + warp / kGroupWarps), "n"(kGroupThreads) : "memory");
   }
 
   __device__ __forceinline__ void plain(const float (&sums)[kTokens / 2], int token,
                                         int row) const {
-    const int lane = threadIdx.x % kWarpSize;
-    const bool leads = threadIdx.x % kGroupThreads == 0;
+    const int thread = thread_in_group(), lane = thread % kWarpSize;
+    const bool leads = thread == 0;
     const int chunk = (warp % kGroupWarps * 2 + lane / 8 % 2) ^ lane % 8;
     char* line = staged + (lane / 16 * 8 + lane % 8) * kBoxBytes + chunk * 16;
     if (leads) cute::tma_store_wait<0>();
@@ -66,20 +79,19 @@ struct GroupStore {
 
   __device__ __forceinline__ void general(const float (&sums)[kTokens / 2], int token,
                                           int row) const {
-    constexpr int kLines = 64, kLine = kSquareSide + thin::kQuad;
+    constexpr int kLines = 32, kLine = kSquareSide + thin::kQuad;
     constexpr int kLineRuns = kSquareSide / kRunLength;
     static_assert(kLines * kLine * sizeof(float) <= kTokens * kBoxBytes && kTokens % kLines == 0);
     const ProductSize& size = arguments.product.shape.size;
     const RunWriter writer(arguments.product.output);
-    const int thread = threadIdx.x % kGroupThreads, column = thread % kLineRuns * kRunLength;
-    const int upper = warp % kGroupWarps * kWarpRows + thread % kWarpSize / 4;
+    const int thread = thread_in_group(), column = thread % kLineRuns * kRunLength;
     float* tile = reinterpret_cast<float*>(staged);
 #pragma unroll 1
     for (int first = 0; first < kTokens; first += kLines) {
       meet();
 #pragma unroll
       for (int part = 0; part < kTokens; part += kLines) {
-        if (part == first) stage_sums<kLines>(tile, kLine, sums + part / 2, upper, INT_MAX);
+        if (part == first) stage_sums<kLines>(tile, kLine, sums + part / 2, upper(), INT_MAX);
       }
       meet();
       const int lines = row + column < size.n ? min(size.m - token - first, kLines) : 0;
@@ -97,7 +109,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     tiled_kernel(const __grid_constant__ TiledArguments arguments) {
   constexpr int kConsumerWarps = kGroups * kGroupWarps;
   extern __shared__ __align__(1024) char tiled_shared[];
-  const auto& [rings, out, product, table, scheduler, is_plain] = arguments;
+  const auto& [rings, out, product, table, scheduler, steps, is_plain] = arguments;
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
   const int producer = warp - kConsumerWarps;
   if (producer == 0) rings.weight.prefetch_map();
@@ -109,41 +121,47 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
   Pipeline x_ring(shared.x, scheduler.tiling().stages, scheduler.cluster_size());
   weight_ring.prepare(warp - 2, 1, kConsumerWarps);
   x_ring.initialize(warp, 1, kConsumerWarps);
-  // The scheduler's rows are the tokens, and its columns the weight's rows.
-  int unit = scheduler.first_unit(blockIdx.x);
-  Work work = scheduler.work(unit, seat);
+  // Worked out in each role, or ptxas spills it.
+  const auto first_unit = [&] {
+    int block = blockIdx.x;
+    sm80::compute_now(block);
+    return scheduler.first_unit(block);
+  };
   const Format format = product.shape.format;
-  const Course course{0, work.steps, 1, line_shift(format)};
+  const Course course{0, steps, 1, line_shift(format)};
   await_prior_kernels();
 
   if (producer >= 0) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
+    int unit = first_unit();
     if (producer == 0 && cute::elect_one_sync()) {
-      for (; work.steps; work = scheduler.next(unit, seat)) {
+      for (Work work = scheduler.work(unit, seat); work.steps; work = scheduler.next(unit, seat)) {
         rings.feed_weight(weight_ring, memory, course, work.column, false);
       }
     }
     if (producer == 1 && cute::elect_one_sync()) {
       const sm90::Share share{seat.rank, static_cast<uint16_t>((1 << scheduler.cluster_size()) - 1)};
-      for (; work.steps; work = scheduler.next(unit, seat)) {
+      for (Work work = scheduler.work(unit, seat); work.steps; work = scheduler.next(unit, seat)) {
         rings.template feed_x<kTokens, 1>(x_ring, memory, course, work.row, share);
       }
       x_ring.retire();
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    const int upper = warp * kWarpRows + threadIdx.x % kWarpSize / 4, group = warp / kGroupWarps;
+    const int group = warp / kGroupWarps;
     const GroupStore<T, kTokens> store{arguments, shared.staged[group], warp};
     MainLoop<T, kTokens, 1> loop(rings, weight_ring, x_ring, memory, 0, warp * kWarpRows);
+    int unit = first_unit();
+    Work work = scheduler.work(unit, seat);
     const auto first_terms = [&] {
-      TermStream terms(table, course, 0, work.column + upper);
+      TermStream terms(table, course, 0, work.column + group * kSquareSide + store.upper());
       terms.request(0, 8 * (format == Format::kInt4), table.is_fine());
       return terms;
     };
     TermStream terms = first_terms();
     while (work.steps) {
       float sums[kTokens / 2];
-      start_sums(sums, product, work.column + upper, true);
+      start_sums(sums, product, work.column + group * kSquareSide + store.upper(), true);
       with_coding(format, [&]<Coding kCoding>() {
         loop.template scale_weights<kCoding>(sums, terms, format, table.is_fine(), course.units(),
                                              [](int) {});
@@ -166,6 +184,7 @@ void tiled_product(const Context& context, const TiledParams& params) {
           "whole tiles of 128 rows");
   const bool is_plain = output.type == (std::is_same_v<T, bf16> ? Type::kBf16 : Type::kFp16) &&
                         output.activation == Activation::kNone && size.n % kPackSize<T> == 0;
+  const int step_depth = kUnitDepth << line_shift(product.shape.format);
   const TiledArguments arguments{
       {product, tiling.tile_n, tiling.tile_m, 1, 1, kWeightStages, tiling.stages, tiling.cluster_n},
       is_plain ? tensor_map({output.out, {size.n, 0, true}}, sizeof(T), 1, size.m, size.n,
@@ -173,9 +192,10 @@ void tiled_product(const Context& context, const TiledParams& params) {
                : CUtensorMap{},
       product,
       TermTable(product),
-      {size, tiling, kUnitDepth << line_shift(product.shape.format)},
+      {size, tiling, step_depth},
+      ceil_div(size.k, step_depth),
       is_plain};
-  dispatch_value<192, 256>(tiling.tile_m, [&]<int kTokens>() {
+  dispatch_value<128, 192, 256>(tiling.tile_m, [&]<int kTokens>() {
     launch<tiled_kernel<T, kTokens>>(
         context,
         {params.tiling.clusters * params.tiling.cluster_n, (kGroups + 1) * kGroupThreads,

@@ -11,6 +11,7 @@ from hpc_ops.runtime.layout import ceil_div, next_power_of_two, round_up
 
 _MOST_TOKENS = 2048
 _PREFETCHED_BYTES = 64 * 1024
+_BYTES_IN_FLIGHT = 84 * 1024
 _NOTICE_UNITS = 8
 # A smaller weight may well be wanted from L2 again.
 _LEAST_EVICTED_BYTES = 2**22
@@ -38,9 +39,9 @@ def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
         return
     lines = ceil_div(k, UNIT << factors.is_int4)
     widest = min(max(next_power_of_two(m), 16 if factors.is_fine else 8), 128)
-    for tokens in {widest, max(widest // 2, min(widest, 16))}:
+    for tokens in {widest, max(widest // 2, min(widest, 16)), *[64] * (widest == 32)}:
         for scales_sums in (False, True):
-            if (factors.is_fine or tokens > 64) if scales_sums else tokens < 16:
+            if (factors.is_fine or tokens > 64) if scales_sums else tokens in (8, 32):
                 continue
             groups = 2 if tokens * (1 + scales_sums) > 64 else 4
             for cluster in (1, 2, 3, 4, 8):
@@ -69,12 +70,14 @@ def fitted(
     tile, inbox = cut.staging_bytes()
     apart = inbox if cut.tile_tokens <= _TOKENS_OF_OWN_INBOX else 0
     left = room - _BARRIER_BYTES - apart
-    # Both rings reach about as far along K.
-    x_stages = left * line_units // (weight_stage + line_units * x_stage)
-    x_stages = max(min(x_stages, steps * line_units, 6), 2)
+    # The tokens and the scales queue behind the weight's loads, so its ring is no deeper than
+    # memory's latency needs, and theirs reaches as far.
+    weight_stages = min(_BYTES_IN_FLIGHT // weight_stage, _MOST_STAGES // line_units)
+    weight_stages = min(weight_stages, left // (weight_stage + line_units * x_stage))
+    weight_stages = min(max(weight_stages, 2), steps)
+    x_stages = (left - weight_stages * weight_stage) // x_stage
+    x_stages = max(min(x_stages, (weight_stages + 1) * line_units, steps * line_units, _MOST_STAGES), 2)
     x_bytes = max(x_stages * x_stage, _GROUP_ROWS * _LINE_BYTES)
-    weight_stages = max(min((left - x_bytes) // weight_stage, _MOST_STAGES), 2)
-    weight_stages = min(weight_stages, steps)
     ring_bytes = weight_stages * weight_stage + x_bytes
     shared_bytes = _BARRIER_BYTES + max(ring_bytes + apart, turns * tile + inbox)
     if shared_bytes <= room:
