@@ -17,6 +17,7 @@ from hpc_ops.quant.problem import Factor, Problem
 from hpc_ops.quant.routes import eight
 from hpc_ops.runtime.activations import ACTIVATIONS
 from tests.contract.planning import A100, H100, assert_plans_fit
+from tests.quant.products import assert_all_equal, in_fp64, results_of
 
 INT8, E4M3, E5M2 = torch.int8, torch.float8_e4m3fn, torch.float8_e5m2
 TENSOR, ROW, GROUP, BLOCK = (0, 0), (1, 0), (1, 128), (128, 128)
@@ -50,33 +51,11 @@ def factors(scheme, m, n, k):
     return whole_numbers(m, k, *SCHEMES[scheme][0]), whole_numbers(n, k, *SCHEMES[scheme][1])
 
 
-def in_fp64(q):
-    return reference.dequantize(q.data, q.scale, q.zero_point, q.block, q.shape[-1], torch.float64)
-
-
 def exact_product(x, weight):
     return in_fp64(x) @ in_fp64(weight).T
 
 
-def results(*args, every_config=False, **kwargs):
-    """Each plan's name with its result. New memory holds a pattern, so a missed write shows."""
-    plans = hpc_ops.candidates(quant.linear, *args, **kwargs)
-    plans = [plan for plan in plans if plan.algorithm in eight.ALGORITHMS]
-    if not every_config:
-        plans = {plan.algorithm: plan for plan in reversed(plans)}.values()
-    assert plans
-    for plan in plans:
-        out = quant.linear(*args, **kwargs, algorithm=plan.name)
-        data = out if isinstance(out, torch.Tensor) else out.data
-        yield plan.name, data.clone()
-        data.view(torch.uint8).fill_(0x7B)
-
-
-def assert_all_equal(results, expected):
-    for name, actual in results:
-        torch.testing.assert_close(
-            actual.double(), expected.double(), rtol=0, atol=0, msg=f"{name}: {{}}".format
-        )
+results = functools.partial(results_of, eight.ALGORITHMS)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@
 #include "device/pack.cuh"
 #include "quant/weights/params.h"
 
-namespace hpc::weights {
+namespace hpc::quant::weights {
 
 // Both kinds of FP8 share their loops.
 enum class Coding { kInt4, kInt8, kFp8 };
@@ -102,7 +102,8 @@ class Decoder {
 #else
     // e4m3's NaN alone carries into the exponent's first bit.
     const uint32_t magnitudes = halves >> 1 & 0x3f803f80;
-    const uint32_t small = magnitudes | (magnitudes + 0x00800080 & 0x40004000) | halves & 0x80008000;
+    const uint32_t small =
+        magnitudes | (magnitudes + 0x00800080 & 0x40004000) | halves & 0x80008000;
     const __half2 values = __hmul2(bits_as<__half2>(small), __float2half2_rn(256.0f));
     return is_e4m3_ ? bits_as<uint32_t>(values) : halves;
 #endif
@@ -111,4 +112,4 @@ class Decoder {
   const bool is_e4m3_;
 };
 
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

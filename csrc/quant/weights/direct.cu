@@ -6,7 +6,7 @@
 #include "quant/weights/tile_end.cuh"
 #include "tile/sm80/instructions.cuh"
 
-namespace hpc::weights {
+namespace hpc::quant::weights {
 namespace {
 
 struct DirectArguments {
@@ -45,7 +45,8 @@ class DirectWarp {
   __device__ __forceinline__ void prefetch(unsigned k) const {
     if (k >= shape_.size.k) return;
 #pragma unroll
-    for (const char* row : rows_) thin::prefetch_to_l2(row + (k >> (shape_.format == Format::kInt4)));
+    for (const char* row : rows_)
+      thin::prefetch_to_l2(row + (k >> (shape_.format == Format::kInt4)));
   }
 
   // For the lane's run that starts at `k`. Past K, the tokens are zeros.
@@ -59,7 +60,8 @@ class DirectWarp {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles * kPacks; ++i) {
       const int pack = i % kPacks;
-      if (16 * pack < left) codes[i / kPacks][pack] = load(rows_[i / kPacks] + k / 2 * kPacks, pack);
+      if (16 * pack < left)
+        codes[i / kPacks][pack] = load(rows_[i / kPacks] + k / 2 * kPacks, pack);
     }
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -83,14 +85,15 @@ class DirectWarp {
         for (int j = 0; j < 4; ++j) {
           const int row = j % 2, pair = first_pair + j / 2;
           const auto& run = codes[2 * tile + row];
-          const uint32_t word = kPacks == 1 ? run[0].words[pair]
-                                            : run[octet / 2 % kPacks].words[octet % 2 * 2 + pair / 2];
+          const uint32_t word = kPacks == 1
+                                    ? run[0].words[pair]
+                                    : run[octet / 2 % kPacks].words[octet % 2 * 2 + pair / 2];
           weights.words[j] = decoder.scaled(word, kPacks == 1 ? octet : pair % 2, zeros, row,
                                             decoder.scale(terms[tile].scales[row]));
         }
 #pragma unroll
         for (int j = 0; j < kTokens / 8; ++j) {
-          sm80::multiply_add<T>(reinterpret_cast<float(&)[4]>(sums[tile][4 * j]), weights,
+          sm80::multiply_add<T>(reinterpret_cast<float (&)[4]>(sums[tile][4 * j]), weights,
                                 tokens[j].words[first_pair], tokens[j].words[first_pair + 1]);
         }
       }
@@ -166,4 +169,4 @@ void direct_product(const Context& context, const DirectParams& params) {
   });
 }
 
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

@@ -6,11 +6,11 @@
 #include "core/rows.h"
 #include "gemm/thin/params.h"
 #include "quant/convert/coded.h"
-#include "quant/eight/params.h"
+#include "quant/output.h"
 
-namespace hpc::weights {
+namespace hpc::quant::weights {
 
-using eight::Output, eight::Type, quant::convert::Format;
+using convert::Format;
 
 // A run of K lies under one scale. A warp multiplies four runs, a unit, at a time.
 constexpr int kRunDepth = 32, kUnitRuns = 4, kUnitDepth = kUnitRuns * kRunDepth;
@@ -43,4 +43,4 @@ struct DirectParams {
 // On any card.
 void direct_product(const Context& context, const DirectParams& params);
 
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

@@ -6,7 +6,7 @@
 #include "gemm/thin/output.cuh"
 #include "quant/weights/params.h"
 
-namespace hpc::weights {
+namespace hpc::quant::weights {
 
 // Of a lane's upper and lower row, at one depth.
 struct Terms {
@@ -86,7 +86,9 @@ __device__ __forceinline__ void start_sums(float (&sums)[kCount], const Product&
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int index = min(upper + 8 * row, product.shape.size.n - 1);
-      const auto as = [&]<class T>(T) -> float { return static_cast<const T*>(output.bias)[index]; };
+      const auto as = [&]<class T>(T) -> float {
+        return static_cast<const T*>(output.bias)[index];
+      };
       bias[row] = output.bias_type == Type::kBf16   ? as(bf16{})
                   : output.bias_type == Type::kFp16 ? as(fp16{})
                                                     : as(0.0f);
@@ -96,4 +98,4 @@ __device__ __forceinline__ void start_sums(float (&sums)[kCount], const Product&
   for (int i = 0; i < kCount; ++i) sums[i] = bias[i / 2 % 2];
 }
 
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

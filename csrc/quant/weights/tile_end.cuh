@@ -3,12 +3,10 @@
 
 #include "gemm/thin/fold.cuh"
 #include "gemm/thin/staged_tile.cuh"
-#include "quant/eight/output.cuh"
+#include "quant/output.cuh"
 #include "quant/weights/params.h"
 
-namespace hpc::weights {
-
-using eight::kRunLength, eight::RunWriter;
+namespace hpc::quant::weights {
 
 // Writes kTokens of a warp's 16 rows from `sums` on. `upper` is the lane's row in the tile.
 template <int kTokens>
@@ -69,4 +67,4 @@ struct SplitProduct {
   }
 };
 
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

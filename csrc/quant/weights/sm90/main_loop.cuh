@@ -7,7 +7,7 @@
 #include "tile/sm80/instructions.cuh"
 #include "tile/sm90/mma.cuh"
 
-namespace hpc::weights {
+namespace hpc::quant::weights {
 
 // The terms for both rows of a lane, as the decoder takes them.
 struct ReadyTerms {
@@ -84,10 +84,10 @@ struct HalfCodes {
     } else {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        asm volatile("ld.shared.u16 %0, [%1];"
-                     : "=r"(words[i])
-                     : "r"((address ^ (half * 4 + i / 4) * 16) + i % 2 * 8 * kBoxBytes +
-                           i / 2 % 2 * 8));
+        asm volatile(
+            "ld.shared.u16 %0, [%1];"
+            : "=r"(words[i])
+            : "r"((address ^ (half * 4 + i / 4) * 16) + i % 2 * 8 * kBoxBytes + i / 2 % 2 * 8));
       }
     }
   }
@@ -116,7 +116,8 @@ struct MainLoop {
         x_ring(x_ring),
         first_line(sm80::shared_address(memory) + turn * rings.weight_turn_bytes +
                    first_row * kBoxBytes),
-        first_square(sm90::TileAddress::of(memory).offset(rings.x_offset + turn * rings.x_turn_bytes)) {}
+        first_square(
+            sm90::TileAddress::of(memory).offset(rings.x_offset + turn * rings.x_turn_bytes)) {}
 
   // Multiplies the exact codes, and scales each unit's sums in fp32. That is less work for up to
   // about 64 tokens. Calls `before(unit)`.
@@ -149,7 +150,8 @@ struct MainLoop {
             fragments[half][i] = decoder.exact(own.word(i), own.pair(i), terms.zeros, i % 2);
           }
           if (half == 0) x_ring.await_full();
-          if (kLoadsAhead && part == 0 && half == 1) load_codes(codes[kLineUnits - 1], address ^ 64, 0);
+          if (kLoadsAhead && part == 0 && half == 1)
+            load_codes(codes[kLineUnits - 1], address ^ 64, 0);
           multiply(unit_sums, fragments[half], half, half > 0);
         }
         if (part == 0) stream.look_ahead(unit, decoder.kMiddle, false);
@@ -189,8 +191,8 @@ struct MainLoop {
         for (int i = 0; i < 16; ++i) {
           const int run = 2 * half + i / 8;
           if (i % 8 == 0) terms = stream.from(is_fine ? run : unit);
-          fragments[half][i] = decoder.scaled(codes[half].word(i), codes[half].pair(i), terms.zeros, i % 2,
-                                              terms.scales[i % 2]);
+          fragments[half][i] = decoder.scaled(codes[half].word(i), codes[half].pair(i), terms.zeros,
+                                              i % 2, terms.scales[i % 2]);
         }
         const int square = half % kSquares;
         if (square == 0) x_ring.await_full();
@@ -263,4 +265,4 @@ struct MainLoop {
   }
 };
 
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

@@ -1,7 +1,7 @@
 #include "binding/export.h"
 #include "quant/weights/sm90/products.h"
 
-namespace hpc::weights {
+namespace hpc::quant::weights {
 namespace {
 
 void streamed(const Context& context, const StreamedParams& params) {
@@ -17,4 +17,4 @@ const binding::Export<streamed> export_streamed("quant_weights_streamed");
 const binding::Export<tiled> export_tiled("quant_weights_tiled");
 
 }  // namespace
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

@@ -3,7 +3,7 @@
 
 #include "quant/weights/params.h"
 
-namespace hpc::weights {
+namespace hpc::quant::weights {
 
 // Filled from `Flow` in hpc_ops/quant/routes/weights/streamed.py.
 struct Flow {
@@ -34,4 +34,4 @@ void streamed_product(const Context& context, const StreamedParams& params);
 template <class T>
 void tiled_product(const Context& context, const TiledParams& params);
 
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

@@ -7,7 +7,7 @@
 #include "tile/sm90/loader.cuh"
 #include "tile/sm90/pipeline.cuh"
 
-namespace hpc::weights {
+namespace hpc::quant::weights {
 
 using sm90::kSquareSide, sm90::Pipeline;
 
@@ -102,4 +102,4 @@ struct Rings {
   }
 };
 
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

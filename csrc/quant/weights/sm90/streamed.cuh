@@ -6,7 +6,7 @@
 #include "quant/weights/sm90/main_loop.cuh"
 #include "quant/weights/tile_end.cuh"
 
-namespace hpc::weights {
+namespace hpc::quant::weights {
 
 constexpr int kProducerWarps = 2;
 // Up to this many tokens, the inbox has memory of its own, and can be open from the start.
@@ -134,4 +134,4 @@ void streamed_product(const Context& context, const StreamedParams& params) {
   });
 }
 
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

@@ -1,3 +1,4 @@
 #include "quant/weights/sm90/streamed.cuh"
 
-template void hpc::weights::streamed_product<hpc::bf16>(const Context&, const StreamedParams&);
+template void hpc::quant::weights::streamed_product<hpc::bf16>(const Context&,
+                                                               const StreamedParams&);

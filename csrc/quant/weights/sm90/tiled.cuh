@@ -9,7 +9,7 @@
 #include "quant/weights/tile_end.cuh"
 #include "tile/scheduler.cuh"
 
-namespace hpc::weights {
+namespace hpc::quant::weights {
 
 constexpr int kGroups = 2, kGroupThreads = kGroupWarps * kWarpSize, kWeightStages = 2;
 
@@ -140,7 +140,8 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
       }
     }
     if (producer == 1 && cute::elect_one_sync()) {
-      const sm90::Share share{seat.rank, static_cast<uint16_t>((1 << scheduler.cluster_size()) - 1)};
+      const sm90::Share share{seat.rank,
+                              static_cast<uint16_t>((1 << scheduler.cluster_size()) - 1)};
       for (Work work = scheduler.work(unit, seat); work.steps; work = scheduler.next(unit, seat)) {
         rings.template feed_x<kTokens, 1>(x_ring, memory, course, work.row, share);
       }
@@ -204,4 +205,4 @@ void tiled_product(const Context& context, const TiledParams& params) {
   });
 }
 
-}  // namespace hpc::weights
+}  // namespace hpc::quant::weights

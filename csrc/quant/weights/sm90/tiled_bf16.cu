@@ -1,3 +1,3 @@
 #include "quant/weights/sm90/tiled.cuh"
 
-template void hpc::weights::tiled_product<hpc::bf16>(const Context&, const TiledParams&);
+template void hpc::quant::weights::tiled_product<hpc::bf16>(const Context&, const TiledParams&);

@@ -19,7 +19,9 @@ def streamed_time(card: Card, factors: Factors, cut: Cut, turns: int, scales_sum
     decoding = (0.085 if factors.is_int4 else 0.13) + 0.04 * (not scales_sums)
     unit = overlapped(3, 0.2, groups * decoding, groups * cut.tile_tokens * 0.0024)
     end = 0.5 + 7e-5 * cut.tile_rows * cut.tile_tokens * turns + 0.3 * (cut.cluster > 1)
-    return 1.5 + waves * end + overlapped(5, waves * units * unit, factors.moved_bytes / _BYTES_PER_US)
+    return (
+        1.5 + waves * end + overlapped(5, waves * units * unit, factors.moved_bytes / _BYTES_PER_US)
+    )
 
 
 def tiled_time(factors: Factors, tiling: Tiling, waves: int) -> float:
@@ -27,7 +29,9 @@ def tiled_time(factors: Factors, tiling: Tiling, waves: int) -> float:
     return 3 + waves * (0.6 + units * tiling.tile_m * (0.0049 - 0.0001 * tiling.cluster_n))
 
 
-def direct_time(card: Card, factors: Factors, cut: Cut, turns: int, blocks: int, warps: int) -> float:
+def direct_time(
+    card: Card, factors: Factors, cut: Cut, turns: int, blocks: int, warps: int
+) -> float:
     trips = ceil_div(factors.problem.k, UNIT * turns)
     crowd = ceil_div(blocks, card.multiprocessors) * warps
     issue = crowd * trips * 0.005 * cut.tile_tokens

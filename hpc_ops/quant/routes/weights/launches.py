@@ -2,18 +2,15 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
 from hpc_ops.gemm.operands import Operand, describe, repack_time, repacked
 from hpc_ops.gemm.problem import Size
 from hpc_ops.quant.formats import INT4, RUN, STORED_AS, scale_shape, stored_width
-from hpc_ops.quant.problem import Factor, Offer, Problem, Product
+from hpc_ops.quant.problem import TYPE_CODES, Factor, Offer, Problem, Product
 from hpc_ops.runtime.activations import ACTIVATIONS
 from hpc_ops.runtime.layout import DTYPE_CODES, PACK_BYTES
 from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.plans import Plan
 
-TYPE_CODES = {**DTYPE_CODES, torch.int8: 3, torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 UNIT = 4 * RUN
 # The kernels index the scales in 32 bits, and count a little past K in them too.
 _MOST_SCALES = 2**31 - 1

@@ -1,4 +1,4 @@
-"""`weights_streamed`: Hopper's kernel for few tokens, which may split K in a block and a cluster."""
+"""`weights_streamed`: Hopper's kernel for few tokens, which may split K."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -76,13 +76,17 @@ def fitted(
     weight_stages = min(weight_stages, left // (weight_stage + line_units * x_stage))
     weight_stages = min(max(weight_stages, 2), steps)
     x_stages = (left - weight_stages * weight_stage) // x_stage
-    x_stages = max(min(x_stages, (weight_stages + 1) * line_units, steps * line_units, _MOST_STAGES), 2)
+    x_stages = max(
+        min(x_stages, (weight_stages + 1) * line_units, steps * line_units, _MOST_STAGES), 2
+    )
     x_bytes = max(x_stages * x_stage, _GROUP_ROWS * _LINE_BYTES)
     ring_bytes = weight_stages * weight_stage + x_bytes
     shared_bytes = _BARRIER_BYTES + max(ring_bytes + apart, turns * tile + inbox)
     if shared_bytes <= room:
         evicts = m <= cut.tile_tokens and n * k // line_units >= _LEAST_EVICTED_BYTES
-        flow = Flow(weight_stages, x_stages, _PREFETCHED_BYTES // weight_stage, _NOTICE_UNITS, evicts)
+        flow = Flow(
+            weight_stages, x_stages, _PREFETCHED_BYTES // weight_stage, _NOTICE_UNITS, evicts
+        )
         time = streamed_time(card, factors, cut, turns, scales_sums)
         label = f"{cut}/turns{turns}/{'sums' if scales_sums else 'weights'}"
         yield Kernel(time, "streamed", label, (cut, turns, scales_sums, flow), shared_bytes)

@@ -21,7 +21,10 @@ _BARRIER_BYTES = 1024
 def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
     m, n, _ = factors.problem[:3]
     for tokens in _TILE_TOKENS if m >= _LEAST_TOKENS else ():
-        fixed, stage = _BARRIER_BYTES + 2 * (tokens + _TILE_ROWS) * _LINE_BYTES, tokens * _LINE_BYTES
+        fixed, stage = (
+            _BARRIER_BYTES + 2 * (tokens + _TILE_ROWS) * _LINE_BYTES,
+            tokens * _LINE_BYTES,
+        )
         stages = min((card.shared_bytes - fixed) // stage, 8)
         for cluster in (1, 2):
             patches = ceil_div(m, tokens) * ceil_div(n, _TILE_ROWS * cluster)
