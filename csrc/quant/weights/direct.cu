@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(DirectWarp<T, kTokens>::kMostThreads, 1)
   constexpr int kStepsAhead = 3;
   extern __shared__ float4 direct_tiles[];
   const SplitProduct& split = arguments.split;
-  const thin::Piece piece = split.grid.piece(blockIdx.x);
+  const thin::Piece piece = split.piece();
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int team = thread_quotient(warp, split.turns), turn = warp - team * split.turns;
   const int upper = team * Warp::kRows + lane / 4, own_k = lane % 4 * kRunDepth;
@@ -157,12 +157,12 @@ __global__ void __launch_bounds__(DirectWarp<T, kTokens>::kMostThreads, 1)
 }  // namespace
 
 void direct_product(const Context& context, const DirectParams& params) {
-  const auto& [product, cut, turns] = params;
-  const DirectArguments arguments{{product, cut, turns, kUnitDepth}, TermTable(product)};
+  const Product& product = params.product;
+  const DirectArguments arguments{{product, params.split, kUnitDepth}, TermTable(product)};
   const SplitProduct& split = arguments.split;
   dispatch_half(product.shape.dtype, [&]<class T>() {
-    dispatch_value<8, 16, 32>(params.cut.tile_tokens, [&]<int kTokens>() {
-      const int warps = ceil_div(params.cut.tile_rows, DirectWarp<T, kTokens>::kRows) * split.turns;
+    dispatch_value<8, 16, 32>(params.split.cut.tile_tokens, [&]<int kTokens>() {
+      const int warps = ceil_div(split.tile_rows, DirectWarp<T, kTokens>::kRows) * split.turns;
       launch<direct_kernel<T, kTokens>>(
           context, {split.grid.blocks(), warps * kWarpSize, split.tiles_bytes()}, arguments);
     });

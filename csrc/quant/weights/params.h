@@ -33,11 +33,17 @@ struct Product {
   Shape shape;
 };
 
-// The warps of a block lie side by side along the rows, and in `turns` teams along K.
+// Filled from `Split` in the same file. A block sums a range of K for one tile.
+struct Split {
+  thin::Cut cut;  // Neither swapped nor in parts.
+  // Spread evenly from edge to edge. Where they overlap, both blocks write the same bits.
+  int row_tiles;
+  int turns;  // The teams of warps that share a block's range.
+};
+
 struct DirectParams {
   Product product;
-  thin::Cut cut;
-  int turns;
+  Split split;
 };
 
 // On any card.

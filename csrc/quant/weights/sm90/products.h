@@ -10,15 +10,16 @@ struct Flow {
   int weight_stages, x_stages;
   int prefetched;  // The stages of the weight that L2 is asked for while the prior kernel ends.
   int notice;      // How many units before its end a block admits the next kernel.
+  int least_bytes;  // Of shared memory: enough keeps two blocks off one multiprocessor.
+  int touch_shift, touch_stride;
   bool evicts;     // Whether the weight is read about once, and should be the first to leave L2.
 };
 
-// A block sums a range of K for one tile, with `turns` teams of warpgroups.
 struct StreamedParams {
   Product product;
-  thin::Cut cut;
-  int turns;         // A power of two.
-  bool scales_sums;  // In place of the weights. The scales must not change within a unit.
+  Split split;  // With 1, 2 or 4 turns.
+  // The parts of a unit whose sums are scaled, 1 or 4, or else 0 to scale the weights.
+  int scaled_parts;
   Flow flow;
 };
 

@@ -53,7 +53,7 @@ struct Rings {
             "from 2 to 12 stages");
   }
 
-  static int row_bytes(const Shape& shape) {
+  static __host__ __device__ int row_bytes(const Shape& shape) {
     return shape.format == Format::kInt4 ? ceil_div(shape.size.k, kRunDepth) * (kRunDepth / 2)
                                          : shape.size.k;
   }

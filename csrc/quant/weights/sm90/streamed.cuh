@@ -13,8 +13,8 @@ constexpr int kProducerWarps = 2;
 constexpr int kTokensOfOwnInbox = 32;
 
 // As many warpgroups as have registers enough.
-constexpr int most_threads(int tokens, bool scales_sums) {
-  const int sums = tokens / 2 * (1 + scales_sums);
+constexpr int most_threads(int tokens, int scaled_parts) {
+  const int sums = tokens / 2 * (1 + scaled_parts);
   return ((sums > 32 ? 2 : 4) * kGroupWarps + kProducerWarps) * kWarpSize;
 }
 
@@ -32,8 +32,8 @@ struct StreamedArguments {
   int inbox_offset;
 };
 
-template <class T, int kTokens, bool kScalesSums>
-__global__ void __launch_bounds__(most_threads(kTokens, kScalesSums), 1)
+template <class T, int kTokens, int kScaledParts>
+__global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
     streamed_kernel(const __grid_constant__ StreamedArguments arguments) {
   extern __shared__ __align__(1024) char streamed_shared[];
   const auto& [rings, split, table, flow, inbox_offset] = arguments;
@@ -42,9 +42,20 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScalesSums), 1)
   const int producer = warp - consumer_warps;
   if (producer == 0) rings.weight.prefetch_map();
   if (producer == 1) rings.x.prefetch_map();
-  const thin::Piece piece = split.grid.piece(blockIdx.x);
+  const thin::Piece piece = split.piece();
   const Format format = split.product.shape.format;
   const Course course{piece.first_step, piece.steps, split.turns, line_shift(format)};
+  if (flow.touch_stride && piece.token == 0) {
+    const Shape& shape = split.product.shape;
+    const int first = course.first_step * course.turns * kBoxBytes, end = Rings::row_bytes(shape);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < piece.rows << flow.touch_shift; i += blockDim.x) {
+      const int row = i >> flow.touch_shift;
+      const int byte = first + (i - (row << flow.touch_shift)) * flow.touch_stride;
+      const char* line = static_cast<const char*>(split.product.weight) + (piece.row + row) * shape.weight_stride;
+      if (byte < end) thin::prefetch_to_l2(line + byte);
+    }
+  }
   auto& barriers = *reinterpret_cast<StreamedBarriers*>(streamed_shared);
   char* memory = streamed_shared + sizeof(barriers);
   auto* tiles = reinterpret_cast<float4*>(memory);
@@ -62,23 +73,23 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScalesSums), 1)
     const int first_row =
         ((group >> (__ffs(split.turns) - 1)) * kGroupWarps + warp % kGroupWarps) * kWarpRows;
     const int upper = first_row + threadIdx.x % kWarpSize / 4;
-    const bool is_fine = !kScalesSums && table.is_fine();
+    const bool is_fine = kScaledParts ? kScaledParts > 1 : table.is_fine();
     MainLoop<T, kTokens, 2> loop(rings, weight_ring, x_ring, memory, turn, first_row);
-    TermStream terms(table, course, turn, piece.row + upper);
+    TermStream<kTokens <= 16 ? 2 : 1> terms(table, course, turn, piece.row + upper, is_fine);
     terms.prefetch();
     const int admitting_unit = max(course.units() - 1 - flow.notice, 0) & ~1;
     const auto admit = [&](int unit) {
       if (unit == admitting_unit) admit_next_kernel();
     };
     await_prior_kernels(false);
-    terms.request(0, 8 * (format == Format::kInt4), is_fine);
+    terms.request(0, 8 * (format == Format::kInt4));
     float sums[kTokens / 2];
     start_sums(sums, split.product, piece.row + upper, turn == 0 && piece.rank == 0);
     with_coding(format, [&]<Coding kCoding>() {
-      if constexpr (kScalesSums) {
-        loop.template scale_sums<kCoding>(sums, terms, format, course.units(), admit);
+      if constexpr (kScaledParts > 0) {
+        loop.template scale_sums<kCoding, kScaledParts>(sums, terms, format, course.units(), admit);
       } else {
-        loop.template scale_weights<kCoding>(sums, terms, format, is_fine, course.units(), admit);
+        loop.template scale_weights<kCoding>(sums, terms, format, course.units(), admit);
       }
     });
     if (kTokens > kTokensOfOwnInbox) cluster.open();
@@ -111,27 +122,28 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScalesSums), 1)
 
 template <class T>
 void streamed_product(const Context& context, const StreamedParams& params) {
-  const auto& [product, cut, turns, scales_sums, flow] = params;
+  const auto& [product, plan, scaled_parts, flow] = params;
+  const auto& [cut, row_tiles, turns] = plan;
   const Rings rings(product, cut.tile_rows, cut.tile_tokens, 2, turns, flow.weight_stages,
                     flow.x_stages);
-  const SplitProduct split(product, cut, turns,
+  const SplitProduct split(product, plan,
                            turns * kUnitDepth << line_shift(product.shape.format));
   const int inbox_offset =
       std::max(cut.tile_tokens <= kTokensOfOwnInbox ? rings.bytes : 0, split.tiles_bytes());
   const StreamedArguments arguments{rings, split, TermTable(product), flow, inbox_offset};
-  require(!scales_sums || !arguments.table.is_fine(), "scales that hold for a whole unit");
+  require(scaled_parts != 1 || !arguments.table.is_fine(), "scales that hold for a whole unit");
   const int warps = ceil_div(cut.tile_rows, kSquareSide) * turns * kGroupWarps + kProducerWarps;
-  const int bytes = std::max(rings.bytes, inbox_offset + split.inbox_bytes());
+  const int bytes = std::max({rings.bytes, inbox_offset + split.inbox_bytes(), flow.least_bytes});
   const LaunchShape shape{split.grid.blocks(), warps * kWarpSize,
                           int{sizeof(StreamedBarriers)} + bytes, cut.cluster};
-  if (scales_sums) {
-    return dispatch_value<8, 16, 32, 64>(cut.tile_tokens, [&]<int kTokens>() {
-      launch<streamed_kernel<T, kTokens, true>>(context, shape, arguments);
+  const auto start = [&]<int kScaledParts, int... kChoices>() {
+    dispatch_value<kChoices...>(params.split.cut.tile_tokens, [&]<int kTokens>() {
+      launch<streamed_kernel<T, kTokens, kScaledParts>>(context, shape, arguments);
     });
-  }
-  dispatch_value<16, 64, 128>(cut.tile_tokens, [&]<int kTokens>() {
-    launch<streamed_kernel<T, kTokens, false>>(context, shape, arguments);
-  });
+  };
+  if (scaled_parts == 1) return start.template operator()<1, 8, 16, 32, 64>();
+  if (scaled_parts == kUnitRuns) return start.template operator()<kUnitRuns, 8, 16>();
+  start.template operator()<0, 64, 128>();
 }
 
 }  // namespace hpc::quant::weights

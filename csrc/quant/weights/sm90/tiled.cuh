@@ -155,16 +155,16 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     int unit = first_unit();
     Work work = scheduler.work(unit, seat);
     const auto first_terms = [&] {
-      TermStream terms(table, course, 0, work.column + group * kSquareSide + store.upper());
-      terms.request(0, 8 * (format == Format::kInt4), table.is_fine());
+      TermStream<1> terms(table, course, 0, work.column + group * kSquareSide + store.upper(), table.is_fine());
+      terms.request(0, 8 * (format == Format::kInt4));
       return terms;
     };
-    TermStream terms = first_terms();
+    auto terms = first_terms();
     while (work.steps) {
       float sums[kTokens / 2];
       start_sums(sums, product, work.column + group * kSquareSide + store.upper(), true);
       with_coding(format, [&]<Coding kCoding>() {
-        loop.template scale_weights<kCoding>(sums, terms, format, table.is_fine(), course.units(),
+        loop.template scale_weights<kCoding>(sums, terms, format, course.units(),
                                              [](int) {});
       });
       const int token = work.row, row = work.column + group * kSquareSide;

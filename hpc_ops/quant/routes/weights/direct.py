@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from hpc_ops.gemm.routes.few_rows.cuts import Cut
 from hpc_ops.quant.routes.weights.costs import direct_time
-from hpc_ops.quant.routes.weights.launches import UNIT, Factors, Kernel
+from hpc_ops.quant.routes.weights.launches import UNIT, Factors, Kernel, Split
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 
@@ -24,8 +24,9 @@ def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
         for turns in {ceil_div(units, ceil_div(units, most)) for most in (1, 2, 4, 8, most_warps)}:
             teams = min(max(4 // turns, 1), ceil_div(n, warp_rows))
             cut = Cut(False, teams * warp_rows, tokens, 1, 1)
-            blocks = ceil_div(m, tokens) * ceil_div(n, cut.tile_rows)
+            split = Split(cut, ceil_div(n, cut.tile_rows), turns)
+            blocks = ceil_div(m, tokens) * split.row_tiles
             if blocks <= _MOST_BLOCKS:
                 time = direct_time(card, factors, cut, turns, blocks, teams * turns)
                 shared_bytes = turns * cut.staging_bytes()[0]
-                yield Kernel(time, "direct", f"{cut}/turns{turns}", (cut, turns), shared_bytes)
+                yield Kernel(time, "direct", str(split), (split,), shared_bytes)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from hpc_ops.gemm.operands import Operand, describe, repack_time, repacked
 from hpc_ops.gemm.problem import Size
+from hpc_ops.gemm.routes.few_rows.cuts import Cut
 from hpc_ops.quant.formats import INT4, RUN, STORED_AS, scale_shape, stored_width
 from hpc_ops.quant.problem import TYPE_CODES, Factor, Offer, Problem, Product
 from hpc_ops.runtime.activations import ACTIVATIONS
@@ -27,6 +28,18 @@ class Shape(NamedTuple):
     weight_stride: int
     block_rows: int
     block_depth: int
+
+
+class Split(NamedTuple):
+    """Fills a `Split` of csrc/quant/weights/params.h."""
+
+    cut: Cut
+    row_tiles: int
+    turns: int
+
+    def __str__(self) -> str:
+        cut, row_tiles, turns = self
+        return f"{cut.tile_tokens}tx{cut.tile_rows}x{row_tiles}/split{cut.cluster}x{turns}"
 
 
 class Kernel(NamedTuple):

@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from hpc_ops.gemm.routes.few_rows.cuts import Cut, resident_clusters
 from hpc_ops.quant.routes.weights.costs import streamed_time
-from hpc_ops.quant.routes.weights.launches import UNIT, Factors, Kernel
+from hpc_ops.quant.routes.weights.launches import UNIT, Factors, Kernel, Split
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import ceil_div, next_power_of_two, round_up
+from hpc_ops.runtime.layout import ceil_div, round_up
 
 _MOST_TOKENS = 2048
-_PREFETCHED_BYTES = 64 * 1024
+_PREFETCHED_BYTES = 28 * 1024
 _BYTES_IN_FLIGHT = 84 * 1024
 _NOTICE_UNITS = 8
+_OVER_HALF_BYTES = 114 * 1024
 # A smaller weight may well be wanted from L2 again.
 _LEAST_EVICTED_BYTES = 2**22
 # These mirror csrc/quant/weights/sm90/{streamed,rings}.cuh.
@@ -21,6 +22,9 @@ _LINE_BYTES = 128
 _BARRIER_BYTES = 1024
 _MOST_STAGES = 12
 _TOKENS_OF_OWN_INBOX = 32
+# For each tile of tokens, the parts of a unit whose sums are scaled: none if the weights are.
+_COARSE_LOOPS = {8: 1, 16: 1, 32: 1, 64: 1, 128: 0}
+_FINE_LOOPS = {8: 4, 16: 4, 64: 0, 128: 0}
 
 
 class Flow(NamedTuple):
@@ -30,6 +34,9 @@ class Flow(NamedTuple):
     x_stages: int
     prefetched: int
     notice: int
+    least_bytes: int
+    touch_shift: int
+    touch_stride: int
     evicts: bool
 
 
@@ -38,32 +45,31 @@ def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
     if m > _MOST_TOKENS:
         return
     lines = ceil_div(k, UNIT << factors.is_int4)
-    widest = min(max(next_power_of_two(m), 16 if factors.is_fine else 8), 128)
-    for tokens in {widest, max(widest // 2, min(widest, 16)), *[64] * (widest == 32)}:
-        for scales_sums in (False, True):
-            if (factors.is_fine or tokens > 64) if scales_sums else tokens in (8, 32):
-                continue
-            groups = 2 if tokens * (1 + scales_sums) > 64 else 4
-            for cluster in (1, 2, 3, 4, 8):
-                resident, columns = resident_clusters(card, cluster), ceil_div(m, tokens)
-                for turns in (1, 2, 4):
-                    if turns > groups or ceil_div(lines, turns) < cluster or turns > lines:
-                        break
-                    # The height at which the tiles just fill their last wave.
-                    waves = ceil_div(columns * ceil_div(n, groups // turns * _GROUP_ROWS), resident)
-                    if waves > 1 and cluster > 1:
-                        break
-                    rows = ceil_div(n, max(waves * resident // columns, 1))
-                    rows = min(round_up(max(rows, min(n, 16)), 8), groups // turns * _GROUP_ROWS)
-                    cut = Cut(False, rows, tokens, cluster, 1)
-                    yield from fitted(card, factors, cut, turns, scales_sums, card.shared_bytes)
+    loops = _FINE_LOOPS if factors.is_fine else _COARSE_LOOPS
+    widths = [tokens for tokens in loops if tokens < m] + [t for t in loops if t >= m][:1]
+    for tokens in widths[-3:]:
+        parts = loops[tokens]
+        groups = 2 if tokens * (1 + parts) > 64 else 4
+        for cluster in (1, 2, 3, 4, 8):
+            resident, columns = resident_clusters(card, cluster), ceil_div(m, tokens)
+            for turns in (1, 2, 4):
+                if turns > groups or ceil_div(lines, turns) < cluster or turns > lines:
+                    break
+                tallest = groups // turns * _GROUP_ROWS
+                waves = ceil_div(columns * ceil_div(n, tallest), resident)
+                if waves > 1 and cluster > 1:
+                    break
+                # The tiles just fill their last wave.
+                row_tiles = min(waves * resident // columns, ceil_div(n, 16))
+                cut = Cut(False, round_up(ceil_div(n, row_tiles), 8), tokens, cluster, 1)
+                split = Split(cut, ceil_div(n, cut.tile_rows), turns)
+                yield from fitted(card, factors, split, parts, card.shared_bytes)
 
 
-def fitted(
-    card: Card, factors: Factors, cut: Cut, turns: int, scales_sums: bool, room: int
-) -> Iterator[Kernel]:
+def fitted(card: Card, factors: Factors, split: Split, parts: int, room: int) -> Iterator[Kernel]:
     """The kernel with the deepest rings that fit the room, if any do."""
     m, n, k = factors.problem[:3]
+    cut, _, turns = split
     line_units = 1 + factors.is_int4
     steps = ceil_div(k, UNIT * line_units * turns * cut.cluster)
     weight_stage, x_stage = turns * cut.tile_rows * _LINE_BYTES, turns * cut.tile_tokens * 2 * UNIT
@@ -85,8 +91,7 @@ def fitted(
     if shared_bytes <= room:
         evicts = m <= cut.tile_tokens and n * k // line_units >= _LEAST_EVICTED_BYTES
         flow = Flow(
-            weight_stages, x_stages, _PREFETCHED_BYTES // weight_stage, _NOTICE_UNITS, evicts
+            weight_stages, x_stages, max(_PREFETCHED_BYTES // weight_stage, 1), _NOTICE_UNITS, _OVER_HALF_BYTES, 0, 0, evicts
         )
-        time = streamed_time(card, factors, cut, turns, scales_sums)
-        label = f"{cut}/turns{turns}/{'sums' if scales_sums else 'weights'}"
-        yield Kernel(time, "streamed", label, (cut, turns, scales_sums, flow), shared_bytes)
+        time = streamed_time(card, factors, cut, turns, parts > 0)
+        yield Kernel(time, "streamed", str(split), (split, parts, flow), shared_bytes)
