@@ -45,12 +45,11 @@ class UnitCodes {
   __device__ __forceinline__ sm80::Fragment next(Decode decode) {
     if constexpr (kFragment + kLead < kUnitFragments) read<kFragment + kLead>();
     sm80::Fragment fragment;
-    unrolled<4>([&]<int kWord>() {
-      constexpr int kRow = kWord % 2;
-      fragment.words[kWord] =
-          kIsInt4 ? decode(words_[kFragment / 2 * 2 + kRow], kFragment % 2 * 2 + kWord / 2, kRow)
-                  : decode(words_[4 * kFragment + kWord], 0, kRow);
-    });
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int word = kIsInt4 ? kFragment / 2 * 2 + i % 2 : 4 * kFragment + i;
+      fragment.words[i] = decode(words_[word], kIsInt4 ? kFragment % 2 * 2 + i / 2 : 0, i % 2);
+    }
     return fragment;
   }
 
@@ -58,15 +57,16 @@ class UnitCodes {
   template <int kFragment>
   __device__ __forceinline__ void read() {
     if constexpr (!kIsInt4) {
-      unrolled<4>([&]<int kWord>() {
-        asm volatile(
-            "ld.shared.u16 %0, [%1];"
-            : "=r"(words_[4 * kFragment + kWord])
-            : "r"((address_ ^ kFragment * 16) + kWord % 2 * 8 * kBoxBytes + kWord / 2 * 8));
-      });
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        asm volatile("ld.shared.u16 %0, [%1];"
+                     : "=r"(words_[4 * kFragment + i])
+                     : "r"((address_ ^ kFragment * 16) + i % 2 * 8 * kBoxBytes + i / 2 * 8));
+      }
     } else if constexpr (kFragment % 4 == 0) {
       const sm80::Fragment runs = sm80::load_matrices<false>(address_ ^ kFragment * 8);
-      unrolled<4>([&]<int kWord>() { words_[kFragment + kWord] = runs.words[kWord]; });
+#pragma unroll
+      for (int i = 0; i < 4; ++i) words_[kFragment + i] = runs.words[i];
     }
   }
 
@@ -142,10 +142,10 @@ class MainLoop {
         x_ring_.release_previous();
         unrolled<kParts>([&]<int kPart>() {
           pin(parts[kPart]);
-          unrolled<kTokens / 2>([&]<int kIndex>() {
-            const float scale = __uint_as_float(terms[kPart].scales[kIndex / 2 % 2]);
-            sums[kIndex] = fmaf(parts[kPart][kIndex], scale, sums[kIndex]);
-          });
+#pragma unroll
+          for (int i = 0; i < kTokens / 2; ++i) {
+            sums[i] = fmaf(parts[kPart][i], __uint_as_float(terms[kPart].scales[i / 2 % 2]), sums[i]);
+          }
         });
       });
     }
@@ -209,7 +209,9 @@ class MainLoop {
   // Keeps the compiler from moving a use of the registers across a wait or a start.
   template <class Word, int kCount>
   static __device__ __forceinline__ void pin(Word (&words)[kCount]) {
-    unrolled<kCount>([&]<int kIndex>() { cute::warpgroup_fence_operand(words[kIndex]); });
+    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+      (cute::warpgroup_fence_operand(words[kIndex]), ...);
+    }(std::make_integer_sequence<int, kCount>());
   }
 
   // `index` counts fragments from the start of the tokens' stage.

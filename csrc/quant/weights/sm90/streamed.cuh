@@ -18,6 +18,9 @@ constexpr int most_threads(int tokens, int scaled_parts) {
   return ((sums > 32 ? 2 : 4) * kGroupWarps + kProducerWarps) * kWarpSize;
 }
 
+// Of the tokens, in a stage.
+constexpr int squares(int scaled_parts) { return scaled_parts ? 2 : 1; }
+
 // The rings follow, and the finished tiles then take their place.
 struct alignas(1024) StreamedBarriers {
   sm90::PipelineBarriers weight, x;
@@ -74,7 +77,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
         ((group >> (__ffs(split.turns) - 1)) * kGroupWarps + warp % kGroupWarps) * kWarpRows;
     const int upper = first_row + threadIdx.x % kWarpSize / 4;
     const bool is_fine = kScaledParts ? kScaledParts > 1 : table.is_fine();
-    MainLoop<T, kTokens, 2> loop(rings, weight_ring, x_ring, memory, turn, first_row);
+    MainLoop<T, kTokens, squares(kScaledParts)> loop(rings, weight_ring, x_ring, memory, turn, first_row);
     TermStream<kTokens <= 16 ? 2 : 1> terms(table, course, turn, piece.row + upper, is_fine);
     terms.prefetch();
     const int admitting_unit = max(course.units() - 1 - flow.notice, 0) & ~1;
@@ -112,7 +115,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
     }
     if (producer == 1 && cute::elect_one_sync()) {
       await_prior_kernels(false);
-      rings.template feed_x<kTokens, 2>(x_ring, memory, course, piece.token);
+      rings.template feed_x<kTokens, squares(kScaledParts)>(x_ring, memory, course, piece.token);
     }
     __syncwarp();
     await_prior_kernels();
@@ -124,7 +127,7 @@ template <class T>
 void streamed_product(const Context& context, const StreamedParams& params) {
   const auto& [product, plan, scaled_parts, flow] = params;
   const auto& [cut, row_tiles, turns] = plan;
-  const Rings rings(product, cut.tile_rows, cut.tile_tokens, 2, turns, flow.weight_stages,
+  const Rings rings(product, cut.tile_rows, cut.tile_tokens, squares(scaled_parts), turns, flow.weight_stages,
                     flow.x_stages);
   const SplitProduct split(product, plan,
                            turns * kUnitDepth << line_shift(product.shape.format));
