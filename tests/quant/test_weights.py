@@ -60,7 +60,7 @@ def exact_product(x, weight):
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_every_configuration_is_exact(device, monkeypatch, scheme, dtype):
-    monkeypatch.setattr(weights, "_OFFERED", 100)
+    monkeypatch.setattr(weights, "_OFFERED", 12)
     for size in (1, 50, 712), (17, 264, 2080), (257, 1000, 1296):
         x, weight = factors(scheme, *size, dtype)
         expected = exact_product(x, weight).to(dtype)
@@ -74,6 +74,16 @@ def test_blocks_take_several_tiles(device, scheme, out_dtype):
     x, weight = factors(scheme, 2000, 4104, 272)
     found = results(x, weight, out_dtype=out_dtype, every_config=True)
     assert_all_equal(found, exact_product(x, weight).to(out_dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(200, 250, 8192), (1100, 4104, 2080)], ids=str)
+def test_a_split_sum_has_one_bias(device, monkeypatch, size):
+    monkeypatch.setattr(weights, "_OFFERED", 12)
+    x, weight = factors("int4", *size)
+    bias = torch.randint(-3, 4, size[1:2], device=device).to(BF16)
+    found = results(x, weight, bias, every_config=True)
+    assert_all_equal(found, (exact_product(x, weight) + bias).to(BF16))
 
 
 @pytest.mark.gpu

@@ -162,7 +162,8 @@ void direct_product(const Context& context, const DirectParams& params) {
   const SplitProduct& split = arguments.split;
   dispatch_half(product.shape.dtype, [&]<class T>() {
     dispatch_value<8, 16, 32>(params.split.cut.tile_tokens, [&]<int kTokens>() {
-      const int warps = ceil_div(split.tile_rows, DirectWarp<T, kTokens>::kRows) * split.turns;
+      const int warps =
+          ceil_div(params.split.cut.tile_rows, DirectWarp<T, kTokens>::kRows) * split.turns;
       launch<direct_kernel<T, kTokens>>(
           context, {split.grid.blocks(), warps * kWarpSize, split.tiles_bytes()}, arguments);
     });

@@ -36,9 +36,7 @@ struct Product {
 // Filled from `Split` in the same file. A block sums a range of K for one tile.
 struct Split {
   thin::Cut cut;  // Neither swapped nor in parts.
-  // Spread evenly from edge to edge. Where they overlap, both blocks write the same bits.
-  int row_tiles;
-  int turns;  // The teams of warps that share a block's range.
+  int turns;      // The teams of warps that share a block's range.
 };
 
 struct DirectParams {

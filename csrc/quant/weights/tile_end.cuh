@@ -34,30 +34,26 @@ __device__ __forceinline__ void write_run(const RunWriter& writer, int n, int to
 // A product whose blocks have one tile each. Each turn stages a tile of its own.
 struct SplitProduct {
   Product product;
-  thin::Grid grid;  // Its rows count tiles.
+  thin::Grid grid;
   thin::TileLayout layout;
-  int turns, tile_rows;
-  int least_pitch, longer_pitches;  // Between the tiles' first rows.
+  int turns, last_row;
 
   SplitProduct(const Product& product, const Split& split, int step_depth)
       : product(product),
-        grid({1, product.shape.size.m, split.row_tiles, product.shape.size.k},
-             {false, 1, split.cut.tile_tokens, split.cut.cluster, 1}, step_depth),
+        grid(product.shape.size, split.cut, step_depth),
         layout(split.cut),
         turns(split.turns),
-        tile_rows(split.cut.tile_rows) {
-    const int n = product.shape.size.n, gaps = std::max(split.row_tiles - 1, 1);
-    require(tile_rows % kRunLength == 0 && int64_t{split.row_tiles} * tile_rows >= n,
-            "tiles that cover the weight");
-    const int runs = ceil_div(std::max(n - tile_rows, 0), kRunLength);
-    least_pitch = runs / gaps * kRunLength;
-    longer_pitches = runs % gaps;
+        last_row(kRunLength *
+                 ceil_div(std::max(product.shape.size.n - split.cut.tile_rows, 0), kRunLength)) {
+    const thin::Cut& cut = split.cut;
+    require(!cut.swapped && cut.parts == 1 && cut.tile_rows % kRunLength == 0, "a plain cut");
   }
 
+  // Loads past an edge are slow, so the last tile moves back. Its neighbour writes the same bits.
   __device__ __forceinline__ thin::Piece piece() const {
     thin::Piece piece = grid.piece(blockIdx.x);
-    piece.row = piece.row * least_pitch + min(piece.row, longer_pitches) * kRunLength;
-    piece.rows = min(tile_rows, product.shape.size.n - piece.row);
+    piece.row = min(piece.row, last_row);
+    piece.rows = min(grid.cut().tile_rows, product.shape.size.n - piece.row);
     return piece;
   }
 

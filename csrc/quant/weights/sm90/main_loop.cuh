@@ -144,7 +144,8 @@ class MainLoop {
           pin(parts[kPart]);
 #pragma unroll
           for (int i = 0; i < kTokens / 2; ++i) {
-            sums[i] = fmaf(parts[kPart][i], __uint_as_float(terms[kPart].scales[i / 2 % 2]), sums[i]);
+            sums[i] =
+                fmaf(parts[kPart][i], __uint_as_float(terms[kPart].scales[i / 2 % 2]), sums[i]);
           }
         });
       });

@@ -10,8 +10,7 @@ struct Flow {
   int weight_stages, x_stages;
   int prefetched;  // The stages of the weight that L2 is asked for while the prior kernel ends.
   int notice;      // How many units before its end a block admits the next kernel.
-  int least_bytes;  // Of shared memory: enough keeps two blocks off one multiprocessor.
-  int touch_shift, touch_stride;
+  int ordered;     // The first steps, for which one thread loads both factors in the order of use.
   bool evicts;     // Whether the weight is read about once, and should be the first to leave L2.
 };
 
@@ -26,7 +25,8 @@ struct StreamedParams {
 // A persistent grid works through tiles of tokens (M) by 128 rows (N).
 struct TiledParams {
   Product product;
-  Tiling tiling;  // Its stages are the tokens'.
+  Tiling tiling;  // Its stages are the tokens', and a step is a line of the weight.
+  float* partials;
 };
 
 // Each is compiled once for each type, in the file of their names.

@@ -23,6 +23,10 @@ struct Course {
 
   __device__ __forceinline__ int units() const { return steps << shift; }
 
+  __device__ __forceinline__ Course part(int first, int count) const {
+    return {first_step + first, count, turns, shift};
+  }
+
   __device__ __forceinline__ unsigned depth(int unit, int turn) const {
     const int line = (first_step + (unit >> shift)) * turns + turn;
     return ((line << shift) + (unit & shift)) * unsigned{kUnitDepth};
@@ -53,7 +57,7 @@ struct Rings {
             "from 2 to 12 stages");
   }
 
-  static __host__ __device__ int row_bytes(const Shape& shape) {
+  static int row_bytes(const Shape& shape) {
     return shape.format == Format::kInt4 ? ceil_div(shape.size.k, kRunDepth) * (kRunDepth / 2)
                                          : shape.size.k;
   }

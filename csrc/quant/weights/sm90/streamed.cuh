@@ -48,17 +48,6 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
   const thin::Piece piece = split.piece();
   const Format format = split.product.shape.format;
   const Course course{piece.first_step, piece.steps, split.turns, line_shift(format)};
-  if (flow.touch_stride && piece.token == 0) {
-    const Shape& shape = split.product.shape;
-    const int first = course.first_step * course.turns * kBoxBytes, end = Rings::row_bytes(shape);
-#pragma unroll 1
-    for (int i = threadIdx.x; i < piece.rows << flow.touch_shift; i += blockDim.x) {
-      const int row = i >> flow.touch_shift;
-      const int byte = first + (i - (row << flow.touch_shift)) * flow.touch_stride;
-      const char* line = static_cast<const char*>(split.product.weight) + (piece.row + row) * shape.weight_stride;
-      if (byte < end) thin::prefetch_to_l2(line + byte);
-    }
-  }
   auto& barriers = *reinterpret_cast<StreamedBarriers*>(streamed_shared);
   char* memory = streamed_shared + sizeof(barriers);
   auto* tiles = reinterpret_cast<float4*>(memory);
@@ -77,7 +66,8 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
         ((group >> (__ffs(split.turns) - 1)) * kGroupWarps + warp % kGroupWarps) * kWarpRows;
     const int upper = first_row + threadIdx.x % kWarpSize / 4;
     const bool is_fine = kScaledParts ? kScaledParts > 1 : table.is_fine();
-    MainLoop<T, kTokens, squares(kScaledParts)> loop(rings, weight_ring, x_ring, memory, turn, first_row);
+    MainLoop<T, kTokens, squares(kScaledParts)> loop(rings, weight_ring, x_ring, memory, turn,
+                                                     first_row);
     TermStream<kTokens <= 16 ? 2 : 1> terms(table, course, turn, piece.row + upper, is_fine);
     terms.prefetch();
     const int admitting_unit = max(course.units() - 1 - flow.notice, 0) & ~1;
@@ -101,6 +91,9 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
     stage_sums<kTokens>(reinterpret_cast<float*>(tiles) + turn * split.layout.floats,
                         split.layout.line, sums, upper, piece.rows);
   } else {
+    constexpr int kSquares = squares(kScaledParts);
+    const int ordered = min(flow.ordered, course.steps);
+    const Course rest = course.part(ordered, course.steps - ordered);
     if (producer == 0 && cute::elect_one_sync()) {
       __builtin_assume(rings.weight.k_major());
       // Of the blocks that share these rows, one asks for them.
@@ -111,11 +104,19 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
             0, piece.row, (course.first_step * course.turns + line) * kBoxBytes);
       }
       await_prior_kernels(false);
-      rings.feed_weight(weight_ring, memory, course, piece.row, flow.evicts);
+      // The copy engine works in order, and the first tokens must not wait behind a full ring.
+#pragma unroll 1
+      for (int step = 0; step < ordered; ++step) {
+        rings.feed_weight(weight_ring, memory, course.part(step, 1), piece.row, flow.evicts);
+        rings.template feed_x<kTokens, kSquares>(x_ring, memory, course.part(step, 1), piece.token);
+      }
+      rings.feed_weight(weight_ring, memory, rest, piece.row, flow.evicts);
     }
     if (producer == 1 && cute::elect_one_sync()) {
+#pragma unroll 1
+      for (int i = 0; i < (2 / kSquares * ordered << course.shift); ++i) x_ring.advance();
       await_prior_kernels(false);
-      rings.template feed_x<kTokens, squares(kScaledParts)>(x_ring, memory, course, piece.token);
+      rings.template feed_x<kTokens, kSquares>(x_ring, memory, rest, piece.token);
     }
     __syncwarp();
     await_prior_kernels();
@@ -126,17 +127,16 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
 template <class T>
 void streamed_product(const Context& context, const StreamedParams& params) {
   const auto& [product, plan, scaled_parts, flow] = params;
-  const auto& [cut, row_tiles, turns] = plan;
-  const Rings rings(product, cut.tile_rows, cut.tile_tokens, squares(scaled_parts), turns, flow.weight_stages,
-                    flow.x_stages);
-  const SplitProduct split(product, plan,
-                           turns * kUnitDepth << line_shift(product.shape.format));
+  const auto& [cut, turns] = plan;
+  const Rings rings(product, cut.tile_rows, cut.tile_tokens, squares(scaled_parts), turns,
+                    flow.weight_stages, flow.x_stages);
+  const SplitProduct split(product, plan, turns * kUnitDepth << line_shift(product.shape.format));
   const int inbox_offset =
       std::max(cut.tile_tokens <= kTokensOfOwnInbox ? rings.bytes : 0, split.tiles_bytes());
   const StreamedArguments arguments{rings, split, TermTable(product), flow, inbox_offset};
   require(scaled_parts != 1 || !arguments.table.is_fine(), "scales that hold for a whole unit");
   const int warps = ceil_div(cut.tile_rows, kSquareSide) * turns * kGroupWarps + kProducerWarps;
-  const int bytes = std::max({rings.bytes, inbox_offset + split.inbox_bytes(), flow.least_bytes});
+  const int bytes = std::max(rings.bytes, inbox_offset + split.inbox_bytes());
   const LaunchShape shape{split.grid.blocks(), warps * kWarpSize,
                           int{sizeof(StreamedBarriers)} + bytes, cut.cluster};
   const auto start = [&]<int kScaledParts, int... kChoices>() {

@@ -20,11 +20,7 @@ class TermStream {
  public:
   __device__ __forceinline__ TermStream(const TermTable& table, const Course& course, int turn,
                                         int upper, bool is_fine)
-      : table_(&table),
-        course_(course),
-        turn_(turn),
-        rows_(table.rows(upper)),
-        is_fine_(is_fine) {}
+      : table_(&table), course_(course), turn_(turn), rows_(table.rows(upper)), is_fine_(is_fine) {}
 
   // A sector holds eight scales.
   __device__ __forceinline__ void prefetch() const {

@@ -8,6 +8,7 @@
 #include "quant/weights/sm90/main_loop.cuh"
 #include "quant/weights/tile_end.cuh"
 #include "tile/scheduler.cuh"
+#include "tile/split_sum.cuh"
 
 namespace hpc::quant::weights {
 
@@ -26,7 +27,7 @@ struct TiledArguments {
   Product product;
   TermTable table;
   Scheduler scheduler;  // Its rows are the tokens, and its columns the weight's rows.
-  int steps;
+  SplitSums splits;
   bool is_plain;  // Whether the sums need only rounding to T, and the copy engine can store them.
 };
 
@@ -109,7 +110,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     tiled_kernel(const __grid_constant__ TiledArguments arguments) {
   constexpr int kConsumerWarps = kGroups * kGroupWarps;
   extern __shared__ __align__(1024) char tiled_shared[];
-  const auto& [rings, out, product, table, scheduler, steps, is_plain] = arguments;
+  const auto& [rings, out, product, table, scheduler, splits, is_plain] = arguments;
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
   const int producer = warp - kConsumerWarps;
   if (producer == 0) rings.weight.prefetch_map();
@@ -128,7 +129,9 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     return scheduler.first_unit(block);
   };
   const Format format = product.shape.format;
-  const Course course{0, steps, 1, line_shift(format)};
+  const auto course = [&](const Work& work) {
+    return Course{work.first_step, work.steps, 1, line_shift(format)};
+  };
   await_prior_kernels();
 
   if (producer >= 0) {
@@ -136,14 +139,14 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     int unit = first_unit();
     if (producer == 0 && cute::elect_one_sync()) {
       for (Work work = scheduler.work(unit, seat); work.steps; work = scheduler.next(unit, seat)) {
-        rings.feed_weight(weight_ring, memory, course, work.column, false);
+        rings.feed_weight(weight_ring, memory, course(work), work.column, false);
       }
     }
     if (producer == 1 && cute::elect_one_sync()) {
       const sm90::Share share{seat.rank,
                               static_cast<uint16_t>((1 << scheduler.cluster_size()) - 1)};
       for (Work work = scheduler.work(unit, seat); work.steps; work = scheduler.next(unit, seat)) {
-        rings.template feed_x<kTokens, 1>(x_ring, memory, course, work.row, share);
+        rings.template feed_x<kTokens, 1>(x_ring, memory, course(work), work.row, share);
       }
       x_ring.retire();
     }
@@ -155,22 +158,34 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     int unit = first_unit();
     Work work = scheduler.work(unit, seat);
     const auto first_terms = [&] {
-      TermStream<1> terms(table, course, 0, work.column + group * kSquareSide + store.upper(), table.is_fine());
+      TermStream<1> terms(table, course(work), 0, work.column + group * kSquareSide + store.upper(),
+                          table.is_fine());
       terms.request(0, 8 * (format == Format::kInt4));
       return terms;
     };
     auto terms = first_terms();
     while (work.steps) {
       float sums[kTokens / 2];
-      start_sums(sums, product, work.column + group * kSquareSide + store.upper(), true);
+      start_sums(sums, product, work.column + group * kSquareSide + store.upper(),
+                 work.partial < 0);
       with_coding(format, [&]<Coding kCoding>() {
-        loop.template scale_weights<kCoding>(sums, terms, format, course.units(),
-                                             [](int) {});
+        loop.template scale_weights<kCoding>(sums, terms, format, course(work).units(), [](int) {});
       });
-      const int token = work.row, row = work.column + group * kSquareSide;
+      // Worked out again, for want of registers.
+      sm80::compute_now(unit);
+      const Work done = scheduler.work(unit, seat);
+      if (done.gathered >= 0) {
+        splits.gather(sums, done.gathered * kConsumerWarps + warp,
+                      scheduler.part_stride() * kConsumerWarps, scheduler.tiling().splits - 1);
+      }
       work = scheduler.next(unit, seat);
       terms = first_terms();
-      is_plain ? store.plain(sums, token, row) : store.general(sums, token, row);
+      const int row = done.column + group * kSquareSide;
+      if (done.partial >= 0) {
+        splits.publish(sums, done.partial * kConsumerWarps + warp);
+      } else {
+        is_plain ? store.plain(sums, done.row, row) : store.general(sums, done.row, row);
+      }
     }
     cute::tma_store_wait<0>();
   }
@@ -178,11 +193,12 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
 
 template <class T>
 void tiled_product(const Context& context, const TiledParams& params) {
-  const auto& [product, tiling] = params;
+  const auto& [product, tiling, partials] = params;
   const ProductSize& size = product.shape.size;
   const Output& output = product.output;
-  require(tiling.tile_n == kGroups * kSquareSide && tiling.cluster_m == 1 && !tiling.split_patches,
-          "whole tiles of 128 rows");
+  require(tiling.tile_n == kGroups * kSquareSide && tiling.cluster_m == 1, "tiles of 128 rows");
+  require(tiling.splits <= SplitSums::kMaxParts + 1, "a sum in at most 33 parts");
+  const int partial_tiles = tiling.split_patches * (tiling.splits - 1) * tiling.cluster_n;
   const bool is_plain = output.type == (std::is_same_v<T, bf16> ? Type::kBf16 : Type::kFp16) &&
                         output.activation == Activation::kNone && size.n % kPackSize<T> == 0;
   const int step_depth = kUnitDepth << line_shift(product.shape.format);
@@ -194,7 +210,7 @@ void tiled_product(const Context& context, const TiledParams& params) {
       product,
       TermTable(product),
       {size, tiling, step_depth},
-      ceil_div(size.k, step_depth),
+      {partials, partial_tiles * kGroups * kGroupWarps, kWarpRows * tiling.tile_m},
       is_plain};
   dispatch_value<128, 192, 256>(tiling.tile_m, [&]<int kTokens>() {
     launch<tiled_kernel<T, kTokens>>(

@@ -10,13 +10,13 @@ from hpc_ops.runtime.layout import ceil_div
 _BYTES_PER_US = 3_050_000
 
 
-def streamed_time(card: Card, factors: Factors, cut: Cut, turns: int, scales_sums: bool) -> float:
+def streamed_time(card: Card, factors: Factors, cut: Cut, turns: int, parts: int) -> float:
     m, n, k = factors.problem[:3]
     units = ceil_div(k, (UNIT << factors.is_int4) * turns * cut.cluster) << factors.is_int4
     tiles = ceil_div(m, cut.tile_tokens) * ceil_div(n, cut.tile_rows)
     waves = ceil_div(tiles, resident_clusters(card, cut.cluster))
     groups = ceil_div(cut.tile_rows, 64) * turns
-    decoding = (0.085 if factors.is_int4 else 0.13) + 0.04 * (not scales_sums)
+    decoding = (0.085 if factors.is_int4 else 0.13) + 0.04 * (not parts)
     unit = overlapped(3, 0.2, groups * decoding, groups * cut.tile_tokens * 0.0024)
     end = 0.5 + 7e-5 * cut.tile_rows * cut.tile_tokens * turns + 0.3 * (cut.cluster > 1)
     return (
@@ -24,9 +24,13 @@ def streamed_time(card: Card, factors: Factors, cut: Cut, turns: int, scales_sum
     )
 
 
-def tiled_time(factors: Factors, tiling: Tiling, waves: int) -> float:
-    units = ceil_div(factors.problem.k, UNIT << factors.is_int4) << factors.is_int4
-    return 3 + waves * (0.6 + units * tiling.tile_m * (0.0049 - 0.0001 * tiling.cluster_n))
+def tiled_time(factors: Factors, tiling: Tiling, patches: int) -> float:
+    line_units = 1 + factors.is_int4
+    steps = ceil_div(factors.problem.k, UNIT * line_units)
+    waves = ceil_div(patches - tiling.split_patches, tiling.clusters)
+    step = line_units * (0.38 + 0.0036 * tiling.tile_m)
+    tail = (tiling.splits > 1) * (tiling.first_steps * step + 2.5 * (tiling.splits - 1))
+    return 3 + waves * (0.6 + steps * step) + tail
 
 
 def direct_time(

@@ -24,8 +24,8 @@ def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
         for turns in {ceil_div(units, ceil_div(units, most)) for most in (1, 2, 4, 8, most_warps)}:
             teams = min(max(4 // turns, 1), ceil_div(n, warp_rows))
             cut = Cut(False, teams * warp_rows, tokens, 1, 1)
-            split = Split(cut, ceil_div(n, cut.tile_rows), turns)
-            blocks = ceil_div(m, tokens) * split.row_tiles
+            split = Split(cut, turns)
+            blocks = ceil_div(m, tokens) * ceil_div(n, cut.tile_rows)
             if blocks <= _MOST_BLOCKS:
                 time = direct_time(card, factors, cut, turns, blocks, teams * turns)
                 shared_bytes = turns * cut.staging_bytes()[0]

@@ -34,12 +34,11 @@ class Split(NamedTuple):
     """Fills a `Split` of csrc/quant/weights/params.h."""
 
     cut: Cut
-    row_tiles: int
     turns: int
 
     def __str__(self) -> str:
-        cut, row_tiles, turns = self
-        return f"{cut.tile_tokens}tx{cut.tile_rows}x{row_tiles}/split{cut.cluster}x{turns}"
+        cut, turns = self
+        return f"{cut.tile_tokens}tx{cut.tile_rows}/split{cut.cluster}x{turns}"
 
 
 class Kernel(NamedTuple):
@@ -49,6 +48,8 @@ class Kernel(NamedTuple):
     # The launcher's fields after the product.
     fields: tuple[Any, ...]
     shared_bytes: int
+    # The size of the fp32 workspace, for a launcher that ends in one.
+    partial_sums: int | None = None
 
 
 class WeightsLaunch(NamedTuple):
@@ -69,7 +70,10 @@ class WeightsLaunch(NamedTuple):
         if copies:
             x, weight = repacked(device, (x, copies[0]), (weight, copies[1]))
         output = out, bias, out_scale, ACTIVATIONS[activation].code, out_type, bias_type
-        launch(launcher, device, (x, weight, scale, zero_point, output, shape), *kernel.fields)
+        fields, floats = kernel.fields, kernel.partial_sums
+        if floats is not None:
+            fields += (scale.new_empty(floats) if floats and scale is not None else None,)
+        launch(launcher, device, (x, weight, scale, zero_point, output, shape), *fields)
 
 
 class Factors(NamedTuple):
@@ -90,9 +94,9 @@ class Factors(NamedTuple):
         types = TYPE_CODES[problem.out_dtype], TYPE_CODES[problem.dtype]
         config = WeightsLaunch(f"quant_weights_{kernel.name}", shape, copies, *types, kernel)
         time = kernel.microseconds + repack_time(*copies)
-        reason = f"modelled at {time:.1f} us"
+        reason, scratch = f"modelled at {time:.1f} us", copied_bytes + 4 * (kernel.partial_sums or 0)
         return Offer(
-            time, Plan(f"weights_{kernel.name}", reason, config, copied_bytes, kernel.shared_bytes)
+            time, Plan(f"weights_{kernel.name}", reason, config, scratch, kernel.shared_bytes)
         )
 
 

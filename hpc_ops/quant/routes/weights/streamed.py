@@ -11,9 +11,9 @@ from hpc_ops.runtime.layout import ceil_div, round_up
 
 _MOST_TOKENS = 2048
 _PREFETCHED_BYTES = 28 * 1024
-_BYTES_IN_FLIGHT = 84 * 1024
+_BYTES_IN_FLIGHT = 64 * 1024
 _NOTICE_UNITS = 8
-_OVER_HALF_BYTES = 114 * 1024
+_ORDERED_STEPS = 1
 # A smaller weight may well be wanted from L2 again.
 _LEAST_EVICTED_BYTES = 2**22
 # These mirror csrc/quant/weights/sm90/{streamed,rings}.cuh.
@@ -34,9 +34,7 @@ class Flow(NamedTuple):
     x_stages: int
     prefetched: int
     notice: int
-    least_bytes: int
-    touch_shift: int
-    touch_stride: int
+    ordered: int
     evicts: bool
 
 
@@ -62,36 +60,35 @@ def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
                 # The tiles just fill their last wave.
                 row_tiles = min(waves * resident // columns, ceil_div(n, 16))
                 cut = Cut(False, round_up(ceil_div(n, row_tiles), 8), tokens, cluster, 1)
-                split = Split(cut, ceil_div(n, cut.tile_rows), turns)
-                yield from fitted(card, factors, split, parts, card.shared_bytes)
+                yield from fitted(card, factors, Split(cut, turns), parts)
 
 
-def fitted(card: Card, factors: Factors, split: Split, parts: int, room: int) -> Iterator[Kernel]:
-    """The kernel with the deepest rings that fit the room, if any do."""
+def fitted(card: Card, factors: Factors, split: Split, parts: int) -> Iterator[Kernel]:
+    """The kernel with its rings sized, if they fit."""
     m, n, k = factors.problem[:3]
-    cut, _, turns = split
+    cut, turns = split
     line_units = 1 + factors.is_int4
     steps = ceil_div(k, UNIT * line_units * turns * cut.cluster)
-    weight_stage, x_stage = turns * cut.tile_rows * _LINE_BYTES, turns * cut.tile_tokens * 2 * UNIT
+    step_stages = line_units * (1 if parts else 2)
+    weight_stage = turns * cut.tile_rows * _LINE_BYTES
+    x_stage = turns * cut.tile_tokens * 2 * UNIT * line_units // step_stages
     tile, inbox = cut.staging_bytes()
     apart = inbox if cut.tile_tokens <= _TOKENS_OF_OWN_INBOX else 0
-    left = room - _BARRIER_BYTES - apart
+    room = card.shared_bytes - _BARRIER_BYTES - apart
     # The tokens and the scales queue behind the weight's loads, so its ring is no deeper than
     # memory's latency needs, and theirs reaches as far.
-    weight_stages = min(_BYTES_IN_FLIGHT // weight_stage, _MOST_STAGES // line_units)
-    weight_stages = min(weight_stages, left // (weight_stage + line_units * x_stage))
-    weight_stages = min(max(weight_stages, 2), steps)
-    x_stages = (left - weight_stages * weight_stage) // x_stage
-    x_stages = max(
-        min(x_stages, (weight_stages + 1) * line_units, steps * line_units, _MOST_STAGES), 2
-    )
-    x_bytes = max(x_stages * x_stage, _GROUP_ROWS * _LINE_BYTES)
-    ring_bytes = weight_stages * weight_stage + x_bytes
+    weight_stages = min(max(_BYTES_IN_FLIGHT // weight_stage, 3), 6 // line_units, steps)
+    if weight_stages * weight_stage + 2 * step_stages * x_stage > room:
+        weight_stages = min(weight_stages, 2)
+    fitting = (room - weight_stages * weight_stage) // x_stage
+    x_stages = max(min(fitting, min(weight_stages + 1, steps) * step_stages, _MOST_STAGES), 2)
+    ring_bytes = weight_stages * weight_stage + max(x_stages * x_stage, _GROUP_ROWS * _LINE_BYTES)
     shared_bytes = _BARRIER_BYTES + max(ring_bytes + apart, turns * tile + inbox)
-    if shared_bytes <= room:
+    if shared_bytes <= card.shared_bytes:
         evicts = m <= cut.tile_tokens and n * k // line_units >= _LEAST_EVICTED_BYTES
-        flow = Flow(
-            weight_stages, x_stages, max(_PREFETCHED_BYTES // weight_stage, 1), _NOTICE_UNITS, _OVER_HALF_BYTES, 0, 0, evicts
-        )
-        time = streamed_time(card, factors, cut, turns, parts > 0)
+        prefetched = max(_PREFETCHED_BYTES // weight_stage, 1)
+        # The two loading threads must stay within one lap of the tokens' ring.
+        ordered = min(_ORDERED_STEPS, x_stages // step_stages)
+        flow = Flow(weight_stages, x_stages, prefetched, _NOTICE_UNITS, ordered, evicts)
+        time = streamed_time(card, factors, cut, turns, parts)
         yield Kernel(time, "streamed", str(split), (split, parts, flow), shared_bytes)

@@ -2,34 +2,48 @@
 
 from collections.abc import Iterator
 
-from hpc_ops.gemm.routes.dense.tilings import Tiling
+from hpc_ops.gemm.problem import Size
+from hpc_ops.gemm.routes.dense.tilings import BLOCK, Grid, Tiling, split
 from hpc_ops.quant.routes.weights.costs import tiled_time
-from hpc_ops.quant.routes.weights.launches import Factors, Kernel
+from hpc_ops.quant.routes.weights.launches import UNIT, Factors, Kernel
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 
 _LEAST_TOKENS = 65
 # The tokens that are walked together, so that a wave's share of them stays in L2.
 _BAND_TOKENS = 1024
+# What it takes to store a part of a split sum, and to load one, in units of K.
+_PART_UNITS = 2.0, 2.0
+# The scheduler counts in 32 bits.
+_MOST_PATCHES = 2**30
 # These mirror csrc/quant/weights/sm90/tiled.cuh.
 _TILE_TOKENS = 128, 192, 256
 _TILE_ROWS = 128
 _LINE_BYTES = 128
 _BARRIER_BYTES = 1024
+_MOST_STAGES = 8
 
 
 def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
     m, n, _ = factors.problem[:3]
     for tokens in _TILE_TOKENS if m >= _LEAST_TOKENS else ():
-        fixed, stage = (
-            _BARRIER_BYTES + 2 * (tokens + _TILE_ROWS) * _LINE_BYTES,
-            tokens * _LINE_BYTES,
-        )
-        stages = min((card.shared_bytes - fixed) // stage, 8)
+        fixed = _BARRIER_BYTES + 2 * (tokens + _TILE_ROWS) * _LINE_BYTES
+        stages = min((card.shared_bytes - fixed) // (tokens * _LINE_BYTES), _MOST_STAGES)
+        shared_bytes = fixed + stages * tokens * _LINE_BYTES
         for cluster in (1, 2):
             patches = ceil_div(m, tokens) * ceil_div(n, _TILE_ROWS * cluster)
-            clusters, band = min(patches, card.clusters(cluster)), _BAND_TOKENS // tokens
-            if patches < 2**30:
-                tiling = Tiling(tokens, _TILE_ROWS, 1, cluster, stages, clusters, band, 0, 1, 0)
-                time = tiled_time(factors, tiling, ceil_div(patches, clusters))
-                yield Kernel(time, "tiled", str(tiling), (tiling,), fixed + stages * stage)
+            grid = Grid(tokens, _TILE_ROWS, 1, cluster, stages, card.clusters(cluster), patches)
+            for tiling in _tilings(factors, grid) if patches <= _MOST_PATCHES else ():
+                time, label = tiled_time(factors, tiling, patches), str(tiling)
+                yield Kernel(time, "tiled", label, (tiling,), shared_bytes, tiling.partial_sums)
+
+
+def _tilings(factors: Factors, grid: Grid) -> Iterator[Tiling]:
+    """Whole tiles, and a last wave that is split along K."""
+    m, n, k = factors.problem[:3]
+    band, line_units = _BAND_TOKENS // grid.tile_m, 1 + factors.is_int4
+    steps = ceil_div(k, UNIT * line_units)
+    yield Tiling(*grid[:5], min(grid.patches, grid.resident), band, 0, 1, steps)
+    part_steps = (units / line_units for units in _PART_UNITS)
+    if tiling := split(grid, Size(1, m, n, steps * BLOCK), *part_steps):
+        yield tiling._replace(band=band)
