@@ -13,7 +13,6 @@ _MOST_TOKENS = 2048
 _PREFETCHED_BYTES = 28 * 1024
 _BYTES_IN_FLIGHT = 64 * 1024
 _NOTICE_UNITS = 8
-_ORDERED_STEPS = 1
 # A smaller weight may well be wanted from L2 again.
 _LEAST_EVICTED_BYTES = 2**22
 # These mirror csrc/quant/weights/sm90/{streamed,rings}.cuh.
@@ -87,8 +86,8 @@ def fitted(card: Card, factors: Factors, split: Split, parts: int) -> Iterator[K
     if shared_bytes <= card.shared_bytes:
         evicts = m <= cut.tile_tokens and n * k // line_units >= _LEAST_EVICTED_BYTES
         prefetched = max(_PREFETCHED_BYTES // weight_stage, 1)
-        # The two loading threads must stay within one lap of the tokens' ring.
-        ordered = min(_ORDERED_STEPS, x_stages // step_stages)
+        # One thread cannot keep up with short tiles, and two must stay within a lap of each other.
+        ordered = min(weight_stages if cut.tile_rows > _GROUP_ROWS else 1, x_stages // step_stages)
         flow = Flow(weight_stages, x_stages, prefetched, _NOTICE_UNITS, ordered, evicts)
         time = streamed_time(card, factors, cut, turns, parts)
         yield Kernel(time, "streamed", str(split), (split, parts, flow), shared_bytes)
