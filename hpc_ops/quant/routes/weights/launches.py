@@ -94,7 +94,10 @@ class Factors(NamedTuple):
         types = TYPE_CODES[problem.out_dtype], TYPE_CODES[problem.dtype]
         config = WeightsLaunch(f"quant_weights_{kernel.name}", shape, copies, *types, kernel)
         time = kernel.microseconds + repack_time(*copies)
-        reason, scratch = f"modelled at {time:.1f} us", copied_bytes + 4 * (kernel.partial_sums or 0)
+        reason, scratch = (
+            f"modelled at {time:.1f} us",
+            copied_bytes + 4 * (kernel.partial_sums or 0),
+        )
         return Offer(
             time, Plan(f"weights_{kernel.name}", reason, config, scratch, kernel.shared_bytes)
         )
