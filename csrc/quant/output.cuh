@@ -28,49 +28,62 @@ class RunWriter {
   }
 
   __device__ __forceinline__ void write(const Run& run, Values& values) const {
-    if (output_.activation != Activation::kNone) activate_all(values);
+    activate_all(values);
     if (output_.type == Type::kBf16) return store(run, rounded<bf16>(values));
     if (output_.type == Type::kFp16) return store(run, rounded<fp16>(values));
     if (output_.type == Type::kFp32) return store(run, bits_as<Pack<uint32_t, 8>>(values));
     store(run, narrowed(values));
   }
 
- private:
-  __device__ __forceinline__ void activate_all(Values& values) const {
+  // The parts of `write`, for a caller that stores in a way of its own.
+  template <int kCount>
+  __device__ __forceinline__ void activate_all(float (&values)[kCount]) const {
+    if (output_.activation == Activation::kNone) return;
     if (output_.type != Type::kFp32) {
       return with_activation(output_.activation, [&]<Activation kKind>() {
 #pragma unroll
         for (float& value : values) value = activate<kKind, fp16>(value);
       });
     }
-    // fp32's formulas are too long to unroll, so the values pass by two at a time.
+    // fp32's formulas are too long to unroll, so the values pass by a few at a time.
+    constexpr int kAtOnce = kCount > kRunLength ? 4 : 2;
 #pragma unroll 1
-    for (int done = 0; done < kRunLength; done += 2) {
-      float pair[2];
+    for (int done = 0; done < kCount; done += kAtOnce) {
+      float results[kAtOnce];
       with_activation(output_.activation, [&]<Activation kKind>() {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) pair[i] = activate<kKind, float>(values[i]);
+        for (int i = 0; i < kAtOnce; ++i) results[i] = activate<kKind, float>(values[i]);
       });
 #pragma unroll
-      for (int i = 0; i < kRunLength; ++i) {
-        values[i] = i + 2 < kRunLength ? values[(i + 2) % kRunLength] : pair[i % 2];
+      for (int i = 0; i < kCount; ++i) {
+        values[i] = i + kAtOnce < kCount ? values[(i + kAtOnce) % kCount] : results[i % kAtOnce];
       }
     }
   }
 
+  template <int kCount>
+  __device__ __forceinline__ Pack<uint32_t, kCount / 4> narrowed(const float (&values)[kCount]) const {
+    const auto encode = [&](convert::Format format) {
+      uint2 codes[kCount / convert::kOctet];
+#pragma unroll
+      for (int first = 0; first < kCount; first += convert::kOctet) {
+        const auto octet = convert::Octet<float>::from([&](int i) { return values[first + i]; });
+        codes[first / convert::kOctet] = convert::Coder{scale_, 0}.encode(octet, reciprocal_, format);
+      }
+      return bits_as<Pack<uint32_t, kCount / 4>>(codes);
+    };
+    if (output_.type == Type::kInt8) return encode(convert::Format::kInt8);
+    if (output_.type == Type::kE4m3) return encode(convert::Format::kFp8);
+    return encode(convert::Format::kFp8E5m2);
+  }
+
+ private:
   template <class T>
   static __device__ __forceinline__ Pack<uint32_t, 4> rounded(const Values& values) {
     return bits_as<Pack<uint32_t, 4>>(Pack<T>::from([&](int i) { return values[i]; }));
   }
 
-  __device__ __forceinline__ Pack<uint32_t, 2> narrowed(const Values& values) const {
-    using enum convert::Format;
-    const Type type = output_.type;
-    const auto format = type == Type::kInt8 ? kInt8 : type == Type::kE4m3 ? kFp8 : kFp8E5m2;
-    const convert::Coder coder{scale_, 0};
-    return bits_as<Pack<uint32_t, 2>>(
-        coder.encode(bits_as<Pack<float, kRunLength>>(values), reciprocal_, format));
-  }
+  
 
   template <int kWords>
   __device__ __forceinline__ void store(const Run& run, const Pack<uint32_t, kWords>& bits) const {

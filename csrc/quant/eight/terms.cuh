@@ -26,17 +26,12 @@ __device__ __forceinline__ unsigned scale_index(const FactorLayout& layout, int 
   return (min(row, layout.rows - 1) >> layout.row_shift) * layout.scale_stride;
 }
 
-// Starts copying the scales that kCount rows, kSpacing apart, have at one step.
-template <int kCount, int kSpacing = 1>
-__device__ __forceinline__ void copy_scales(float* target, const Factor& factor, int first_row,
-                                            int step = 0) {
-  const float* first = factor.scales + step * factor.layout.step_stride;
-  share_in_warp<kCount>([&](int, int index) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
-                     static_cast<uint32_t>(__cvta_generic_to_shared(target + index))),
-                 "l"(first + scale_index(factor.layout, first_row + index * kSpacing))
-                 : "memory");
-  });
+// Only starts the copy.
+__device__ __forceinline__ void copy_scale(float* target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(target))),
+               "l"(source)
+               : "memory");
 }
 
 __device__ __forceinline__ void await_scales() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -51,8 +46,8 @@ struct alignas(16) Terms {
       fill(row_scales, 1.0f);
       fill(column_scales, 1.0f);
     } else {
-      copy_scales<kRows>(row_scales, product.x, row);
-      copy_scales<kColumns>(column_scales, product.weight, column);
+      copy_scales(row_scales, product.x, row);
+      copy_scales(column_scales, product.weight, column);
     }
     const Output& output = product.output;
     if (!output.bias) {
@@ -71,6 +66,13 @@ struct alignas(16) Terms {
   template <int kCount>
   static __device__ __forceinline__ void fill(float (&values)[kCount], float value) {
     share_in_warp<kCount>([&](int, int index) { values[index] = value; });
+  }
+
+  template <int kCount>
+  static __device__ __forceinline__ void copy_scales(float (&scales)[kCount], const Factor& factor, int first_row) {
+    share_in_warp<kCount>([&](int, int index) {
+      copy_scale(&scales[index], factor.scales + scale_index(factor.layout, first_row + index));
+    });
   }
 
   template <class T>

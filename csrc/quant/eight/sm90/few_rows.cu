@@ -41,6 +41,7 @@ struct FewRowsBlock {
   const thin::Piece& piece;
   FewRowsShared<kTokens>& shared;
   const Stages stages;
+ ScaleRing scale_ring;
   Pipeline ring;
 
   template <bool kIsWeight>
@@ -67,7 +68,7 @@ struct FewRowsBlock {
     await_prior_kernels(false);
     if constexpr (!std::is_integral_v<Sum>) {
       if (product.is_stepwise()) {
-        fill_scales<kStepwise, kTokens>(ring, stages, product.weight, piece.row, product.x,
+        fill_scales<kStepwise, kTokens>(ring, scale_ring, product.weight, piece.row, product.x,
                                         piece.token, piece.first_step, piece.steps);
       }
     }
@@ -85,9 +86,9 @@ struct FewRowsBlock {
     } else {
       with_fp8_types(product.weight, product.x, [&]<class A, class B>() {
         if (product.is_stepwise()) {
-          sum_promoted<A, B, kStepwise>(sums, ring, stages, warp, piece.steps, admit);
+          sum_promoted<A, B, kStepwise, 64>(sums, ring, scale_ring, stages, warp, piece.steps, admit);
         } else {
-          sum_promoted<A, B, StepScales::kNone>(sums, ring, stages, warp, piece.steps, admit);
+          sum_promoted<A, B, StepScales::kNone, 64>(sums, ring, scale_ring, stages, warp, piece.steps, admit);
         }
       });
     }
@@ -128,6 +129,19 @@ struct FewRowsBlock {
   }
 };
 
+// Loads past an edge are slow, so a tile that would cross one moves back. What it then shares with
+// its neighbour is stored twice, with the same bits.
+__device__ __forceinline__ thin::Piece own_piece(const thin::Grid& grid) {
+  thin::Piece piece = grid.piece(blockIdx.x);
+  const int rows = min(grid.cut().tile_rows - piece.rows, piece.row) / kRunLength * kRunLength;
+  const int tokens = min(grid.cut().tile_tokens - piece.tokens, piece.token);
+  piece.row -= rows;
+  piece.rows += rows;
+  piece.token -= tokens;
+  piece.tokens += tokens;
+  return piece;
+}
+
 template <class Sum, int kTokens>
 __global__ void __launch_bounds__((2 * kGroupWarps + kProducerWarps) * kWarpSize,
                                   kTokens > 32 ? 1 : 2)
@@ -140,16 +154,15 @@ __global__ void __launch_bounds__((2 * kGroupWarps + kProducerWarps) * kWarpSize
   if (producer == 0) arguments.weight.prefetch_map();
   if (producer == 1) arguments.x.prefetch_map();
   const Product& product = arguments.product;
-  const thin::Piece piece = arguments.grid.piece(blockIdx.x);
+  const thin::Piece piece = own_piece(arguments.grid);
   auto& shared = *reinterpret_cast<FewRowsShared<kTokens>*>(few_rows_shared);
   char* start = few_rows_shared + sizeof(shared);
   Block block{arguments,
               product,
               piece,
               shared,
-              {start, arguments.a_bytes, arguments.stage_bytes,
-               reinterpret_cast<float*>(start + arguments.scales_offset),
-               step_scale_floats(Block::kStepwise, kTokens)},
+              {start, arguments.a_bytes, arguments.stage_bytes},
+ {start + arguments.scales_offset, arguments.flow.stages},
               {shared.ring, arguments.flow.stages, 1, piece.rank}};
   block.ring.initialize(warp,
                         full_arrivals(product.is_stepwise() ? Block::kStepwise : StepScales::kNone),
@@ -196,8 +209,7 @@ void few_rows_product(const Context& context, const FewRowsParams& params) {
       cut.tile_tokens <= kTokensOfOwnInbox ? std::max(ring_bytes, tile_bytes) : tile_bytes;
   const int scales_offset =
       std::max<int>(ring_bytes, inbox_offset + layout.inbox_floats * sizeof(float));
-  const int scale_bytes = product.is_stepwise() * flow.stages * sizeof(float) *
-                          step_scale_floats(StepScales::kColumns, cut.tile_tokens);
+  const int scale_bytes = product.is_stepwise() * ScaleRing::bytes(StepScales::kColumns, cut.tile_tokens, flow.stages);
   const FewRowsArguments arguments{{product.weight.matrices(), 1, n, k, cut.tile_rows, 1},
                                    {product.x.matrices(), 1, m, k, cut.tile_tokens, 1},
                                    grid,
@@ -208,7 +220,7 @@ void few_rows_product(const Context& context, const FewRowsParams& params) {
                                    stage_bytes,
                                    inbox_offset,
                                    scales_offset};
-  dispatch_value<8, 16, 32, 64, 128>(cut.tile_tokens, [&]<int kTokens>() {
+  dispatch_value<8, 16, 32, 64, 96, 128, 160, 192>(cut.tile_tokens, [&]<int kTokens>() {
     const LaunchShape shape{grid.blocks(), (groups * kGroupWarps + kProducerWarps) * kWarpSize,
                             int{sizeof(FewRowsShared<kTokens>)} + scales_offset + scale_bytes,
                             cut.cluster};

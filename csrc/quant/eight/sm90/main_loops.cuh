@@ -72,8 +72,10 @@ __device__ __forceinline__ void sum_plainly(Sum (&sums)[kValues], Pipeline& ring
 template <StepScales kScales, int kColumns>
 class Promoter {
  public:
-  __device__ __forceinline__ void load(const float* scales, int warp) {
+  __device__ __forceinline__ void load(ScaleRing& ring, int warp) {
     if constexpr (kScales == StepScales::kNone) return;
+    const float* scales = ring.step(ScaleRing::step_floats(kScales, kColumns));
+    ring.advance();
     const int lane = threadIdx.x % kWarpSize;
     columns_ = scales + kMostRows + lane % 4 * 2;
 #pragma unroll
@@ -112,11 +114,11 @@ class Promoter {
 // Adds up the steps in fp32 registers. Those cannot hold a wide sum twice, so a step goes in
 // pieces, and the other warpgroup's products hide each promotion. Holding A in registers, and
 // keeping two narrower pieces in flight, both measure slower.
-template <class A, class B, StepScales kScales, int kValues, class Before>
-__device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& ring,
+template <class A, class B, StepScales kScales, int kMostFresh, int kValues, class Before>
+__device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& ring, ScaleRing& scale_ring,
                                              const Stages& stages, int warp, int steps,
                                              Before before) {
-  constexpr int kFresh = kValues > 96 ? kValues / 2 : kValues;
+  constexpr int kFresh = kValues > kMostFresh ? kValues / 2 : kValues;
   __builtin_assume(steps > 0);
   const auto a = TileAddress::of(stages.tiles).offset(sm90::kSquareBytes, warp / kGroupWarps);
   const auto b = TileAddress::of(stages.tiles).offset(stages.a_bytes);
@@ -134,7 +136,7 @@ __device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& r
     before(step);
     Promoter<kScales, 2 * kValues> promoter;
     start(0);
-    promoter.load(stages.scales + ring.stage() * stages.scale_floats, warp);
+    promoter.load(scale_ring, warp);
     if constexpr (kFresh < kValues) {
       await_sums<0>(fresh);
       promoter.promote(fresh, 0, sums);

@@ -4,7 +4,7 @@ namespace hpc::quant::eight {
 
 template <>
 void tiles_in<Summing::kInteger>(const Context& context, const TilesParams& params) {
-  dispatch_value<64, 128, 192, 256>(params.tiling.tile_n, [&]<int kTileN>() {
+  dispatch_value<64, 128, 160, 192, 224, 256>(params.tiling.tile_n, [&]<int kTileN>() {
     launch_tiles<Summing::kInteger, kTileN>(context, params);
   });
 }

@@ -3,6 +3,9 @@
 // columns.
 #pragma once
 
+// CuTe leaves out the instructions for most widths unless it is asked.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
 #include "quant/eight/terms.cuh"
 #include "tile/sm90/mma.cuh"
 #include "tile/sm90/pipeline.cuh"
@@ -19,17 +22,44 @@ constexpr int kStripColumns = 64;
 // Which scales come with each step: none, or one for each row and for each strip or column.
 enum class StepScales { kNone, kStrips, kColumns };
 
-// Those of a stage: the rows', then the columns', padded to whole packs.
-constexpr int step_scale_floats(StepScales scales, int columns) {
-  if (scales == StepScales::kNone) return 0;
-  return kMostRows + (scales == StepScales::kColumns ? columns : 4);
-}
+// A row's scales are neighbours in memory, so those of several steps are fetched together.
+constexpr int kStepsTogether = 4;
+
+// The scales of each step: the rows', then the columns'. Each thread has its own copy, as a cursor.
+class ScaleRing {
+ public:
+  // Padded, so that the steps of a fetch do not meet in a bank.
+  static constexpr int step_floats(StepScales scales, int columns) {
+    if (scales == StepScales::kNone) return 0;
+    return kMostRows + (scales == StepScales::kColumns ? columns : 0) + 8;
+  }
+
+  static constexpr int bytes(StepScales scales, int columns, int stages) {
+    return (stages + kStepsTogether - 1) * step_floats(scales, columns) * sizeof(float);
+  }
+
+  __device__ __forceinline__ ScaleRing(char* memory, int stages)
+      : start_(reinterpret_cast<float*>(memory)), slots_(stages + kStepsTogether - 1) {}
+
+  __device__ __forceinline__ float* step(int floats, int ahead = 0) const {
+    return start_ + wrapped(slot_ + ahead) * floats;
+  }
+
+  __device__ __forceinline__ void advance() { slot_ = wrapped(slot_ + 1); }
+
+ private:
+  __device__ __forceinline__ int wrapped(int slot) const {
+    return slot < slots_ ? slot : slot - slots_;
+  }
+
+  float* const start_;
+  const int slots_;
+  int slot_ = 0;
+};
 
 struct Stages {
   char* tiles;
   int a_bytes, bytes;
-  float* scales;
-  int scale_floats;
 };
 
 // The arrivals that make a stage full: a thread for each factor, and the warp of the scales.
@@ -51,25 +81,30 @@ __device__ __forceinline__ void fill_tiles(Pipeline& ring, const Stages& stages,
 
 // For a whole warp, which must call await_scales() before it exits.
 template <StepScales kScales, int kColumns>
-__device__ __forceinline__ void fill_scales(Pipeline& ring, const Stages& stages, const Factor& a,
+__device__ __forceinline__ void fill_scales(Pipeline& ring, ScaleRing& scale_ring, const Factor& a,
                                             int row, const Factor& b, int column, int first_step,
                                             int steps) {
   constexpr int kSpacing = kScales == StepScales::kStrips ? kStripColumns : 1;
+  const int lane = threadIdx.x % kWarpSize, ahead = lane % kStepsTogether;
 #pragma unroll 1
-  for (int step = first_step; step < first_step + steps; ++step, ring.advance()) {
-    float* scales = stages.scales + ring.stage() * stages.scale_floats;
+  for (int step = 0; step < steps; ++step, ring.advance(), scale_ring.advance()) {
+    const auto fetch = [&](float* target, const Factor& factor, int first, int count, int spacing) {
+      const float* source = factor.scales + (first_step + step + ahead) * factor.layout.step_stride;
+#pragma unroll 4
+      for (int done = 0; done < count; done += kWarpSize / kStepsTogether) {
+        const int index = done + lane / kStepsTogether;
+        copy_scale(target + index, source + scale_index(factor.layout, first + index * spacing));
+      }
+    };
     ring.await_empty();
-    copy_scales<kMostRows>(scales, a, row, step);
-    copy_scales<kColumns / kSpacing, kSpacing>(scales + kMostRows, b, column, step);
+    if (step % kStepsTogether == 0 && step + ahead < steps) {
+      float* scales = scale_ring.step(ScaleRing::step_floats(kScales, kColumns), ahead);
+      fetch(scales, a, row, kMostRows, 1);
+      fetch(scales + kMostRows, b, column, kColumns / kSpacing, kSpacing);
+    }
+    __syncwarp();
     cutlass::arch::cpasync_barrier_arrive_noinc(ring.full_barrier());
   }
-}
-
-// In 16 swizzled lines, the address that a lane gives to ldmatrix or stmatrix for the four
-// matrices that start `bytes` along the lines.
-__device__ __forceinline__ uint32_t fragment_offset(int bytes) {
-  const unsigned lane = threadIdx.x % kWarpSize;
-  return (lane % 16 * kBoxBytes + (lane / 16 ^ lane % 8) * 16) ^ bytes;
 }
 
 }  // namespace hpc::quant::eight

@@ -11,6 +11,10 @@
 
 namespace hpc::quant::eight {
 
+constexpr bool takes_step_scales(Summing summing, int tile_n) {
+ return summing == Summing::kPromoted && tile_n % kStripColumns == 0;
+}
+
 struct TilesArguments {
   ByteSource x, weight;
   Destination destination;
@@ -18,7 +22,7 @@ struct TilesArguments {
   Product product;
   StepScales scales;
   // From the first stage. The extras are the steps' scales, or the terms of zero points.
-  int a_bytes, stage_bytes, buffers_offset, extras_offset, scale_floats;
+  int a_bytes, stage_bytes, buffers_offset, extras_offset;
 };
 
 // The stages, the buffers and the extras follow. hpc_ops/quant/routes/eight/tiles.py knows the
@@ -43,8 +47,8 @@ class TilesBlock : sm90::PatchWalk {
         product_(arguments.product),
         shared_(shared),
         start_(reinterpret_cast<char*>(&shared + 1)),
-        stages_{start_, arguments.a_bytes, arguments.stage_bytes,
-                reinterpret_cast<float*>(start_ + arguments.extras_offset), arguments.scale_floats},
+        stages_{start_, arguments.a_bytes, arguments.stage_bytes},
+ scale_ring_(start_ + arguments.extras_offset, stages()),
         ring_(shared.ring, stages(), cluster_size()),
         terms_ring_(shared.terms_ring, 1, 1, cute::block_rank_in_cluster()) {}
 
@@ -82,7 +86,7 @@ class TilesBlock : sm90::PatchWalk {
   template <class Body>
   __device__ __forceinline__ void with_step_scales(Body body) const {
     using enum StepScales;
-    if constexpr (kSumming == Summing::kPromoted) {
+    if constexpr (takes_step_scales(kSumming, kTileN)) {
       if (arguments_.scales == kStrips) return body.template operator()<kStrips>();
       if (arguments_.scales == kColumns) return body.template operator()<kColumns>();
     }
@@ -121,7 +125,7 @@ class TilesBlock : sm90::PatchWalk {
     with_step_scales([&]<StepScales kScales>() {
       if constexpr (kScales != StepScales::kNone) {
         for_each_tile([&](const Work& work) {
-          fill_scales<kScales, kTileN>(ring_, stages_, product_.x, work.row, product_.weight,
+          fill_scales<kScales, kTileN>(ring_, scale_ring_, product_.x, work.row, product_.weight,
                                        work.column, 0, work.steps);
         });
         await_scales();
@@ -139,7 +143,7 @@ class TilesBlock : sm90::PatchWalk {
           sum_plainly<A, B>(sums, ring_, stages_, warp, steps, nothing);
         } else {
           with_step_scales([&]<StepScales kScales>() {
-            sum_promoted<A, B, kScales>(sums, ring_, stages_, warp, steps, nothing);
+            sum_promoted<A, B, kScales, 96>(sums, ring_, scale_ring_, stages_, warp, steps, nothing);
           });
         }
       });
@@ -166,9 +170,9 @@ class TilesBlock : sm90::PatchWalk {
       if constexpr (kSumming == Summing::kInteger) {
         if (product_.has_zero_points()) remove_zero_points(sums, warp);
       }
-      // Columns that a tile shares with its neighbour are stored twice, with the same bits.
+      // What a tile shares with its neighbour is stored twice, with the same bits.
       const int row = warp * kWarpRows;
-      if (row >= work.skipped_rows && work.row + row < product_.m() &&
+      if (row + kWarpRows > work.skipped_rows && work.row + row < product_.m() &&
           work.skipped_columns < kTileN) {
         store.store(sums, {work.row + row, work.column});
       }
@@ -184,6 +188,7 @@ class TilesBlock : sm90::PatchWalk {
   Shared& shared_;
   char* const start_;
   const Stages stages_;
+ ScaleRing scale_ring_;
   Pipeline ring_, terms_ring_;
 };
 
@@ -208,17 +213,16 @@ void launch_tiles(const Context& context, const TilesParams& params) {
   const int m = product.m(), n = product.n(), k = product.depth;
   const StepScales scales = step_scales(product);
   require(tiling.stages >= 2 && tiling.stages <= sm90::kMaxStages, "from 2 to 12 stages");
-  require(kSumming == Summing::kPromoted || scales == StepScales::kNone, "a promoted sum");
-  // A tile that moves back from an edge must keep to whole warps and whole strips.
-  const Scheduler scheduler(
-      {1, ceil_div(m, kWarpRows) * kWarpRows, ceil_div(n, kStripColumns) * kStripColumns, k},
-      tiling, kStepDepth);
+  require(takes_step_scales(kSumming, kTileN) || !product.is_stepwise(), "a tile for step scales");
+  // A tile that moves back from an edge must keep to whole packs, and to its scales' strips.
+  const int grain = scales == StepScales::kStrips ? kStripColumns : 16;
+  const Scheduler scheduler({1, m, ceil_div(n, grain) * grain, k}, tiling, kStepDepth);
   const int warps = tiling.tile_m / kWarpRows, stage_bytes = (tiling.tile_m + kTileN) * kBoxBytes;
   const int buffers_offset = tiling.stages * stage_bytes;
   const int extras_offset = buffers_offset + warps * buffers * kBufferBytes;
-  const int scale_floats = step_scale_floats(scales, kTileN);
+  
   const int extra_bytes = product.has_zero_points() ? sizeof(ZeroTerms<kMostRows, kTileN>)
-                                                    : tiling.stages * scale_floats * sizeof(float);
+                                                    : ScaleRing::bytes(scales, kTileN, tiling.stages);
   const TilesArguments arguments{{product.x.matrices(), 1, m, k, tiling.tile_m, tiling.cluster_n},
                                  {product.weight.matrices(), 1, n, k, kTileN, tiling.cluster_m},
                                  {product, buffers},
@@ -228,8 +232,7 @@ void launch_tiles(const Context& context, const TilesParams& params) {
                                  tiling.tile_m * kBoxBytes,
                                  stage_bytes,
                                  buffers_offset,
-                                 extras_offset,
-                                 scale_floats};
+                                 extras_offset};
   const LaunchShape shape{
       tiling.clusters * scheduler.cluster_size(), (warps + kGroupWarps) * kWarpSize,
       int{sizeof(TilesShared<kTileN>)} + extras_offset + extra_bytes, scheduler.cluster_size()};

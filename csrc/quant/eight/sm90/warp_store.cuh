@@ -1,11 +1,11 @@
-// Finishes a warp's 16 rows of a tile, in pieces of 128 bytes a row, through a few buffers in
-// shared memory. The copy engine empties those while the warp multiplies the next tile. What it
-// cannot store (ragged rows, activations, 8 bits) the warp reads back in fp32 and stores itself.
+// Finishes a warp's 16 rows of a tile, in strips of 64 columns, through a few buffers in shared
+// memory. The copy engine empties those while the warp multiplies the next tile. What it cannot
+// store, ragged rows and strips of 8 bits, the warp copies itself.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "gemm/wide/sm90/epilogue.cuh"
+
 #include "quant/eight/sm90/stages.cuh"
 #include "quant/output.cuh"
 
@@ -22,8 +22,7 @@ struct Destination {
   Destination(const Product& product, int buffers) : map{}, buffers(buffers) {
     const Output& output = product.output;
     const int bytes = output.type == Type::kFp32 ? 4 : 2;
-    is_copied =
-        !output.scale && output.activation == Activation::kNone && product.n() % (16 / bytes) == 0;
+    is_copied = !output.scale && product.n() % (16 / bytes) == 0;
     if (!is_copied) return;
     map = tensor_map({output.out, {product.n(), 0, true}}, bytes, 1, product.m(), product.n(),
                      kWarpRows);
@@ -53,27 +52,75 @@ class WarpStore {
       row_scales_[half] = terms_.row_scales[first_row_ + lane_ / 4 + 8 * half];
     }
     const Type type = product_.output.type;
-    if (destination_.is_copied && type == Type::kBf16) return store_halves<bf16>(sums, corner);
-    if (destination_.is_copied && type == Type::kFp16) return store_halves<fp16>(sums, corner);
-    store_floats(sums, corner);
+    const bool is_plain = destination_.is_copied && product_.output.activation == Activation::kNone;
+    if (is_plain && type == Type::kBf16) return store_plainly<bf16>(sums, corner);
+    if (is_plain && type == Type::kFp16) return store_plainly<fp16>(sums, corner);
+    store_anyhow(sums, corner);
   }
 
   // Before the block exits.
   __device__ __forceinline__ void close() const { cute::tma_store_wait<0>(); }
 
  private:
-  static constexpr int kFloatColumns = kBoxBytes / sizeof(float);
+  static constexpr int kStrips = ceil_div(kTileN, kStripColumns), kValues = kStripColumns / 2;
+  using Strip = float[kValues];
 
-  // The lane's four values in a group of 8 columns.
+  // The last strip may overlap the one before.
+  static __device__ __forceinline__ int first_column(int strip) {
+    return min(strip * kStripColumns, kTileN - kStripColumns);
+  }
+
   template <class Sum>
-  __device__ __forceinline__ float4 values(const Sum (&sums)[kTileN / 2], int group) const {
-    const int column = 8 * group + lane_ % 4 * 2;
-    const auto scales = Pack<float, 2>::load(&terms_.column_scales[column]);
-    const auto bias = Pack<float, 2>::load(&terms_.bias[column]);
-    const auto value = [&](int i) {
-      return scaled(sums[4 * group + i], row_scales_[i / 2], scales[i % 2], bias[i % 2]);
-    };
-    return {value(0), value(1), value(2), value(3)};
+  __device__ __forceinline__ void scale(const Sum (&sums)[kTileN / 2], int strip,
+                                        Strip& values) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) {
+      const int column = first_column(strip) + i / 4 * 8 + lane_ % 4 * 2;
+      const auto scales = Pack<float, 2>::load(&terms_.column_scales[column]);
+      const auto bias = Pack<float, 2>::load(&terms_.bias[column]);
+      values[i] = scaled(sums[first_column(strip) / 2 + i], row_scales_[i / 2 % 2], scales[i % 2],
+                         bias[i % 2]);
+    }
+  }
+
+  template <class T, class Sum>
+  __device__ __forceinline__ void store_plainly(const Sum (&sums)[kTileN / 2], Place corner) {
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      Strip values;
+      scale(sums, strip, values);
+      copy_by_engine(stage_halves<T>(values), {corner.row, corner.column + first_column(strip)});
+    }
+  }
+
+  template <class Sum>
+  __device__ __forceinline__ void store_anyhow(const Sum (&sums)[kTileN / 2], Place corner) {
+    const RunWriter writer(product_.output);
+    const Type type = product_.output.type;
+#pragma unroll 1
+    for (int strip = 0; strip < kStrips; ++strip) {
+      // Given a comparison with `strip`, the compiler would index the sums, in local memory.
+      unsigned chosen = 1 << strip;
+      asm("" : "+r"(chosen));
+      Strip values;
+#pragma unroll
+      for (int other = 0; other < kStrips; ++other) {
+        if (chosen >> other & 1) scale(sums, other, values);
+      }
+      writer.activate_all(values);
+      const Place start{corner.row, corner.column + first_column(strip)};
+      if (type == Type::kBf16 || type == Type::kFp16) {
+        copy<uint16_t>(type == Type::kBf16 ? stage_halves<bf16>(values) : stage_halves<fp16>(values),
+                       start);
+      } else if (type == Type::kFp32) {
+        copy<float>(stage_floats(values, 0), start);
+        copy<float>(stage_floats(values, kValues / 2), {start.row, start.column + kStripColumns / 2});
+      } else {
+        const char* buffer = stage_bytes(writer.narrowed(values));
+        product_.n() % 16 ? copy_by_warp<uint8_t>(buffer, start)
+                          : copy_by_warp<uint8_t, uint4>(buffer, start);
+      }
+    }
   }
 
   __device__ __forceinline__ char* free_buffer() {
@@ -86,102 +133,95 @@ class WarpStore {
     return buffers_ + (turn_++ & (destination_.buffers - 1)) * kBufferBytes;
   }
 
-  __device__ __forceinline__ void copy_out(const char* buffer, int row, int column) const {
+  // Swizzled as the copy engine expects.
+  static __device__ __forceinline__ unsigned offset(unsigned row, unsigned bytes) {
+    return row * kBoxBytes + (bytes ^ row % 8 * 16);
+  }
+
+  // Of the lane's pair of values that starts at `index`.
+  __device__ __forceinline__ unsigned pair_offset(int index, int value_bytes) const {
+    return offset(lane_ / 4, (index / 4 * 8 + lane_ % 4 * 2) * value_bytes) +
+           index / 2 % 2 * 8 * kBoxBytes;
+  }
+
+  template <class T>
+  __device__ __forceinline__ const char* stage_halves(const Strip& values) {
+    const auto pairs = Pack<T, kValues>::from([&](int i) { return values[i]; });
+    char* buffer = free_buffer();
+#pragma unroll
+    for (int i = 0; i < kValues / 2; i += 4) {
+      const uint32_t* words = &pairs.words[i];
+      char* line = buffer + offset(lane_ % kWarpRows, 8 * i + lane_ / kWarpRows * 16);
+      cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
+                                    *reinterpret_cast<cute::uint128_t*>(line));
+    }
+    return buffer;
+  }
+
+  // Half a strip.
+  __device__ __forceinline__ const char* stage_floats(const Strip& values, int first) {
+    char* buffer = free_buffer();
+#pragma unroll
+    for (int i = 0; i < kValues / 2; i += 2) {
+      *reinterpret_cast<float2*>(buffer + pair_offset(i, 4)) = {values[first + i], values[first + i + 1]};
+    }
+    return buffer;
+  }
+
+  __device__ __forceinline__ const char* stage_bytes(const Pack<uint32_t, kValues / 4>& bytes) {
+    char* buffer = free_buffer();
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) {
+      *reinterpret_cast<uint16_t*>(buffer + pair_offset(i, 1)) = bytes.words[i / 4] >> i % 4 * 8;
+    }
+    return buffer;
+  }
+
+  template <class Element>
+  __device__ __forceinline__ void copy(const char* buffer, Place start) const {
+    destination_.is_copied ? copy_by_engine(buffer, start) : copy_by_warp<Element>(buffer, start);
+  }
+
+  __device__ __forceinline__ void copy_by_engine(const char* buffer, Place start) const {
     cute::tma_store_fence();
     __syncwarp();
     if (cute::elect_one_sync()) {
-      cute::SM90_TMA_STORE_3D::copy(&destination_.map, buffer, column, row, 0);
+      cute::SM90_TMA_STORE_3D::copy(&destination_.map, buffer, start.column, start.row, 0);
       cute::tma_store_arrive();
     }
   }
 
-  template <class T, class Sum>
-  __device__ __forceinline__ void store_halves(const Sum (&sums)[kTileN / 2], Place corner) {
-    constexpr int kGroups = kStripColumns / 8;
-#pragma unroll
-    for (int strip = 0; strip < kTileN / kStripColumns; ++strip) {
-      uint32_t pairs[2 * kGroups];
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        const float4 four = values(sums, strip * kGroups + group);
-        pairs[2 * group] = pack_pair<T>(four.x, four.y);
-        pairs[2 * group + 1] = pack_pair<T>(four.z, four.w);
-      }
-      char* buffer = free_buffer();
-#pragma unroll
-      for (int i = 0; i < 2 * kGroups; i += 4) {
-        cute::SM90_U32x4_STSM_N::copy(
-            pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3],
-            *reinterpret_cast<cute::uint128_t*>(buffer + fragment_offset(8 * i)));
-      }
-      copy_out(buffer, corner.row, corner.column + strip * kStripColumns);
-    }
-  }
-
-  // Swizzled as the copy engine expects.
-  static __device__ __forceinline__ float* at(char* buffer, unsigned row, unsigned column) {
-    return reinterpret_cast<float*>(buffer) + row * kFloatColumns + (column ^ row % 8 * 4);
-  }
-
-  template <class Sum>
-  __device__ __forceinline__ void store_floats(const Sum (&sums)[kTileN / 2], Place corner) {
-    constexpr int kGroups = kFloatColumns / 8;
-    const RunWriter writer(product_.output);
-    float4 fours[kTileN / 8];
-#pragma unroll
-    for (int group = 0; group < kTileN / 8; ++group) fours[group] = values(sums, group);
-    const int pieces = ceil_div(min(product_.n() - corner.column, kTileN), kFloatColumns);
+  // A lane moves a `Unit` at a time.
+  template <class Element, class Unit = Element>
+  __device__ __forceinline__ void copy_by_warp(const char* buffer, Place start) const {
+    constexpr int kUnits = (sizeof(Element) == 1 ? kStripColumns : kBoxBytes) / sizeof(Unit);
+    constexpr int kLanes = kUnits < kWarpSize ? kUnits : kWarpSize, kPassRows = kWarpSize / kLanes;
+    constexpr int kUnitColumns = sizeof(Unit) / sizeof(Element), kAtOnce = kPassRows > 1 ? 2 : 8;
+    const int n = product_.n(), unit = lane_ % kLanes, first_row = lane_ / kLanes;
+    const int rows = product_.m() - start.row, columns = n - start.column;
+    Element* line = static_cast<Element*>(product_.output.out) + int64_t{start.row + first_row} * n +
+                    start.column;
+    __syncwarp();
 #pragma unroll 1
-    for (int piece = 0; piece < pieces; ++piece) {
-      char* buffer = free_buffer();
-      // Given a comparison with `piece`, the compiler would index the sums, in local memory.
-      unsigned chosen = 1 << piece * kGroups;
-      asm("" : "+r"(chosen));
+    for (int done = 0; done < kWarpRows; done += kAtOnce * kPassRows) {
+      Unit units[kAtOnce][kUnits / kLanes];
 #pragma unroll
-      for (int first = 0; first < kTileN / 8; first += kGroups) {
-        if (!(chosen >> first & 1)) continue;
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) {
-          float* upper = at(buffer, lane_ / 4, 8 * group + lane_ % 4 * 2);
-          sm90::store_shared(upper, fours[first + group].x, fours[first + group].y);
-          sm90::store_shared(upper + 8 * kFloatColumns, fours[first + group].z,
-                             fours[first + group].w);
-        }
+      for (int i = 0; i < kAtOnce * kUnits / kLanes; ++i) {
+        const int row = first_row + i % kAtOnce * kPassRows, index = unit + i / kAtOnce * kLanes;
+        units[i % kAtOnce][i / kAtOnce] = *reinterpret_cast<const Unit*>(
+            buffer + done * kBoxBytes + offset(row, index * sizeof(Unit)));
       }
-      const int column = corner.column + piece * kFloatColumns;
-      if (destination_.is_copied) {
-        copy_out(buffer, corner.row, column);
-      } else {
-        __syncwarp();
-#pragma unroll 1
-        for (int row = 0; row < kWarpRows; row += 8) {
-          write_rows(writer, buffer + row * kBoxBytes, {corner.row + row, column});
+#pragma unroll
+      for (int pass = 0; pass < kAtOnce; ++pass, line += int64_t{kPassRows} * n) {
+#pragma unroll
+        for (int i = 0; i < kUnits / kLanes; ++i) {
+          const int column = (unit + i * kLanes) * kUnitColumns;
+          if (done + first_row + pass * kPassRows < rows && column < columns) {
+            __stwb(reinterpret_cast<Unit*>(line + column), units[pass][i]);
+          }
         }
       }
     }
-  }
-
-  // Eight rows of a piece. Where they are ragged, a lane takes a column, so that stores coalesce.
-  __device__ __forceinline__ void write_rows(const RunWriter& writer, char* lines,
-                                             Place corner) const {
-    const int m = product_.m(), n = product_.n();
-    const bool across = n % kRunLength == 0;
-    const int row = corner.row + (across ? lane_ / 4 : 0);
-    const int column = corner.column + (across ? lane_ % 4 * kRunLength : lane_);
-    RunWriter::Values values;
-    if (across) {
-#pragma unroll
-      for (int i = 0; i < kRunLength; i += 4) {
-        const auto quad = Pack<float>::load(at(lines, lane_ / 4, lane_ % 4 * kRunLength + i));
-#pragma unroll
-        for (int j = 0; j < 4; ++j) values[i + j] = quad[j];
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kRunLength; ++i) values[i] = *at(lines, i, lane_);
-    }
-    if (row < m && column < n)
-      writer.write({int64_t{row} * n + column, n, m - row, across}, values);
   }
 
   const Product& product_;

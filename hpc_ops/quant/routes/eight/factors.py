@@ -14,6 +14,8 @@ from hpc_ops.runtime.library import launch
 
 # As in csrc/quant/eight/params.h.
 STEP_DEPTH = 128
+# The steps whose scales are fetched early, by `ScaleRing` in csrc/quant/eight/sm90/stages.cuh.
+STEPS_AHEAD = 3
 
 _ALL_ROWS_SHIFT = 31
 _BYTES_PER_US = 2_700_000
@@ -85,6 +87,10 @@ class Factors(NamedTuple):
         """The row counts of the factors whose rows are summed, for the other's zero points."""
         m, n, _, x, weight = self.problem[:5]
         return [rows for rows, other in ((m, weight), (n, x)) if other.has_zero_points]
+
+    def step_scale_bytes(self, columns: int) -> int:
+        """Of one step in the `ScaleRing`, where so many columns have scales of their own."""
+        return self.is_stepwise * 4 * (128 + columns + 8)
 
     def launch(self, kernel: Kernel) -> "EightLaunch":
         problem = self.problem

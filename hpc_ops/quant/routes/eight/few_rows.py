@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from hpc_ops.gemm.routes.few_rows.costs import streamed_time
 from hpc_ops.gemm.routes.few_rows.cuts import Cut, resident_clusters
 from hpc_ops.gemm.routes.few_rows.streamed import Flow
-from hpc_ops.quant.routes.eight.factors import STEP_DEPTH, Factors, Kernel
+from hpc_ops.quant.routes.eight.factors import STEP_DEPTH, STEPS_AHEAD, Factors, Kernel
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import ceil_div, next_power_of_two, round_up
+from hpc_ops.runtime.layout import ceil_div,  round_up
 
 ALGORITHM = "few_rows"
 
@@ -19,7 +19,7 @@ _LEAST_EVICTED_BYTES = 2**23
 # These mirror csrc/quant/eight/sm90/few_rows.cu.
 _GROUP_ROWS = 64
 _MOST_ROWS = 128
-_MOST_TOKENS = 128
+_TOKENS = 8, 16, 32, 64, 96, 128, 160, 192
 _MOST_STAGES = 12
 _TOKENS_OF_OWN_INBOX = 32
 _BARRIER_BYTES = 200
@@ -31,7 +31,7 @@ _TOKENS_OF_TWO_BLOCKS = 32
 def kernels(card: Card, factors: Factors) -> list[Kernel]:
     m, n, k = factors.problem[:3]
     layouts = factors.weight.in_pairs, factors.x.in_pairs
-    evicts = n * k >= _LEAST_EVICTED_BYTES and m <= _MOST_TOKENS, False
+    evicts = n * k >= _LEAST_EVICTED_BYTES and m <= _TOKENS[-1], False
     found = []
     for cut, blocks in dict(_cuts(card, m, n, ceil_div(k, STEP_DEPTH))).items():
         resident = resident_clusters(card, cut.cluster) * cut.cluster
@@ -41,16 +41,18 @@ def kernels(card: Card, factors: Factors) -> list[Kernel]:
         stages, shared_bytes = _memory(factors, cut, room)
         time = streamed_time(factors.in_pairs, cut, blocks, resident, *layouts, False)
         flow = Flow(stages, _PREFETCHED_STEPS, _NOTICE_STEPS, *evicts)
-        found.append(Kernel(time, "eight_few_rows", (cut, flow), str(cut), shared_bytes))
+        if shared_bytes <= card.shared_bytes:
+            found.append(Kernel(time, "eight_few_rows", (cut, flow), str(cut), shared_bytes))
     return found
 
 
 def _cuts(card: Card, m: int, n: int, steps: int) -> Iterator[tuple[Cut, int]]:
     """Each cut with its number of blocks. K is split only as far as one wave holds."""
-    widest = min(max(next_power_of_two(m), 8), _MOST_TOKENS)
-    for tokens in dict.fromkeys(max(widest // share, 8) for share in (1, 2, 4)):
+    fewest = ceil_div(m, _TOKENS[-1])
+    widths = (next(t for t in _TOKENS if t * count >= m) for count in (fewest, fewest + 1, 4 * fewest))
+    for tokens in dict.fromkeys(widths):
         columns = ceil_div(m, tokens)
-        for cluster in (1, 2, 3, 4, 8):
+        for cluster in (1, 2, 3, 4, 5, 8):
             resident = resident_clusters(card, cluster)
             waves = ceil_div(columns * ceil_div(n, _MOST_ROWS), resident)
             if cluster > steps or (waves > 1 and (cluster > 1 or columns > 1)):
@@ -65,7 +67,8 @@ def _memory(factors: Factors, cut: Cut, room: int) -> tuple[int, int]:
     """The stages that fit the room, and the block's shared memory with them."""
     rows, tokens = cut.tile_rows, cut.tile_tokens
     fixed = round_up(12 * tokens + 16 * _MOST_ROWS + _BARRIER_BYTES, 1024)
-    stage, scales = (rows + tokens) * STEP_DEPTH, factors.is_stepwise * 4 * (_MOST_ROWS + tokens)
+    stage, scales = (rows + tokens) * STEP_DEPTH, factors.step_scale_bytes(tokens)
+    fixed += STEPS_AHEAD * scales
     overhang = max(round_up(rows, _GROUP_ROWS) * STEP_DEPTH - stage, 0)
     tile, inbox = cut.staging_bytes()
     apart = inbox if tokens <= _TOKENS_OF_OWN_INBOX else 0

@@ -4,7 +4,7 @@ from functools import cache
 
 from hpc_ops.gemm.routes.dense.costs import Traits, kernel_time, load_penalty
 from hpc_ops.gemm.routes.dense.tilings import Grid, unsplit
-from hpc_ops.quant.routes.eight.factors import STEP_DEPTH, Factors, Kernel
+from hpc_ops.quant.routes.eight.factors import STEP_DEPTH, STEPS_AHEAD, Factors, Kernel
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div, round_up
 
@@ -12,11 +12,11 @@ ALGORITHM = "wgmma"
 
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 # These mirror csrc/quant/eight/sm90.
-_TILES = ((64, 64), (64, 128), (64, 256), (128, 64), (128, 128), (128, 192), (128, 256))
+_TILES = ((64, 64), (64, 128), (64, 256), *((128, n) for n in (64, 128, 160, 192, 224, 256)))
 _FAST_WIDTHS = (128, 256)
 _MOST_ROWS = 128
 _MOST_STAGES = 12
-_STRIP_SHIFT = 6
+_STRIP = 64
 _WARP_ROWS = 16
 _BUFFER_BYTES = 2048
 _BARRIER_BYTES = 384
@@ -30,7 +30,7 @@ def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]
     traits = Traits(x_penalty, weight_penalty)
     found = []
     for tile_m, tile_n in _TILES:
-        if is_fast and tile_n not in _FAST_WIDTHS:
+        if (is_fast and tile_n not in _FAST_WIDTHS) or (factors.is_stepwise and tile_n % _STRIP):
             continue
         stages, buffers, shared_bytes = _memory(
             card.shared_bytes, tile_m, tile_n, *_extras(factors, tile_n)
@@ -53,10 +53,10 @@ def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]
 
 def _extras(factors: Factors, tile_n: int) -> tuple[int, int]:
     """The bytes of the zero points' terms, and those of each stage's scales."""
-    columns = 4 if factors.weight.row_shift >= _STRIP_SHIFT else tile_n
+    columns = 0 if 1 << factors.weight.row_shift >= _STRIP else tile_n
     return (
         factors.has_zero_points * 8 * (_MOST_ROWS + tile_n),
-        factors.is_stepwise * 4 * (_MOST_ROWS + columns),
+        factors.step_scale_bytes(columns),
     )
 
 
@@ -66,6 +66,7 @@ def _memory(
 ) -> tuple[int, int, int]:
     """The stages, each warp's buffers, and the block's shared memory."""
     fixed = round_up(4 * (_MOST_ROWS + 2 * tile_n) + _BARRIER_BYTES, 1024) + zero_bytes
+    fixed += STEPS_AHEAD * scale_bytes
     stage, buffer = (
         (tile_m + tile_n) * STEP_DEPTH + scale_bytes,
         tile_m // _WARP_ROWS * _BUFFER_BYTES,
