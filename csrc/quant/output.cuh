@@ -62,13 +62,15 @@ class RunWriter {
   }
 
   template <int kCount>
-  __device__ __forceinline__ Pack<uint32_t, kCount / 4> narrowed(const float (&values)[kCount]) const {
+  __device__ __forceinline__ Pack<uint32_t, kCount / 4> narrowed(
+      const float (&values)[kCount]) const {
     const auto encode = [&](convert::Format format) {
       uint2 codes[kCount / convert::kOctet];
 #pragma unroll
       for (int first = 0; first < kCount; first += convert::kOctet) {
         const auto octet = convert::Octet<float>::from([&](int i) { return values[first + i]; });
-        codes[first / convert::kOctet] = convert::Coder{scale_, 0}.encode(octet, reciprocal_, format);
+        codes[first / convert::kOctet] =
+            convert::Coder{scale_, 0}.encode(octet, reciprocal_, format);
       }
       return bits_as<Pack<uint32_t, kCount / 4>>(codes);
     };
@@ -82,8 +84,6 @@ class RunWriter {
   static __device__ __forceinline__ Pack<uint32_t, 4> rounded(const Values& values) {
     return bits_as<Pack<uint32_t, 4>>(Pack<T>::from([&](int i) { return values[i]; }));
   }
-
-  
 
   template <int kWords>
   __device__ __forceinline__ void store(const Run& run, const Pack<uint32_t, kWords>& bits) const {

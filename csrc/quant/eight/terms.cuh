@@ -69,7 +69,8 @@ struct alignas(16) Terms {
   }
 
   template <int kCount>
-  static __device__ __forceinline__ void copy_scales(float (&scales)[kCount], const Factor& factor, int first_row) {
+  static __device__ __forceinline__ void copy_scales(float (&scales)[kCount], const Factor& factor,
+                                                     int first_row) {
     share_in_warp<kCount>([&](int, int index) {
       copy_scale(&scales[index], factor.scales + scale_index(factor.layout, first_row + index));
     });

@@ -41,7 +41,7 @@ struct FewRowsBlock {
   const thin::Piece& piece;
   FewRowsShared<kTokens>& shared;
   const Stages stages;
- ScaleRing scale_ring;
+  ScaleRing scale_ring;
   Pipeline ring;
 
   template <bool kIsWeight>
@@ -86,9 +86,11 @@ struct FewRowsBlock {
     } else {
       with_fp8_types(product.weight, product.x, [&]<class A, class B>() {
         if (product.is_stepwise()) {
-          sum_promoted<A, B, kStepwise, 64>(sums, ring, scale_ring, stages, warp, piece.steps, admit);
+          sum_promoted<A, B, kStepwise, 64>(sums, ring, scale_ring, stages, warp, piece.steps,
+                                            admit);
         } else {
-          sum_promoted<A, B, StepScales::kNone, 64>(sums, ring, scale_ring, stages, warp, piece.steps, admit);
+          sum_promoted<A, B, StepScales::kNone, 64>(sums, ring, scale_ring, stages, warp,
+                                                    piece.steps, admit);
         }
       });
     }
@@ -162,7 +164,7 @@ __global__ void __launch_bounds__((2 * kGroupWarps + kProducerWarps) * kWarpSize
               piece,
               shared,
               {start, arguments.a_bytes, arguments.stage_bytes},
- {start + arguments.scales_offset, arguments.flow.stages},
+              {start + arguments.scales_offset, arguments.flow.stages},
               {shared.ring, arguments.flow.stages, 1, piece.rank}};
   block.ring.initialize(warp,
                         full_arrivals(product.is_stepwise() ? Block::kStepwise : StepScales::kNone),
@@ -209,7 +211,8 @@ void few_rows_product(const Context& context, const FewRowsParams& params) {
       cut.tile_tokens <= kTokensOfOwnInbox ? std::max(ring_bytes, tile_bytes) : tile_bytes;
   const int scales_offset =
       std::max<int>(ring_bytes, inbox_offset + layout.inbox_floats * sizeof(float));
-  const int scale_bytes = product.is_stepwise() * ScaleRing::bytes(StepScales::kColumns, cut.tile_tokens, flow.stages);
+  const int scale_bytes =
+      product.is_stepwise() * ScaleRing::bytes(StepScales::kColumns, cut.tile_tokens, flow.stages);
   const FewRowsArguments arguments{{product.weight.matrices(), 1, n, k, cut.tile_rows, 1},
                                    {product.x.matrices(), 1, m, k, cut.tile_tokens, 1},
                                    grid,

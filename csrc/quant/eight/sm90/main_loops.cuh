@@ -115,9 +115,9 @@ class Promoter {
 // pieces, and the other warpgroup's products hide each promotion. Holding A in registers, and
 // keeping two narrower pieces in flight, both measure slower.
 template <class A, class B, StepScales kScales, int kMostFresh, int kValues, class Before>
-__device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& ring, ScaleRing& scale_ring,
-                                             const Stages& stages, int warp, int steps,
-                                             Before before) {
+__device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& ring,
+                                             ScaleRing& scale_ring, const Stages& stages, int warp,
+                                             int steps, Before before) {
   constexpr int kFresh = kValues > kMostFresh ? kValues / 2 : kValues;
   __builtin_assume(steps > 0);
   const auto a = TileAddress::of(stages.tiles).offset(sm90::kSquareBytes, warp / kGroupWarps);

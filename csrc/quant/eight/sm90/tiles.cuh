@@ -12,7 +12,7 @@
 namespace hpc::quant::eight {
 
 constexpr bool takes_step_scales(Summing summing, int tile_n) {
- return summing == Summing::kPromoted && tile_n % kStripColumns == 0;
+  return summing == Summing::kPromoted && tile_n % kStripColumns == 0;
 }
 
 struct TilesArguments {
@@ -48,7 +48,7 @@ class TilesBlock : sm90::PatchWalk {
         shared_(shared),
         start_(reinterpret_cast<char*>(&shared + 1)),
         stages_{start_, arguments.a_bytes, arguments.stage_bytes},
- scale_ring_(start_ + arguments.extras_offset, stages()),
+        scale_ring_(start_ + arguments.extras_offset, stages()),
         ring_(shared.ring, stages(), cluster_size()),
         terms_ring_(shared.terms_ring, 1, 1, cute::block_rank_in_cluster()) {}
 
@@ -143,7 +143,8 @@ class TilesBlock : sm90::PatchWalk {
           sum_plainly<A, B>(sums, ring_, stages_, warp, steps, nothing);
         } else {
           with_step_scales([&]<StepScales kScales>() {
-            sum_promoted<A, B, kScales, 96>(sums, ring_, scale_ring_, stages_, warp, steps, nothing);
+            sum_promoted<A, B, kScales, 96>(sums, ring_, scale_ring_, stages_, warp, steps,
+                                            nothing);
           });
         }
       });
@@ -188,7 +189,7 @@ class TilesBlock : sm90::PatchWalk {
   Shared& shared_;
   char* const start_;
   const Stages stages_;
- ScaleRing scale_ring_;
+  ScaleRing scale_ring_;
   Pipeline ring_, terms_ring_;
 };
 
@@ -220,9 +221,10 @@ void launch_tiles(const Context& context, const TilesParams& params) {
   const int warps = tiling.tile_m / kWarpRows, stage_bytes = (tiling.tile_m + kTileN) * kBoxBytes;
   const int buffers_offset = tiling.stages * stage_bytes;
   const int extras_offset = buffers_offset + warps * buffers * kBufferBytes;
-  
-  const int extra_bytes = product.has_zero_points() ? sizeof(ZeroTerms<kMostRows, kTileN>)
-                                                    : ScaleRing::bytes(scales, kTileN, tiling.stages);
+
+  const int extra_bytes = product.has_zero_points()
+                              ? sizeof(ZeroTerms<kMostRows, kTileN>)
+                              : ScaleRing::bytes(scales, kTileN, tiling.stages);
   const TilesArguments arguments{{product.x.matrices(), 1, m, k, tiling.tile_m, tiling.cluster_n},
                                  {product.weight.matrices(), 1, n, k, kTileN, tiling.cluster_m},
                                  {product, buffers},

@@ -5,7 +5,6 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-
 #include "quant/eight/sm90/stages.cuh"
 #include "quant/output.cuh"
 
@@ -45,12 +44,6 @@ class WarpStore {
   // `corner` is that of the warp's rows, and inside the matrix.
   template <class Sum>
   __device__ __forceinline__ void store(const Sum (&sums)[kTileN / 2], Place corner) {
-    // Read anew, or the compiler would keep all that follows from it through the main loop.
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane_));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      row_scales_[half] = terms_.row_scales[first_row_ + lane_ / 4 + 8 * half];
-    }
     const Type type = product_.output.type;
     const bool is_plain = destination_.is_copied && product_.output.activation == Activation::kNone;
     if (is_plain && type == Type::kBf16) return store_plainly<bf16>(sums, corner);
@@ -70,6 +63,15 @@ class WarpStore {
     return min(strip * kStripColumns, kTileN - kStripColumns);
   }
 
+  // Anew, or the compiler would keep all that follows from them in registers through a loop.
+  __device__ __forceinline__ void read_lane_and_scales() {
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane_));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      row_scales_[half] = terms_.row_scales[first_row_ + lane_ / 4 + 8 * half];
+    }
+  }
+
   template <class Sum>
   __device__ __forceinline__ void scale(const Sum (&sums)[kTileN / 2], int strip,
                                         Strip& values) const {
@@ -83,8 +85,19 @@ class WarpStore {
     }
   }
 
+  // Registers have no address, so each strip has its own branch.
+  template <int kFirst = 0, class Sum>
+  __device__ __forceinline__ void scale_any(const Sum (&sums)[kTileN / 2], int strip,
+                                            Strip& values) const {
+    if constexpr (kFirst + 1 < kStrips) {
+      if (strip != kFirst) return scale_any<kFirst + 1>(sums, strip, values);
+    }
+    scale(sums, kFirst, values);
+  }
+
   template <class T, class Sum>
   __device__ __forceinline__ void store_plainly(const Sum (&sums)[kTileN / 2], Place corner) {
+    read_lane_and_scales();
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       Strip values;
@@ -99,22 +112,18 @@ class WarpStore {
     const Type type = product_.output.type;
 #pragma unroll 1
     for (int strip = 0; strip < kStrips; ++strip) {
-      // Given a comparison with `strip`, the compiler would index the sums, in local memory.
-      unsigned chosen = 1 << strip;
-      asm("" : "+r"(chosen));
+      read_lane_and_scales();
       Strip values;
-#pragma unroll
-      for (int other = 0; other < kStrips; ++other) {
-        if (chosen >> other & 1) scale(sums, other, values);
-      }
+      scale_any(sums, strip, values);
       writer.activate_all(values);
       const Place start{corner.row, corner.column + first_column(strip)};
       if (type == Type::kBf16 || type == Type::kFp16) {
-        copy<uint16_t>(type == Type::kBf16 ? stage_halves<bf16>(values) : stage_halves<fp16>(values),
-                       start);
+        copy<uint16_t>(
+            type == Type::kBf16 ? stage_halves<bf16>(values) : stage_halves<fp16>(values), start);
       } else if (type == Type::kFp32) {
         copy<float>(stage_floats(values, 0), start);
-        copy<float>(stage_floats(values, kValues / 2), {start.row, start.column + kStripColumns / 2});
+        copy<float>(stage_floats(values, kValues / 2),
+                    {start.row, start.column + kStripColumns / 2});
       } else {
         const char* buffer = stage_bytes(writer.narrowed(values));
         product_.n() % 16 ? copy_by_warp<uint8_t>(buffer, start)
@@ -163,7 +172,8 @@ class WarpStore {
     char* buffer = free_buffer();
 #pragma unroll
     for (int i = 0; i < kValues / 2; i += 2) {
-      *reinterpret_cast<float2*>(buffer + pair_offset(i, 4)) = {values[first + i], values[first + i + 1]};
+      *reinterpret_cast<float2*>(buffer + pair_offset(i, 4)) = {values[first + i],
+                                                                values[first + i + 1]};
     }
     return buffer;
   }
@@ -199,8 +209,8 @@ class WarpStore {
     constexpr int kUnitColumns = sizeof(Unit) / sizeof(Element), kAtOnce = kPassRows > 1 ? 2 : 8;
     const int n = product_.n(), unit = lane_ % kLanes, first_row = lane_ / kLanes;
     const int rows = product_.m() - start.row, columns = n - start.column;
-    Element* line = static_cast<Element*>(product_.output.out) + int64_t{start.row + first_row} * n +
-                    start.column;
+    Element* line = static_cast<Element*>(product_.output.out) +
+                    int64_t{start.row + first_row} * n + start.column;
     __syncwarp();
 #pragma unroll 1
     for (int done = 0; done < kWarpRows; done += kAtOnce * kPassRows) {
