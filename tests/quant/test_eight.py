@@ -73,11 +73,25 @@ def scheme(request):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", SCHEMES, indirect=True)
-@pytest.mark.parametrize("size", [(1, 50, 712), (17, 264, 2048), (257, 1000, 1296)], ids=str)
+@pytest.mark.parametrize("size", [(1, 50, 712), (17, 264, 2048), (300, 1000, 1296)], ids=str)
 def test_every_configuration_is_exact(device, monkeypatch, scheme, size):
     monkeypatch.setattr(eight, "_OFFERED", 100)
     x, weight = factors(scheme, *size)
     assert_all_equal(results(x, weight, every_config=True), exact_product(x, weight).float())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["int8", "fp8_row"], indirect=True)
+@pytest.mark.parametrize("n", [592, 591])
+def test_every_configuration_stores_every_type(device, monkeypatch, scheme, n):
+    monkeypatch.setattr(eight, "_OFFERED", 100)
+    x, weight = factors(scheme, 150, n, 256)
+    total, scale = exact_product(x, weight).float(), torch.full((1, 1), 1e-3, device=device)
+    run = functools.partial(results, x, weight, every_config=True)
+    assert_all_equal(run(out_dtype=torch.float16), total.half())
+    assert_all_equal(run(out_dtype=torch.bfloat16, activation="relu"), total.relu().bfloat16())
+    narrow, _, _ = reference.quantize(total, scale, None, E4M3, TENSOR, True)
+    assert_all_equal(run(out_dtype=E4M3, out_scale=scale), narrow)
 
 
 @pytest.mark.gpu
@@ -113,7 +127,7 @@ def test_bias_and_activations(device, dtype, n):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("n", [200, 203])
+@pytest.mark.parametrize("n", [208, 203])
 @pytest.mark.parametrize("dtype", [INT8, E4M3, E5M2], ids=str)
 @pytest.mark.parametrize("out_scale", [3e-6, 0.003], ids=["saturating", "fitting"])
 def test_eight_bit_output(device, dtype, n, out_scale):
@@ -121,7 +135,8 @@ def test_eight_bit_output(device, dtype, n, out_scale):
     scale = torch.full((1, 1), out_scale, device=device)
     total = exact_product(x, weight).float()
     expected, _, _ = reference.quantize(total, scale, None, dtype, TENSOR, True)
-    assert_all_equal(results(x, weight, out_dtype=dtype, out_scale=scale), expected)
+    found = results(x, weight, out_dtype=dtype, out_scale=scale, every_config=True)
+    assert_all_equal(found, expected)
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ struct Factor {
   const void* data;
   const float* scales;
   const int8_t* zero_points;  // May be null.
-  const int* row_sums;        // Of `data`, if the other factor has zero points.
+  const int* row_sums;  // Of `data`, for the other's zero points, unless the kernel finds them.
   FactorLayout layout;
 
   Matrices matrices() const { return {data, {layout.stride, 0, true}}; }

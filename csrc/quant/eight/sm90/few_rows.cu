@@ -13,6 +13,7 @@ namespace {
 constexpr int kProducerWarps = 3;
 // Up to this many tokens, the inbox has memory of its own, and can be open from the start.
 constexpr int kTokensOfOwnInbox = 32;
+constexpr uint32_t kZeroPointBarrier = 2;
 
 struct FewRowsArguments {
   ByteSource weight, x;
@@ -27,6 +28,7 @@ struct FewRowsArguments {
 // hpc_ops/quant/routes/eight/few_rows.py knows the size, and those of what follows.
 template <int kTokens>
 struct alignas(1024) FewRowsShared {
+  uint4 ones[8 * kBoxBytes / sizeof(uint4)];  // Eight tokens, whose products sum the weight's rows.
   TileEnd<kTokens, kMostRows> end;
   sm90::PipelineBarriers ring;
   uint64_t inbox;
@@ -43,6 +45,23 @@ struct FewRowsBlock {
   const Stages stages;
   ScaleRing scale_ring;
   Pipeline ring;
+
+  // For the zero points of x. A kernel before this one would have to read the weight once more.
+  __device__ __forceinline__ bool sums_rows() const {
+    return std::is_integral_v<Sum> && product.x.zero_points;
+  }
+
+  // The consumers, and the warp that loads the terms.
+  static __device__ __forceinline__ int zero_point_threads() {
+    return blockDim.x - (kProducerWarps - 1) * kWarpSize;
+  }
+
+  __device__ __forceinline__ void fill_ones() {
+    constexpr uint32_t kOnes = 0x01010101;
+    if (threadIdx.x < std::extent_v<decltype(shared.ones)>)
+      shared.ones[threadIdx.x] = {kOnes, kOnes, kOnes, kOnes};
+    cutlass::arch::fence_view_async_shared();
+  }
 
   template <bool kIsWeight>
   __device__ __forceinline__ void load_factor() {
@@ -73,6 +92,7 @@ struct FewRowsBlock {
       }
     }
     shared.end.load(product, piece.token, piece.row);
+    if (sums_rows()) cutlass::arch::NamedBarrier::arrive(zero_point_threads(), kZeroPointBarrier);
   }
 
   __device__ __forceinline__ void sum(Sum (&sums)[kTokens / 2], int warp) {
@@ -82,7 +102,20 @@ struct FewRowsBlock {
     };
     await_prior_kernels(false);
     if constexpr (std::is_integral_v<Sum>) {
-      sum_plainly<int8_t, int8_t>(sums, ring, stages, warp, piece.steps, admit);
+      if (!sums_rows())
+        return sum_plainly<int8_t, int8_t>(sums, ring, stages, warp, piece.steps, admit);
+      uint32_t row_sums[4];
+      sum_plainly<int8_t, int8_t>(
+          sums, ring, stages, warp, piece.steps, admit, [&](TileAddress rows, bool add) {
+            multiply<int8_t, int8_t>(rows, TileAddress::of(shared.ones), row_sums, add);
+          });
+      await_sums<0>(row_sums);
+      cutlass::arch::NamedBarrier::sync(zero_point_threads(), kZeroPointBarrier);
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) {
+        const int token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+        sums[i] -= shared.end.zeros.rows[token].zero_point * row_sums[i % 4];
+      }
     } else {
       with_fp8_types(product.weight, product.x, [&]<class A, class B>() {
         if (product.is_stepwise()) {
@@ -166,6 +199,7 @@ __global__ void __launch_bounds__((2 * kGroupWarps + kProducerWarps) * kWarpSize
               {start, arguments.a_bytes, arguments.stage_bytes},
               {start + arguments.scales_offset, arguments.flow.stages},
               {shared.ring, arguments.flow.stages, 1, piece.rank}};
+  if (block.sums_rows()) block.fill_ones();
   block.ring.initialize(warp,
                         full_arrivals(product.is_stepwise() ? Block::kStepwise : StepScales::kNone),
                         consumer_warps);

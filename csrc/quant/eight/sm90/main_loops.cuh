@@ -8,6 +8,11 @@ namespace hpc::quant::eight {
 
 constexpr int kSliceDepth = 32, kSlices = kStepDepth / kSliceDepth;  // Of an instruction.
 
+struct Nothing {
+  template <class... Arguments>
+  __device__ void operator()(Arguments...) const {}
+};
+
 // Calls body<A, B>() with the types of two FP8 factors.
 template <class Body>
 __device__ __forceinline__ void with_fp8_types(const Factor& a, const Factor& b, Body body) {
@@ -47,11 +52,11 @@ __device__ __forceinline__ void await_sums(Sum (&sums)[kValues]) {
   for (Sum& sum : sums) cute::warpgroup_fence_operand(sum);
 }
 
-// Leaves the whole sum to the tensor cores.
-template <class A, class B, class Sum, int kValues, class Before>
+// Leaves the whole sum to the tensor cores. `also(a, add)` may start another product of each step.
+template <class A, class B, class Sum, int kValues, class Before, class Also = Nothing>
 __device__ __forceinline__ void sum_plainly(Sum (&sums)[kValues], Pipeline& ring,
                                             const Stages& stages, int warp, int steps,
-                                            Before before) {
+                                            Before before, Also also = {}) {
   __builtin_assume(steps > 0);
   const auto a = TileAddress::of(stages.tiles).offset(sm90::kSquareBytes, warp / kGroupWarps);
   const auto b = TileAddress::of(stages.tiles).offset(stages.a_bytes);
@@ -59,6 +64,7 @@ __device__ __forceinline__ void sum_plainly(Sum (&sums)[kValues], Pipeline& ring
   for (int step = 0; step < steps; ++step, ring.advance()) {
     before(step);
     ring.await_full();
+    also(a.offset(stages.bytes, ring.stage()), step > 0);
     multiply<A, B>(a.offset(stages.bytes, ring.stage()), b.offset(stages.bytes, ring.stage()), sums,
                    step > 0);
     cute::warpgroup_wait<1>();

@@ -134,7 +134,7 @@ class TilesBlock : sm90::PatchWalk {
   }
 
   __device__ __forceinline__ void sum(Sum (&sums)[kTileN / 2], int warp, int steps) {
-    const auto nothing = [](int) {};
+    const Nothing nothing;
     if constexpr (kSumming == Summing::kInteger) {
       sum_plainly<int8_t, int8_t>(sums, ring_, stages_, warp, steps, nothing);
     } else {

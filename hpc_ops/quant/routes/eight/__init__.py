@@ -37,9 +37,10 @@ def _fastest(kernels: list[Kernel]) -> list[Kernel]:
 
 
 def _offer(algorithm: str, factors: Factors, kernel: Kernel) -> Offer:
-    microseconds = kernel.microseconds + factors.preparation_time
+    preparing, workspace = factors.preparation(kernel)
+    microseconds = preparing + kernel.microseconds
     reason = f"modelled at {microseconds:.1f} us" + ", with a repacking" * bool(factors.copies)
-    sizes = factors.workspace_bytes, kernel.shared_bytes
+    sizes = workspace, kernel.shared_bytes
     launch = factors.launch(kernel)
     return Offer(
         microseconds, Plan(algorithm, reason, launch, *sizes, on_request=algorithm == FAST)

@@ -46,6 +46,8 @@ class Kernel(NamedTuple):
     fields: tuple[Any, ...]
     label: str
     shared_bytes: int
+    # Whether it sums the weight's rows itself, for the input's zero points.
+    sums_weight: bool = False
 
 
 class Factors(NamedTuple):
@@ -73,20 +75,14 @@ class Factors(NamedTuple):
         m, n, k = self.problem[:3]
         return Size(1, m, n, ceil_div(k, 2))
 
-    @property
-    def preparation_time(self) -> float:
-        summing = sum(_LAUNCH_US + rows * self.problem.k / _BYTES_PER_US for rows in self._summed)
-        return repack_time(*self.copies) + summing
-
-    @property
-    def workspace_bytes(self) -> int:
-        return sum(copy.copied_elements for copy in self.copies) + 4 * sum(self._summed)
-
-    @property
-    def _summed(self) -> list[int]:
-        """The row counts of the factors whose rows are summed, for the other's zero points."""
-        m, n, _, x, weight = self.problem[:5]
-        return [rows for rows, other in ((m, weight), (n, x)) if other.has_zero_points]
+    def preparation(self, kernel: Kernel) -> tuple[float, int]:
+        """The microseconds and the scratch bytes of the copies and row sums before the kernel."""
+        m, n, k, x, weight = self.problem[:5]
+        summed = [m] * weight.has_zero_points + [n] * (x.has_zero_points and not kernel.sums_weight)
+        time = repack_time(*self.copies) + sum(
+            _LAUNCH_US + rows * k / _BYTES_PER_US for rows in summed
+        )
+        return time, sum(copy.copied_elements for copy in self.copies) + 4 * sum(summed)
 
     def step_scale_bytes(self, columns: int) -> int:
         """Of one step in the `ScaleRing`, where so many columns have scales of their own."""
@@ -115,8 +111,11 @@ class EightLaunch(NamedTuple):
         out, (x, x_scale, x_zero), (w, w_scale, w_zero), bias, activation, out_scale = product
         if copies:
             x, w = repacked(device, (x, copies[0]), (w, copies[1]))
-        x_sums = None if w_zero is None else row_sums(device, x, x_layout.rows, k, x_layout.stride)
-        w_sums = None if x_zero is None else row_sums(device, w, w_layout.rows, k, w_layout.stride)
+        x_sums = w_sums = None
+        if w_zero is not None:
+            x_sums = row_sums(device, x, x_layout.rows, k, x_layout.stride)
+        if x_zero is not None and not kernel.sums_weight:
+            w_sums = row_sums(device, w, w_layout.rows, k, w_layout.stride)
         fields = (
             (x, x_scale, x_zero, x_sums, x_layout),
             (w, w_scale, w_zero, w_sums, w_layout),

@@ -7,7 +7,7 @@ from hpc_ops.gemm.routes.few_rows.cuts import Cut, resident_clusters
 from hpc_ops.gemm.routes.few_rows.streamed import Flow
 from hpc_ops.quant.routes.eight.factors import STEP_DEPTH, STEPS_AHEAD, Factors, Kernel
 from hpc_ops.runtime.cards import Card
-from hpc_ops.runtime.layout import ceil_div,  round_up
+from hpc_ops.runtime.layout import ceil_div, round_up
 
 ALGORITHM = "few_rows"
 
@@ -23,6 +23,7 @@ _TOKENS = 8, 16, 32, 64, 96, 128, 160, 192
 _MOST_STAGES = 12
 _TOKENS_OF_OWN_INBOX = 32
 _BARRIER_BYTES = 200
+_ONES_BYTES = 1024
 # Two blocks of this size share a multiprocessor, if they have few enough tokens.
 _HALF_SHARED_BYTES = 113 * 1024
 _TOKENS_OF_TWO_BLOCKS = 32
@@ -42,14 +43,20 @@ def kernels(card: Card, factors: Factors) -> list[Kernel]:
         time = streamed_time(factors.in_pairs, cut, blocks, resident, *layouts, False)
         flow = Flow(stages, _PREFETCHED_STEPS, _NOTICE_STEPS, *evicts)
         if shared_bytes <= card.shared_bytes:
-            found.append(Kernel(time, "eight_few_rows", (cut, flow), str(cut), shared_bytes))
+            found.append(
+                Kernel(
+                    time, "eight_few_rows", (cut, flow), str(cut), shared_bytes, sums_weight=True
+                )
+            )
     return found
 
 
 def _cuts(card: Card, m: int, n: int, steps: int) -> Iterator[tuple[Cut, int]]:
     """Each cut with its number of blocks. K is split only as far as one wave holds."""
     fewest = ceil_div(m, _TOKENS[-1])
-    widths = (next(t for t in _TOKENS if t * count >= m) for count in (fewest, fewest + 1, 4 * fewest))
+    widths = (
+        next(t for t in _TOKENS if t * count >= m) for count in (fewest, fewest + 1, 4 * fewest)
+    )
     for tokens in dict.fromkeys(widths):
         columns = ceil_div(m, tokens)
         for cluster in (1, 2, 3, 4, 5, 8):
@@ -66,7 +73,7 @@ def _cuts(card: Card, m: int, n: int, steps: int) -> Iterator[tuple[Cut, int]]:
 def _memory(factors: Factors, cut: Cut, room: int) -> tuple[int, int]:
     """The stages that fit the room, and the block's shared memory with them."""
     rows, tokens = cut.tile_rows, cut.tile_tokens
-    fixed = round_up(12 * tokens + 16 * _MOST_ROWS + _BARRIER_BYTES, 1024)
+    fixed = round_up(_ONES_BYTES + 12 * tokens + 16 * _MOST_ROWS + _BARRIER_BYTES, 1024)
     stage, scales = (rows + tokens) * STEP_DEPTH, factors.step_scale_bytes(tokens)
     fixed += STEPS_AHEAD * scales
     overhang = max(round_up(rows, _GROUP_ROWS) * STEP_DEPTH - stage, 0)
