@@ -48,5 +48,12 @@ def stock_fp8_linear(x, x_scale, weight, scale, bias):
 # Autocast has no say: the result has the dtype that the input was quantized from.
 CASES = [
     Case("eight_bit_int8", int8_inputs, int8_linear, stock_int8_linear, skip=("autocast",)),
-    Case("eight_bit_fp8_blocks", fp8_inputs, fp8_linear, stock_fp8_linear, skip=("autocast",)),
+    # opcheck compares the inputs by arithmetic that torch lacks for FP8 on a GPU.
+    Case(
+        "eight_bit_fp8_blocks",
+        fp8_inputs,
+        fp8_linear,
+        stock_fp8_linear,
+        skip=("autocast", "opcheck"),
+    ),
 ]
