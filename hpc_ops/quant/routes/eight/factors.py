@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hpc_ops.gemm.operands import Layout, Operand, describe, repack_time, repacked
-from hpc_ops.gemm.problem import Size
+from hpc_ops.gemm.operands import Operand, describe, repack_time, repacked
 from hpc_ops.quant.problem import TYPE_CODES, WHOLE, Factor, Problem, Product
 from hpc_ops.quant.sums import row_sums
 from hpc_ops.runtime.activations import ACTIVATIONS
@@ -15,7 +14,7 @@ from hpc_ops.runtime.library import launch
 # As in csrc/quant/eight/params.h.
 STEP_DEPTH = 128
 # The steps whose scales are fetched early, by `ScaleRing` in csrc/quant/eight/sm90/stages.cuh.
-STEPS_AHEAD = 3
+STEPS_AHEAD = 7
 
 _ALL_ROWS_SHIFT = 31
 _BYTES_PER_US = 2_700_000
@@ -31,10 +30,6 @@ class FactorLayout(NamedTuple):
     row_shift: int
     scale_stride: int
     step_stride: int
-
-    @property
-    def in_pairs(self) -> Layout:
-        return Layout(self.stride // 2, 0, True)
 
 
 class Kernel(NamedTuple):
@@ -69,12 +64,6 @@ class Factors(NamedTuple):
     def has_zero_points(self) -> bool:
         return self.problem.x.has_zero_points or self.problem.weight.has_zero_points
 
-    @property
-    def in_pairs(self) -> Size:
-        """The 16-bit product that has the same bytes and takes the tensor cores as long."""
-        m, n, k = self.problem[:3]
-        return Size(1, m, n, ceil_div(k, 2))
-
     def preparation(self, kernel: Kernel) -> tuple[float, int]:
         """The microseconds and the scratch bytes of the copies and row sums before the kernel."""
         m, n, k, x, weight = self.problem[:5]
@@ -86,7 +75,7 @@ class Factors(NamedTuple):
 
     def step_scale_bytes(self, columns: int) -> int:
         """Of one step in the `ScaleRing`, where so many columns have scales of their own."""
-        return self.is_stepwise * 4 * (128 + columns + 8)
+        return self.is_stepwise * 4 * (128 + columns + 4)
 
     def launch(self, kernel: Kernel) -> "EightLaunch":
         problem = self.problem

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from hpc_ops.gemm.routes.few_rows.costs import streamed_time
 from hpc_ops.gemm.routes.few_rows.cuts import Cut, resident_clusters
 from hpc_ops.gemm.routes.few_rows.streamed import Flow
+from hpc_ops.quant.routes.eight.costs import few_rows_time, traits_of
 from hpc_ops.quant.routes.eight.factors import STEP_DEPTH, STEPS_AHEAD, Factors, Kernel
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div, round_up
@@ -20,6 +20,7 @@ _LEAST_EVICTED_BYTES = 2**23
 _GROUP_ROWS = 64
 _MOST_ROWS = 128
 _TOKENS = 8, 16, 32, 64, 96, 128, 160, 192
+_MOST_STEPWISE_TOKENS = 160
 _MOST_STAGES = 12
 _TOKENS_OF_OWN_INBOX = 32
 _BARRIER_BYTES = 200
@@ -31,16 +32,17 @@ _TOKENS_OF_TWO_BLOCKS = 32
 
 def kernels(card: Card, factors: Factors) -> list[Kernel]:
     m, n, k = factors.problem[:3]
-    layouts = factors.weight.in_pairs, factors.x.in_pairs
+    traits = traits_of(factors, has_strips=False)
     evicts = n * k >= _LEAST_EVICTED_BYTES and m <= _TOKENS[-1], False
+    widest = _MOST_STEPWISE_TOKENS if factors.is_stepwise else _TOKENS[-1]
     found = []
-    for cut, blocks in dict(_cuts(card, m, n, ceil_div(k, STEP_DEPTH))).items():
+    for cut, blocks in dict(_cuts(card, m, n, traits.steps, widest)).items():
         resident = resident_clusters(card, cut.cluster) * cut.cluster
         # In waves, one block's start and end hide behind another's loop.
         is_paired = blocks > resident and cut.tile_tokens <= _TOKENS_OF_TWO_BLOCKS
         room = _HALF_SHARED_BYTES if is_paired else card.shared_bytes
         stages, shared_bytes = _memory(factors, cut, room)
-        time = streamed_time(factors.in_pairs, cut, blocks, resident, *layouts, False)
+        time = few_rows_time(traits, cut, blocks, resident)
         flow = Flow(stages, _PREFETCHED_STEPS, _NOTICE_STEPS, *evicts)
         if shared_bytes <= card.shared_bytes:
             found.append(
@@ -51,9 +53,9 @@ def kernels(card: Card, factors: Factors) -> list[Kernel]:
     return found
 
 
-def _cuts(card: Card, m: int, n: int, steps: int) -> Iterator[tuple[Cut, int]]:
+def _cuts(card: Card, m: int, n: int, steps: int, widest: int) -> Iterator[tuple[Cut, int]]:
     """Each cut with its number of blocks. K is split only as far as one wave holds."""
-    fewest = ceil_div(m, _TOKENS[-1])
+    fewest = ceil_div(m, widest)
     widths = (
         next(t for t in _TOKENS if t * count >= m) for count in (fewest, fewest + 1, 4 * fewest)
     )

@@ -33,9 +33,9 @@ class Tile(NamedTuple):
 
 # As compiled in csrc/quant/eight/portable.cu.
 _TILES = (
-    Tile(16, 32, 256, 8, 6, 0.25, 0.25, 0.5),
-    Tile(64, 64, 128, 2, 4, 0.3, 0.3, 1.0),
-    Tile(128, 128, 64, 1, 4, 0.3, 0.27, 3.0),
+    Tile(16, 32, 256, 8, 6, 0.184, 0.184, 1.74),
+    Tile(64, 64, 128, 2, 4, 0.274, 0.268, 2.35),
+    Tile(128, 128, 64, 1, 4, 0.29, 0.292, 5.81),
 )
 
 
@@ -48,7 +48,7 @@ def kernels(card: Card, factors: Factors) -> list[Kernel]:
     for index, tile in enumerate(_TILES):
         crowd = ceil_div(ceil_div(m, tile.rows) * ceil_div(n, tile.columns), card.multiprocessors)
         loop = ceil_div(k, tile.depth) * max(tile.latency, crowd * tile.load)
-        time = 2.5 + overlapped(4, loop + ceil_div(crowd, 2) * tile.end, memory)
+        time = 0.475 + overlapped(4, loop + ceil_div(crowd, 2) * tile.end, memory)
         label = f"{tile.rows}x{tile.columns}"
         found.append(Kernel(time, "eight_portable", (index,), label, tile.shared_bytes))
     return found

@@ -2,8 +2,9 @@
 
 from functools import cache
 
-from hpc_ops.gemm.routes.dense.costs import Traits, kernel_time, load_penalty
+from hpc_ops.gemm.problem import Size
 from hpc_ops.gemm.routes.dense.tilings import Grid, unsplit
+from hpc_ops.quant.routes.eight.costs import tiles_time, traits_of
 from hpc_ops.quant.routes.eight.factors import STEP_DEPTH, STEPS_AHEAD, Factors, Kernel
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div, round_up
@@ -17,20 +18,20 @@ _FAST_WIDTHS = (128, 256)
 _MOST_ROWS = 128
 _MOST_STAGES = 12
 _STRIP = 64
+_MOST_SCALED_COLUMNS = 192
 _WARP_ROWS = 16
 _BUFFER_BYTES = 2048
 _BARRIER_BYTES = 384
 
 
 def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]:
-    _, m, n, _ = size = factors.in_pairs
-    x_penalty, weight_penalty = (
-        load_penalty(f.in_pairs, f.rows) for f in (factors.x, factors.weight)
-    )
-    traits = Traits(x_penalty, weight_penalty)
+    m, n, k = factors.problem[:3]
+    # The 16-bit product with the same bytes, whose tiles are dealt out alike.
+    size = Size(1, m, n, ceil_div(k, 2))
+    traits = traits_of(factors, _has_strips(factors), is_fast)
     found = []
     for tile_m, tile_n in _TILES:
-        if (is_fast and tile_n not in _FAST_WIDTHS) or (factors.is_stepwise and tile_n % _STRIP):
+        if not _takes(factors, tile_n, is_fast):
             continue
         stages, buffers, shared_bytes = _memory(
             card.shared_bytes, tile_m, tile_n, *_extras(factors, tile_n)
@@ -40,10 +41,8 @@ def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]
                 continue
             patches = ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n)
             resident = card.clusters(cluster_m * cluster_n)
-            tiling = unsplit(
-                Grid(tile_m, tile_n, cluster_m, cluster_n, stages, resident, patches), size
-            )
-            time = kernel_time(size, tiling, patches, traits)
+            grid = Grid(tile_m, tile_n, cluster_m, cluster_n, stages, resident, patches)
+            time, tiling = tiles_time(traits, grid), unsplit(grid, size)
             label = f"{tiling}{'/fast' * is_fast}"
             found.append(
                 Kernel(time, "eight_tiles", (tiling, buffers, is_fast), label, shared_bytes)
@@ -51,9 +50,20 @@ def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]
     return found
 
 
+def _has_strips(factors: Factors) -> bool:
+    """Whether the columns of each strip share their scales."""
+    return 1 << factors.weight.row_shift >= _STRIP
+
+
+def _takes(factors: Factors, tile_n: int, is_fast: bool) -> bool:
+    if not factors.is_stepwise:
+        return not is_fast or tile_n in _FAST_WIDTHS
+    return tile_n % _STRIP == 0 if _has_strips(factors) else tile_n <= _MOST_SCALED_COLUMNS
+
+
 def _extras(factors: Factors, tile_n: int) -> tuple[int, int]:
     """The bytes of the zero points' terms, and those of each stage's scales."""
-    columns = 0 if 1 << factors.weight.row_shift >= _STRIP else tile_n
+    columns = 0 if _has_strips(factors) else tile_n
     return (
         factors.has_zero_points * 8 * (_MOST_ROWS + tile_n),
         factors.step_scale_bytes(columns),
