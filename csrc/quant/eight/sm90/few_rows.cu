@@ -13,8 +13,6 @@ namespace {
 constexpr int kProducerWarps = 3;
 // Up to this many tokens, the inbox has memory of its own, and can be open from the start.
 constexpr int kTokensOfOwnInbox = 32;
-// More would leave no registers for their scales.
-constexpr int kMostStepwiseTokens = 160;
 constexpr uint32_t kZeroPointBarrier = 2;
 
 struct FewRowsArguments {
@@ -61,7 +59,7 @@ struct FewRowsBlock {
   __device__ __forceinline__ void fill_ones() {
     constexpr uint32_t kOnes = 0x01010101;
     if (threadIdx.x < std::extent_v<decltype(shared.ones)>)
-      shared.ones[threadIdx.x] = {kOnes, kOnes, kOnes, kOnes};
+      shared.ones[threadIdx.x] = make_uint4(kOnes, kOnes, kOnes, kOnes);
     cutlass::arch::fence_view_async_shared();
   }
 
@@ -120,14 +118,13 @@ struct FewRowsBlock {
       }
     } else {
       with_fp8_types(product.weight, product.x, [&]<class A, class B>() {
-        if constexpr (kTokens <= kMostStepwiseTokens) {
-          if (product.is_stepwise()) {
-            return sum_promoted<A, B, kStepwise, 48>(sums, ring, scale_ring, stages, warp,
-                                                     piece.steps, admit);
-          }
+        if (product.is_stepwise()) {
+          sum_promoted<A, B, kStepwise, 64>(sums, ring, scale_ring, stages, warp, piece.steps,
+                                            admit);
+        } else {
+          sum_promoted<A, B, StepScales::kNone, 64>(sums, ring, scale_ring, stages, warp,
+                                                    piece.steps, admit);
         }
-        sum_promoted<A, B, StepScales::kNone, 64>(sums, ring, scale_ring, stages, warp, piece.steps,
-                                                  admit);
       });
     }
   }
@@ -236,7 +233,6 @@ void few_rows_product(const Context& context, const FewRowsParams& params) {
   const int m = product.m(), n = product.n(), k = product.depth;
   require(cut.tile_rows % 8 == 0 && cut.tile_rows <= kMostRows, "a tile that can be loaded");
   require(flow.stages >= 2 && flow.stages <= sm90::kMaxStages, "from 2 to 12 stages");
-  require(!product.is_stepwise() || cut.tile_tokens <= kMostStepwiseTokens, "room for the scales");
   const thin::Grid grid({1, m, n, k}, cut, kStepDepth);
   const thin::TileLayout layout(cut);
   const int groups = ceil_div(cut.tile_rows, kGroupRows);

@@ -74,43 +74,39 @@ __device__ __forceinline__ void sum_plainly(Sum (&sums)[kValues], Pipeline& ring
   ring.release_previous();
 }
 
-// A thread's scales at one step, which goes in pieces of kFresh sums.
-template <StepScales kScales, int kValues, int kFresh>
+// A thread's scales at one step.
+template <StepScales kScales, int kColumns>
 class Promoter {
  public:
-  __device__ __forceinline__ void load_step(ScaleRing& ring, int warp) {
+  __device__ __forceinline__ void load(ScaleRing& ring, int warp) {
     if constexpr (kScales == StepScales::kNone) return;
-    const float* scales = ring.step(ScaleRing::step_floats(kScales, 2 * kValues));
+    const float* scales = ring.step(ScaleRing::step_floats(kScales, kColumns));
     ring.advance();
-    const int lane = threadIdx.x % kWarpSize, row = warp * kWarpRows + lane / 4;
-    rows_[0] = scales[row];
-    rows_[1] = scales[row + 8];
-    own_columns_ = scales + kMostRows + lane % 4 * 2;
-    if constexpr (kScales == StepScales::kStrips) strips_ = Pack<float>::load(scales + kMostRows);
-  }
-
-  // While the piece is multiplied: shared memory is slow to answer beside the tensor cores.
-  __device__ __forceinline__ void load_piece(int first) {
-    if constexpr (kScales == StepScales::kColumns) {
+    const int lane = threadIdx.x % kWarpSize;
+    columns_ = scales + kMostRows + lane % 4 * 2;
 #pragma unroll
-      for (int group = 0; group < kFresh / 4; ++group) {
-        columns_[group] = Pack<float, 2>::load(own_columns_ + 2 * first + 8 * group);
-      }
+    for (int half = 0; half < 2; ++half)
+      rows_[half] = scales[warp * kWarpRows + lane / 4 + 8 * half];
+    if constexpr (kScales == StepScales::kStrips) {
+      strips_ = Pack<float>::load(scales + kMostRows);
     }
   }
 
-  __device__ __forceinline__ void promote(const float (&fresh)[kFresh], int first,
-                                          float (&sums)[kValues]) const {
+  // Adds the sums of one step for the columns from 2 * first on.
+  template <int kValues>
+  __device__ __forceinline__ void promote(const float (&fresh)[kValues], int first,
+                                          float (&sums)[kColumns / 2]) const {
 #pragma unroll
-    for (int i = 0; i < kFresh; ++i) {
-      float& sum = sums[first + i];
+    for (int i = 0; i < kValues; ++i) {
+      const int index = first + i, half = i / 2 % 2;
       if constexpr (kScales == StepScales::kNone) {
-        sum += fresh[i];
+        sums[index] += fresh[i];
+      } else if constexpr (kScales == StepScales::kStrips) {
+        const float scale = rows_[half] * strips_[2 * index / kStripColumns];
+        sums[index] = fmaf(fresh[i], scale, sums[index]);
       } else {
-        const float column = kScales == StepScales::kStrips
-                                 ? strips_[2 * (first + i) / kStripColumns]
-                                 : columns_[i / 4][i % 2];
-        sum = fmaf(fresh[i], rows_[i / 2 % 2] * column, sum);
+        const auto pair = Pack<float, 2>::load(columns_ + index / 4 * 8);
+        sums[index] = fmaf(fresh[i] * rows_[half], pair[i % 2], sums[index]);
       }
     }
   }
@@ -118,8 +114,7 @@ class Promoter {
  private:
   float rows_[2];
   Pack<float> strips_;
-  Pack<float, 2> columns_[kFresh / 4];
-  const float* own_columns_;
+  const float* columns_;
 };
 
 // Adds up the steps in fp32 registers. Those cannot hold a wide sum twice, so a step of more than
@@ -145,22 +140,24 @@ __device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& r
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     before(step);
-    Promoter<kScales, kValues, kFresh> promoter;
+    Promoter<kScales, 2 * kValues> promoter;
     start(0);
-    promoter.load_step(scale_ring, warp);
-    promoter.load_piece(0);
+    promoter.load(scale_ring, warp);
     if constexpr (kFresh < kValues) {
       await_sums<0>(fresh);
       promoter.promote(fresh, 0, sums);
       start(kFresh);
-      promoter.load_piece(kFresh);
     }
     // The next stage is awaited while the last piece is multiplied.
     ring.advance();
     if (step + 1 < steps) ring.await_full();
     await_sums<0>(fresh);
-    ring.release_previous();
+    if (kScales != StepScales::kColumns) ring.release_previous();
     promoter.promote(fresh, kValues - kFresh, sums);
+    if (kScales == StepScales::kColumns) {
+      __syncwarp();
+      ring.release_previous();
+    }
   }
 }
 

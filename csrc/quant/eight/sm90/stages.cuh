@@ -23,7 +23,7 @@ constexpr int kStripColumns = 64;
 enum class StepScales { kNone, kStrips, kColumns };
 
 // A row's scales are neighbours in memory, so those of several steps are fetched together.
-constexpr int kStepsTogether = 8;
+constexpr int kStepsTogether = 4;
 
 // The scales of each step: the rows', then the columns'. Each thread has its own copy, as a cursor.
 class ScaleRing {
@@ -31,7 +31,7 @@ class ScaleRing {
   // Padded, so that the steps of a fetch do not meet in a bank.
   static constexpr int step_floats(StepScales scales, int columns) {
     if (scales == StepScales::kNone) return 0;
-    return kMostRows + (scales == StepScales::kColumns ? columns : 0) + 4;
+    return kMostRows + (scales == StepScales::kColumns ? columns : 0) + 8;
   }
 
   static constexpr int bytes(StepScales scales, int columns, int stages) {

@@ -11,11 +11,8 @@
 
 namespace hpc::quant::eight {
 
-constexpr bool takes(StepScales scales, Summing summing, int tile_n) {
-  if (scales == StepScales::kNone) return true;
-  // The widest tiles have no registers left for their columns' scales.
-  return summing == Summing::kPromoted &&
-         (scales == StepScales::kStrips ? tile_n % kStripColumns == 0 : tile_n <= 192);
+constexpr bool takes_step_scales(Summing summing, int tile_n) {
+  return summing == Summing::kPromoted && tile_n % kStripColumns == 0;
 }
 
 struct TilesArguments {
@@ -89,10 +86,8 @@ class TilesBlock : sm90::PatchWalk {
   template <class Body>
   __device__ __forceinline__ void with_step_scales(Body body) const {
     using enum StepScales;
-    if constexpr (takes(kStrips, kSumming, kTileN)) {
+    if constexpr (takes_step_scales(kSumming, kTileN)) {
       if (arguments_.scales == kStrips) return body.template operator()<kStrips>();
-    }
-    if constexpr (takes(kColumns, kSumming, kTileN)) {
       if (arguments_.scales == kColumns) return body.template operator()<kColumns>();
     }
     body.template operator()<kNone>();
@@ -148,9 +143,8 @@ class TilesBlock : sm90::PatchWalk {
           sum_plainly<A, B>(sums, ring_, stages_, warp, steps, nothing);
         } else {
           with_step_scales([&]<StepScales kScales>() {
-            constexpr int kMostFresh = kScales == StepScales::kColumns ? 64 : 96;
-            sum_promoted<A, B, kScales, kMostFresh>(sums, ring_, scale_ring_, stages_, warp, steps,
-                                                    nothing);
+            sum_promoted<A, B, kScales, 96>(sums, ring_, scale_ring_, stages_, warp, steps,
+                                            nothing);
           });
         }
       });
@@ -220,7 +214,7 @@ void launch_tiles(const Context& context, const TilesParams& params) {
   const int m = product.m(), n = product.n(), k = product.depth;
   const StepScales scales = step_scales(product);
   require(tiling.stages >= 2 && tiling.stages <= sm90::kMaxStages, "from 2 to 12 stages");
-  require(takes(scales, kSumming, kTileN), "a tile that takes these scales");
+  require(takes_step_scales(kSumming, kTileN) || !product.is_stepwise(), "a tile for step scales");
   // A tile that moves back from an edge must keep to whole packs, and to its scales' strips.
   const int grain = scales == StepScales::kStrips ? kStripColumns : 16;
   const Scheduler scheduler({1, m, ceil_div(n, grain) * grain, k}, tiling, kStepDepth);

@@ -14,7 +14,7 @@ from hpc_ops.runtime.library import launch
 # As in csrc/quant/eight/params.h.
 STEP_DEPTH = 128
 # The steps whose scales are fetched early, by `ScaleRing` in csrc/quant/eight/sm90/stages.cuh.
-STEPS_AHEAD = 7
+STEPS_AHEAD = 3
 
 _ALL_ROWS_SHIFT = 31
 _BYTES_PER_US = 2_700_000
@@ -75,7 +75,7 @@ class Factors(NamedTuple):
 
     def step_scale_bytes(self, columns: int) -> int:
         """Of one step in the `ScaleRing`, where so many columns have scales of their own."""
-        return self.is_stepwise * 4 * (128 + columns + 4)
+        return self.is_stepwise * 4 * (128 + columns + 8)
 
     def launch(self, kernel: Kernel) -> "EightLaunch":
         problem = self.problem

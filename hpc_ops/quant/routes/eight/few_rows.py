@@ -20,7 +20,6 @@ _LEAST_EVICTED_BYTES = 2**23
 _GROUP_ROWS = 64
 _MOST_ROWS = 128
 _TOKENS = 8, 16, 32, 64, 96, 128, 160, 192
-_MOST_STEPWISE_TOKENS = 160
 _MOST_STAGES = 12
 _TOKENS_OF_OWN_INBOX = 32
 _BARRIER_BYTES = 200
@@ -34,9 +33,8 @@ def kernels(card: Card, factors: Factors) -> list[Kernel]:
     m, n, k = factors.problem[:3]
     traits = traits_of(factors, has_strips=False)
     evicts = n * k >= _LEAST_EVICTED_BYTES and m <= _TOKENS[-1], False
-    widest = _MOST_STEPWISE_TOKENS if factors.is_stepwise else _TOKENS[-1]
     found = []
-    for cut, blocks in dict(_cuts(card, m, n, traits.steps, widest)).items():
+    for cut, blocks in dict(_cuts(card, m, n, traits.steps)).items():
         resident = resident_clusters(card, cut.cluster) * cut.cluster
         # In waves, one block's start and end hide behind another's loop.
         is_paired = blocks > resident and cut.tile_tokens <= _TOKENS_OF_TWO_BLOCKS
@@ -53,9 +51,9 @@ def kernels(card: Card, factors: Factors) -> list[Kernel]:
     return found
 
 
-def _cuts(card: Card, m: int, n: int, steps: int, widest: int) -> Iterator[tuple[Cut, int]]:
+def _cuts(card: Card, m: int, n: int, steps: int) -> Iterator[tuple[Cut, int]]:
     """Each cut with its number of blocks. K is split only as far as one wave holds."""
-    fewest = ceil_div(m, widest)
+    fewest = ceil_div(m, _TOKENS[-1])
     widths = (
         next(t for t in _TOKENS if t * count >= m) for count in (fewest, fewest + 1, 4 * fewest)
     )

@@ -18,7 +18,6 @@ _FAST_WIDTHS = (128, 256)
 _MOST_ROWS = 128
 _MOST_STAGES = 12
 _STRIP = 64
-_MOST_SCALED_COLUMNS = 192
 _WARP_ROWS = 16
 _BUFFER_BYTES = 2048
 _BARRIER_BYTES = 384
@@ -58,7 +57,7 @@ def _has_strips(factors: Factors) -> bool:
 def _takes(factors: Factors, tile_n: int, is_fast: bool) -> bool:
     if not factors.is_stepwise:
         return not is_fast or tile_n in _FAST_WIDTHS
-    return tile_n % _STRIP == 0 if _has_strips(factors) else tile_n <= _MOST_SCALED_COLUMNS
+    return tile_n % _STRIP == 0 
 
 
 def _extras(factors: Factors, tile_n: int) -> tuple[int, int]:
