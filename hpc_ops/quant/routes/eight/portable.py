@@ -9,7 +9,7 @@ from hpc_ops.runtime.layout import ceil_div
 
 ALGORITHM = "pipelined"
 
-_BYTES_PER_US = 2_700_000
+_BYTES_PER_US = 2_300_000
 
 
 class Tile(NamedTuple):
@@ -48,7 +48,7 @@ def kernels(card: Card, factors: Factors) -> list[Kernel]:
     for index, tile in enumerate(_TILES):
         crowd = ceil_div(ceil_div(m, tile.rows) * ceil_div(n, tile.columns), card.multiprocessors)
         loop = ceil_div(k, tile.depth) * max(tile.latency, crowd * tile.load)
-        time = 0.475 + overlapped(4, loop + ceil_div(crowd, 2) * tile.end, memory)
+        time = 1.0 + overlapped(4, loop + ceil_div(crowd, 2) * tile.end, memory)
         label = f"{tile.rows}x{tile.columns}"
         found.append(Kernel(time, "eight_portable", (index,), label, tile.shared_bytes))
     return found

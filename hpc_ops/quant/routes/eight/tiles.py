@@ -57,7 +57,7 @@ def _has_strips(factors: Factors) -> bool:
 def _takes(factors: Factors, tile_n: int, is_fast: bool) -> bool:
     if not factors.is_stepwise:
         return not is_fast or tile_n in _FAST_WIDTHS
-    return tile_n % _STRIP == 0 
+    return tile_n % _STRIP == 0
 
 
 def _extras(factors: Factors, tile_n: int) -> tuple[int, int]:
