@@ -1,0 +1,83 @@
+"""The tiles of csrc/conv/narrow/groups_*.cu, for 3x3 groups of 2, 4, 8 or 16 channels."""
+
+from collections.abc import Iterator
+
+from hpc_ops.conv.geometry import Geometry
+from hpc_ops.conv.problem import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT
+from hpc_ops.conv.routes.narrow.tiling import (
+    Choice,
+    Kernel,
+    Setting,
+    Work,
+    choice,
+    even_sides,
+    finishes_slowly,
+    moved,
+    pitch_of,
+    span_of,
+)
+from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
+
+_GUESS = (3, 0.1, 0.05, 1, 0.01, 0.05, 0.3, 0.02, 0.05, 0.8, 0.05, 0.2)
+_IMAGE_PRICES = _GUESS
+_FORWARD = Kernel("conv_groups_forward", 3, _IMAGE_PRICES)
+_INPUT_GRADIENT = Kernel("conv_groups_input_gradient", 3, _IMAGE_PRICES)
+_WEIGHT_GRADIENT = Kernel("conv_groups_weight_gradient", 2, _GUESS)
+
+_SLAB, _STRIP, _STRIP_PRODUCTS = 64, 16, 72
+_MOST_STRIDE = 2
+
+
+def takes(g: Geometry) -> bool:
+    return (
+        g.groups > 1
+        and g.group_channels in (2, 4, 8, 16)
+        and g.channels == g.filters
+        and g.channels % 8 == 0
+        and g.kernel_h == g.kernel_w == 3
+        and max(g.stride_h, g.stride_w) <= _MOST_STRIDE
+    )
+
+
+def _tiles(batch: int, height: int, width: int) -> set[tuple[int, int, int]]:
+    tiles = set()
+    for columns in even_sides(width, (16, 32)):
+        for pixels in (32, 64, 112, 160, 224, 320):
+            (rows,) = even_sides(height, (pixels // columns,))
+            is_whole = (rows, columns) == (height, width)
+            tiles.add((min(batch, pixels // (rows * columns)) if is_whole else 1, rows, columns))
+    return tiles
+
+
+def _choices(setting: Setting) -> Iterator[Choice]:
+    _, problem, x_is_planar, y_is_planar = setting
+    g, slabs = problem.geometry, ceil_div(problem.geometry.channels, _SLAB)
+    extent, strides = (g.batch, g.out_height, g.out_width), (g.stride_h, g.stride_w)
+    halo_is_planar, tile_is_planar = x_is_planar, y_is_planar
+    if problem.kind == INPUT_GRADIENT:
+        extent, strides = (g.batch, g.height, g.width), (1, 1)
+        halo_is_planar, tile_is_planar = y_is_planar, x_is_planar
+    weights = _SLAB * g.taps * g.group_channels
+    for tile in _tiles(*extent):
+        images, rows, columns = tile
+        halo = images * span_of(rows, strides[0], 3, g.dilation_h)
+        halo *= span_of(columns, strides[1], 3, g.dilation_w)
+        pixels = round_up(images * rows * columns, _STRIP)
+        shared_bytes = (pixels + halo) * pitch_of(_SLAB) + PACK_BYTES
+        products = round_up(pixels // _STRIP, 2) * _STRIP_PRODUCTS / 1e3
+        packed, single = moved(halo * _SLAB, not halo_is_planar)
+        if problem.kind == WEIGHT_GRADIENT:
+            more = moved(pixels * _SLAB, not tile_is_planar)
+            work = Work(weights / 1e3, packed + more[0], single + more[1], products)
+            shared_bytes = max(shared_bytes, 4 * (weights + _SLAB))
+            yield from choice(setting, _WEIGHT_GRADIENT, extent, tile, slabs, shared_bytes, work, 1)
+        else:
+            results = pixels * _SLAB / 1e3
+            slow = finishes_slowly(problem) + tile_is_planar
+            work = Work(weights / 1e3, packed + results, single, products, results * slow)
+            shared_bytes += 2 * weights
+            kernel = _FORWARD if problem.kind == FORWARD else _INPUT_GRADIENT
+            yield from choice(setting, kernel, extent, tile, slabs, shared_bytes, work)
+
+
+CHOICES = dict.fromkeys((FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT), _choices)
