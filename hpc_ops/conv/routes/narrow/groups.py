@@ -18,11 +18,14 @@ from hpc_ops.conv.routes.narrow.tiling import (
 )
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
 
-_GUESS = (3, 0.1, 0.05, 1, 0.01, 0.05, 0.3, 0.02, 0.05, 0.8, 0.05, 0.2)
-_IMAGE_PRICES = _GUESS
+_IMAGE_PRICES = (2.0, 0, 0.0903, 3.29, 0, 0.141, 0.933, 0.0443, 0.0349, 0, 0.169, 0.248)
 _FORWARD = Kernel("conv_groups_forward", 3, _IMAGE_PRICES)
 _INPUT_GRADIENT = Kernel("conv_groups_input_gradient", 3, _IMAGE_PRICES)
-_WEIGHT_GRADIENT = Kernel("conv_groups_weight_gradient", 2, _GUESS)
+_WEIGHT_GRADIENT = Kernel(
+    "conv_groups_weight_gradient",
+    2,
+    (3.26, 0, 0.168, 0.819, 0.0297, 0.0479, 0.791, 0.0112, 0.14, 0.51, 0, 0.443),
+)
 
 _SLAB, _STRIP, _STRIP_PRODUCTS = 64, 16, 72
 _MOST_STRIDE = 2

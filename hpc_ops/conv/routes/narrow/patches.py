@@ -1,4 +1,4 @@
-"""A patch embedding reads each pixel once. With each patch copied into one pixel, it is pointwise."""
+"""A patch embedding is pointwise, once each patch has been copied into one pixel."""
 
 from collections.abc import Iterator
 from itertools import islice

@@ -20,10 +20,21 @@ from hpc_ops.conv.routes.narrow.tiling import (
 )
 from hpc_ops.runtime.layout import ceil_div, round_up
 
-_GUESS = (3, 0.1, 0.05, 1, 0.01, 0.05, 0.3, 0.02, 0.05, 0.8, 0.05, 0.2)
-_FORWARD = Kernel("conv_stem_forward", 2, _GUESS)
-_INPUT_GRADIENT = Kernel("conv_stem_input_gradient", 2, _GUESS)
-_WEIGHT_GRADIENT = Kernel("conv_stem_weight_gradient", 2, _GUESS)
+_FORWARD = Kernel(
+    "conv_stem_forward",
+    2,
+    (2.33, 0.0087, 0.108, 0.761, 0.0248, 0.0316, 0.403, 0, 0.0593, 0.492, 0.184, 0.525),
+)
+_INPUT_GRADIENT = Kernel(
+    "conv_stem_input_gradient",
+    2,
+    (2.07, 0.0741, 0.174, 0.506, 0.0442, 0.15, 1.31, 0, 0, 0, 0.715, 0.597),
+)
+_WEIGHT_GRADIENT = Kernel(
+    "conv_stem_weight_gradient",
+    2,
+    (1.63, 0, 0.368, 0.663, 0.0161, 0.129, 0.908, 0, 0.036, 0.593, 0, 0.54),
+)
 
 _MOST_CHANNELS = 4
 _STRIP = 16
