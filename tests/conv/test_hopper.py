@@ -218,6 +218,28 @@ def test_both_gradients_follow_their_inputs_and_precede_their_readers(card, name
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("widths", [(24, 144), (200, 40), (136, 256), (72, 328)], ids=str)
+def test_a_pointwise_layer_has_both_gradients_from_one_kernel(card, widths, precision):
+    g = geometry((5, widths[0], 23, 19), widths[1], (1, 1), pad=(0, 0, 0, 0))
+    x, weight, y = operands(g, TYPES[precision], True)
+    exact = exact_results(g, x, weight, y)
+    memory = x.new_empty(x.numel() + 2 * MARGIN)
+    x_grad = memory.as_strided(x.shape, x.stride(), MARGIN)
+    call = Call(x, weight, y, x_grad=x_grad, weight_grad=torch.empty_like(weight))
+    offers = hopper_offers(card, problem_of(GRADIENTS, g, call, precision), EVERY_PLAN)
+    fused = [offer.plan for offer in offers if "fused" in offer.plan.name]
+    assert fused
+    for plan in fused:
+        memory.fill_(UNTOUCHED)
+        call.weight_grad.fill_(UNTOUCHED)
+        plan.config.run(x.get_device(), call)
+        assert (memory == UNTOUCHED).sum() == 2 * MARGIN, plan.name
+        assert torch.equal(x_grad, exact[INPUT_GRADIENT].to(x.dtype)), plan.name
+        assert torch.equal(call.weight_grad, exact[WEIGHT_GRADIENT].to(x.dtype)), plan.name
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["square", "groups", "more_padding_than_span"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
 def test_winograd_stores_each_sum_and_nothing_else(card, name, precision):

@@ -12,6 +12,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "conv/implicit/sm90/gradient_tiles.cuh"
+#include "conv/implicit/sm90/pass_back.cuh"
 #include "conv/implicit/sm90/pixel_source.cuh"
 #include "core/launch.cuh"
 #include "tile/sm90/pipeline.cuh"
@@ -20,6 +21,7 @@ namespace hpc::sm90::conv {
 
 struct CorrelationArguments {
   PixelSource input, grad;
+  PassBackArguments pass_back;
   GradientTiles tiles;
   Channels input_channels, grad_channels;
   float4* partials;
@@ -27,8 +29,10 @@ struct CorrelationArguments {
   int load_bytes, half_bytes;  // Only TF32 has a second half.
 };
 
-// The stages follow it. Each has the gradient's squares, and then the strips' loads.
+// The stages follow it. Each has the gradient's squares, and then the strips' loads. Any
+// filters come last.
 struct alignas(1024) CorrelationShared {
+  PassBackShared pass_back;
   PipelineBarriers barriers;
   uint64_t converted[kMaxStages];
 };
@@ -37,6 +41,7 @@ template <Method kMethod, int kSquares>
 class CorrelationBlock {
   static constexpr bool kHasParts = kMethod == Method::kParts;
   static constexpr bool kConverts = kMethod == Method::kTf32;
+  static constexpr bool kCanPassBack = !kHasParts && !kConverts;
   static constexpr int kHalves = 1 + kConverts;
   using Barrier = cutlass::arch::ClusterBarrier;
   static constexpr int kQuads = kSquares * GradientTiles::kSquareQuads;
@@ -65,7 +70,11 @@ class CorrelationBlock {
 #pragma unroll
       for (uint64_t& barrier : shared_.converted) Barrier::init(&barrier, kTeamWarps);
     }
-    ring_.initialize(warp, 1 + tiling_.strip_teams, tiles_.teams() * kTeamWarps);
+    const bool passes_back = kCanPassBack && arguments_.pass_back.out;
+    if (passes_back && producer == 2 && cute::elect_one_sync()) {
+      PassBack<kMethod>::prepare(shared_.pass_back);
+    }
+    ring_.initialize(warp, 1 + tiling_.strip_teams, (tiles_.teams() + passes_back) * kTeamWarps);
     if (kConverts && producer >= kTeamWarps) {
       cutlass::arch::warpgroup_reg_dealloc<72>();
       convert();
@@ -77,7 +86,11 @@ class CorrelationBlock {
       }
     } else {
       cutlass::arch::warpgroup_reg_alloc<kConverts ? 192 : kTeams == 2 ? 224 : 152>();
-      if (warp < tiles_.teams() * kTeamWarps) consume(warp / kTeamWarps);
+      if (warp < tiles_.teams() * kTeamWarps) {
+        consume(warp / kTeamWarps);
+      } else if constexpr (kCanPassBack) {
+        if (passes_back && warp / kTeamWarps == tiles_.teams()) pass_back(warp % kTeamWarps);
+      }
     }
   }
 
@@ -97,6 +110,16 @@ class CorrelationBlock {
            strip_team * tiles_.strip_loads * arguments_.load_bytes;
   }
 
+  __device__ __forceinline__ int position_of(int step) const {
+    return (split_ + step * tiling_.splits) * kSquareSide;
+  }
+
+  // What lies wholly outside the gradient is not loaded. It only reaches sums that are dropped.
+  __device__ __forceinline__ int grad_squares(const Strip& strip) const {
+    return min(tiling_.channel_teams,
+               ceil_div(tiles_.out_channels.size - strip.out_channel, kSquareSide));
+  }
+
   // Calls fill(load, the gradient's part, the input's part) for each step, where
   // load(offset in the stage, channel, row offset, column offset) brings 64 channels.
   template <class Fill>
@@ -108,7 +131,7 @@ class CorrelationBlock {
       Terms::for_each(kHasParts ? arguments_.parts : 1, [&](int grad_part, int input_part) {
 #pragma unroll 1
         for (int step = first; step < min(first + length, steps_); ++step, ring_.advance()) {
-          const Pixel start = source.in_images((split_ + step * tiling_.splits) * kSquareSide);
+          const Pixel start = source.in_images(position_of(step));
           uint64_t* full = ring_.acquire(kHalves * bytes);
           const auto load = [&](int offset, int channel, int row, int column) {
 #pragma unroll
@@ -123,12 +146,10 @@ class CorrelationBlock {
     }
   }
 
-  // What lies wholly outside the gradient is not loaded. It only reaches sums that are dropped.
   __device__ __forceinline__ void load_grad() {
     const Channels& channels = arguments_.grad_channels;
     const Strip strip = tiles_.strip(tile_, 0, 0);
-    const int squares =
-        min(tiling_.channel_teams, ceil_div(channels.per_group - strip.out_channel, kSquareSide));
+    const int squares = grad_squares(strip);
     const int first = strip.group * channels.group_stride + strip.out_channel;
     feed(arguments_.grad, squares * kSquareBytes, [&](auto load, int part, int) {
 #pragma unroll 1
@@ -262,6 +283,18 @@ class CorrelationBlock {
     if (tiling_.runs_beside) await_prior_kernels();
   }
 
+  __device__ __forceinline__ void pass_back(int warp) {
+    const Strip strip = tiles_.strip(tile_, 0, 0);
+    const TileAddress strips = TileAddress::of(stage(0)).offset(strip_offset(0));
+    await_inputs();
+    const PassBack<kMethod> pass(arguments_.pass_back, shared_.pass_back, stage(tiling_.stages),
+                                 warp, strip.out_channel, grad_squares(strip));
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step) {
+      pass.step(ring_, strips.offset(stage_bytes(), ring_.stage()), position_of(step));
+    }
+  }
+
   // Neighbouring lanes trade pairs, so that a row's four lanes fill a sector.
   static __device__ __forceinline__ float4 quad_of(const Sums& sums, int quad) {
     const float* left = &sums[quad / 2 * 8 + quad % 2 * 2];
@@ -329,9 +362,19 @@ void correlate_by(const Context& context, const CorrelationParams& params) {
   const int half_bytes =
       tiling.channel_teams * kSquareBytes + tiling.strip_teams * tiles.strip_loads * load_bytes;
   auto* partials = reinterpret_cast<float4*>(params.partials);
+  PassBackArguments pass_back{};
+  for (const auto& [filters, input_grad, layout] : params.pass_back) {
+    require(tiles.strip_tiles.divisor == 1, "blocks that have all of the incoming gradient");
+    pass_back = {filter_map(filters, layout, kElementBytes, kSquareSide), input_grad,
+                 grad.positions(), tiles.out_channels.size, tiles.loads};
+  }
+  const int shared_bytes = sizeof(CorrelationShared) +
+                           tiling.stages * half_bytes * kElementBytes / 2 +
+                           tiling.channel_teams * pass_back.depth * kSquareBytes;
   const CorrelationArguments arguments{
       {params.input, plan.input_walk, kElementBytes, tiling.box_pixels},
       grad,
+      pass_back,
       tiles,
       plan.input_channels,
       plan.grad_channels,
@@ -342,11 +385,10 @@ void correlate_by(const Context& context, const CorrelationParams& params) {
       half_bytes};
   const auto start = [&]<int kSquares>() {
     using Block = CorrelationBlock<kMethod, kSquares>;
-    require(tiles.teams() <= Block::kTeams, "no more warpgroups than were compiled");
+    require(tiles.teams() + !params.pass_back.empty() <= Block::kTeams,
+            "no more warpgroups than were compiled");
     launch<correlate_kernel<kMethod, kSquares>>(
-        context,
-        {int64_t{tiles.tiles.divisor} * tiling.splits, Block::kThreads,
-         int(sizeof(CorrelationShared)) + tiling.stages * half_bytes * kElementBytes / 2},
+        context, {int64_t{tiles.tiles.divisor} * tiling.splits, Block::kThreads, shared_bytes},
         arguments);
   };
   if constexpr (sizeof(Result<kMethod>) == 4) {

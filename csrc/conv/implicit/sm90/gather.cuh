@@ -26,7 +26,6 @@ struct GatherArguments {
   Channels channels;
   Extent out_channels;
   int64_t out_image_stride;
-  uint64_t out_hint;
   bool filters_k_major;
   int pixel_stage_bytes, filter_stage_bytes;
   SplitSums splits;
@@ -94,7 +93,7 @@ class GatherBlock {
 
   __device__ __forceinline__ void load_filters() {
     const Taps &rows = schedule_.rows, &columns = schedule_.columns;
-    const auto hint = cache_hint(false);
+    const auto hint = static_cast<uint64_t>(CacheHint::EVICT_NORMAL);
     int squares = tiling_.channel_teams;
     schedule_.for_each_work([&](const GatherWork& work) {
       const int first_tap =
@@ -240,8 +239,7 @@ class GatherBlock {
     const TileAddress filters = TileAddress::of(filter_stage(0)).offset(kSquareBytes, channel_team);
     const TileAddress pixels = TileAddress::of(pixel_stage(0)).offset(kBoxBytes, first_pixel);
     GatherEpilogue<Result<kMethod>, kPixels> epilogue(
-        arguments_.outputs, arguments_.out_channels.stride, arguments_.out_hint,
-        shared_.scratch[team], team);
+        arguments_.outputs, arguments_.out_channels.stride, shared_.scratch[team], team);
     // With a lead, one warpgroup multiplies while the other stores, from then on.
     if (team == 1 && tiling_.lead_nanoseconds) {
       pixel_ring_.await_full();
@@ -300,7 +298,6 @@ void gather_by(const Context& context, const GatherParams& params) {
       plan.channels,
       plan.out_channels,
       plan.out_image_stride,
-      cache_hint(tiling.streams_out),
       plan.filters_k_major,
       ceil_div(tiling.box_pixels, 8) * 8 * kBoxBytes,
       tiling.channel_teams * kSquareBytes,

@@ -27,10 +27,10 @@ class GatherEpilogue {
 
  public:
   __device__ GatherEpilogue(const GatherOutputs& outputs, const int64_t& channel_stride,
-                            const uint64_t& hint, TeamScratch& scratch, int team)
+                            TeamScratch& scratch, int team)
       : outputs_(outputs),
         channel_stride_(channel_stride),
-        hint_(hint),
+
         scratch_(scratch),
         team_(team) {}
 
@@ -133,13 +133,9 @@ class GatherEpilogue {
     }
   }
 
-  __device__ __forceinline__ void store_pack_if(bool condition, T* target,
-                                                const Pack<T>& pack) const {
-    const auto [a, b, c, d] = bits_as<uint4>(pack);
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %5, 0;\n"
-        "@p st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %6; }" ::"l"(target),
-        "r"(a), "r"(b), "r"(c), "r"(d), "r"(int{condition}), "l"(hint_));
+  static __device__ __forceinline__ void store_pack_if(bool condition, T* target,
+                                                       const Pack<T>& pack) {
+    store_if(condition, reinterpret_cast<uint32_t*>(target), bits_as<Pack<uint32_t>>(pack));
   }
 
   __device__ __forceinline__ void store_plain(int piece) const {
@@ -251,7 +247,6 @@ class GatherEpilogue {
 
   const GatherOutputs& outputs_;
   const int64_t& channel_stride_;
-  const uint64_t& hint_;
   TeamScratch& scratch_;
   const int team_;
   unsigned thread_;

@@ -50,7 +50,6 @@ struct GatherTiling {
   bool spreads_phases;  // Over blocks. Otherwise a block goes through all of a tile's phases.
   int splits;           // Along the sum. If there are several, all blocks must run at once.
   int lead_nanoseconds;
-  bool streams_out;  // Whether L2 should drop the output before anything else.
 };
 
 // out = activation(kept = sum + bias + residual). All but `out` may be absent.
@@ -115,6 +114,14 @@ struct CorrelationPlan {
   CorrelationTiling tiling;
 };
 
+// For a pointwise convolution in 16 bits. Its input and the incoming gradient then trade places in
+// the plan, so that every block has all of the latter's channels.
+struct PassBackParams {
+  const void* filters;
+  void* input_grad;  // Dense.
+  FilterLayout layout;
+};
+
 // The weight's gradient.
 struct CorrelationParams {
   const void* input;
@@ -122,6 +129,7 @@ struct CorrelationParams {
   void* out;
   float* partials;  // For each split, all warpgroups' sums. Unused without splits.
   CorrelationPlan plan;
+  std::vector<PassBackParams> pass_back;  // One, if the input's gradient is wanted as well.
 };
 
 // Each method is compiled in the file of its name.

@@ -3,16 +3,10 @@
 
 #include <cutlass/fast_math.h>
 
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "core/images.h"
+#include "tile/sm90/loader.cuh"
 
 namespace hpc::sm90::conv {
-
-__host__ __device__ constexpr uint64_t cache_hint(bool streams) {
-  using cute::TMA::CacheHintSm90;
-  return static_cast<uint64_t>(streams ? CacheHintSm90::EVICT_FIRST : CacheHintSm90::EVICT_NORMAL);
-}
 
 struct Pixel {
   int image, row, column;
@@ -23,7 +17,8 @@ class PixelSource {
  public:
   PixelSource(const void* data, const PixelWalk& walk, int element_bytes, int box_pixels)
       : map_(pixel_map(data, walk, element_bytes, box_pixels)),
-        hint_(cache_hint(walk.streams)),
+        hint_(
+            static_cast<uint64_t>(walk.streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL)),
         walk_(walk),
         rows_(walk.rows.positions),
         columns_(walk.columns.positions) {}

@@ -48,7 +48,7 @@ class Gradients(NamedTuple):
         outputs = x_grad, *_NO_FUSION, gather.is_packed
         launch("conv_gather_sm90", device, grad, weight, outputs, first_sums, gather.plan)
         operands = x, second_grad, weight_grad, second_sums
-        launch("conv_correlate_sm90", device, *operands, correlation.plan)
+        launch("conv_correlate_sm90", device, *operands, correlation.plan, [])
 
     @property
     def workspace_bytes(self) -> int:

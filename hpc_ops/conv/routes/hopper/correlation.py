@@ -32,6 +32,11 @@ from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.layout import ceil_div
 from hpc_ops.runtime.library import launch
 
+# Inputs this large would push the partial sums out of L2, and do not stay there themselves.
+_STREAMED_BYTES = 24 * 2**20
+# With more in flight, memory is read in a worse order.
+_STREAMED_LINES, _LEAST_STREAMED_STAGES = 800, 4
+
 
 class KernelAxis(NamedTuple):
     taps: Extent
@@ -64,9 +69,8 @@ class Correlation(NamedTuple):
     def run(self, device: int, call: Call) -> None:
         assert call.x is not None
         x, grad = rearranged(device, call.x, self.input_copy, call.y, self.grad_copy)
-        launch(
-            "conv_correlate_sm90", device, x, grad, call.weight_grad, self.partials(x), self.plan
-        )
+        operands = x, grad, call.weight_grad, self.partials(x)
+        launch("conv_correlate_sm90", device, *operands, self.plan, [])
 
     def partials(self, like: Tensor) -> Tensor | None:
         return like.new_empty(self.partial_sums, dtype=torch.float32) if self.partial_sums else None
@@ -94,6 +98,11 @@ class CorrelationWay(NamedTuple):
     cut: CorrelationCut
     tiling: CorrelationTiling
     load: costs.Load
+
+
+def most_teams(problem: Problem, squares: int) -> int:
+    """That have registers for so many squares each."""
+    return 2 if problem.dtype == torch.float32 or squares == 4 else 3
 
 
 def _operands(problem: Problem, arithmetic: Arithmetic) -> tuple[Images, Images]:
@@ -132,7 +141,8 @@ class Correlations:
         )
         converts = arithmetic.method == Method.TF32
         terms = Arithmetic(Method.PARTS, 2).terms if converts else arithmetic.terms
-        self.traits = costs.CorrelationTraits(traffic, terms, converts, not self.is_packed)
+        slow = self.input.slow_lines(arithmetic.itemsize), self.grad.slow_lines(arithmetic.itemsize)
+        self.traits = costs.CorrelationTraits(traffic, *slow, terms, converts, not self.is_packed)
         self.cuts = [*self._cuts()]
         ways = (self.way(cut, splits) for cut in self.cuts for splits in self._splits(cut))
         timed = ((costs.time_alone(way.load, traffic), way) for way in ways)
@@ -166,11 +176,11 @@ class Correlations:
         self, walks: tuple[PixelWalk, PixelWalk], squares: int, reuses: bool, strips: int
     ) -> Iterator[CorrelationCut]:
         g = self.problem.geometry
-        most_teams = 2 if self.problem.dtype == torch.float32 or squares == 4 else 3
+        most = most_teams(self.problem, squares)
         box = SIDE + reuses * (squares - 1) * g.dilation_w
         steps, bands = ceil_div(walks[0].positions, SIDE), ceil_div(g.group_filters, SIDE)
-        teams = [(count, 1) for count in range(1, min(most_teams, bands) + 1)]
-        teams += [(1, count) for count in range(2, min(most_teams, strips) + 1)]
+        teams = [(count, 1) for count in range(1, min(most, bands) + 1)]
+        teams += [(1, count) for count in range(2, min(most, strips) + 1)]
         room = self.card.shared_bytes - CORRELATION_HEADER_BYTES
         for channel_teams, strip_teams in teams:
             tiles = g.groups * ceil_div(bands, channel_teams) * ceil_div(strips, strip_teams)
@@ -197,11 +207,18 @@ class Correlations:
 
     def config(self, way: CorrelationWay) -> Correlation:
         g, (cut, tiling, _) = self.problem.geometry, way
+        walks = cut.walks
+        is_one_wave = cut.tiles * tiling.splits <= self.card.multiprocessors
+        reads_once = is_one_wave and self.arithmetic.parts == 1 and not tiling.runs_beside
+        if reads_once and tiling.splits > 1 and self.traits.traffic.read > _STREAMED_BYTES:
+            walks = walks[0]._replace(streams=True), walks[1]._replace(streams=True)
+            stages = max(_STREAMED_LINES // tiling.stage_lines, _LEAST_STREAMED_STAGES)
+            tiling = tiling._replace(stages=min(stages, tiling.stages))
         by_filter, by_channel, by_row, by_column = self.strides
         plan = CorrelationPlan(
             *self.arithmetic,
             g.groups,
-            *cut.walks,
+            *walks,
             self.input.channels,
             self.grad.channels,
             KernelAxis(Extent(g.kernel_h, by_row), g.dilation_h),

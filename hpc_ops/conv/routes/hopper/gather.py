@@ -181,6 +181,7 @@ class Gathers:
         )
         self.traits = costs.GatherTraits(
             traffic,
+            self.images.slow_lines(self.arithmetic.itemsize),
             self.steps,
             self.phases,
             math.prod(max(p.taps for p in r.phases) for r in (self.rows, self.columns)) / g.taps,

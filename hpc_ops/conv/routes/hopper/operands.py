@@ -12,7 +12,7 @@ from torch import Tensor
 from hpc_ops.conv.formats import NCHW, NHWC, dense_strides
 from hpc_ops.conv.geometry import Shape
 from hpc_ops.conv.problem import Problem
-from hpc_ops.runtime.layout import PACK_BYTES, round_up
+from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
 from hpc_ops.runtime.library import launch
 
 LINE_BYTES = 128
@@ -124,6 +124,12 @@ class Images(NamedTuple):
     def straddles(self, itemsize: int) -> bool:
         """Whether pixels start in the midst of cache lines."""
         return straddles(self.channels.group_stride * itemsize)
+
+    def slow_lines(self, itemsize: int) -> float:
+        """The share of its lines that end in zeros. Those that split a sector count twice."""
+        pixel_bytes = self.channels.group_stride * itemsize
+        weight = (pixel_bytes % LINE_BYTES > 0) + (pixel_bytes % SLICE_BYTES > 0)
+        return weight / ceil_div(pixel_bytes, LINE_BYTES)
 
 
 def straddles(pixel_bytes: int) -> bool:

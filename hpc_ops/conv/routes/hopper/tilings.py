@@ -7,7 +7,7 @@ from hpc_ops.conv.routes.hopper.operands import LINE_BYTES, SIDE, SQUARE_BYTES
 from hpc_ops.runtime.layout import round_up
 
 MAX_STAGES = 12
-GATHER_HEADER_BYTES, CORRELATION_HEADER_BYTES = 21 * 1024, 1024
+GATHER_HEADER_BYTES, CORRELATION_HEADER_BYTES = 21 * 1024, 5 * 1024
 
 
 def box_bytes(pixels: int) -> int:
@@ -33,7 +33,6 @@ class GatherTiling(NamedTuple):
     spreads_phases: bool
     splits: int
     lead_nanoseconds: int = 0
-    streams_out: bool = False
 
     @property
     def shared_bytes(self) -> int:
