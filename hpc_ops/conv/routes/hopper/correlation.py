@@ -35,7 +35,7 @@ from hpc_ops.runtime.library import launch
 # Inputs this large would push the partial sums out of L2, and do not stay there themselves.
 _STREAMED_BYTES = 24 * 2**20
 # With more in flight, memory is read in a worse order.
-_STREAMED_LINES, _LEAST_STREAMED_STAGES = 800, 4
+_STREAMED_LINES = 800
 
 
 class KernelAxis(NamedTuple):
@@ -205,15 +205,16 @@ class Correlations:
         load = costs.correlation_load(self.traits, tiling, cut.cost, cut.tiles, cut.steps)
         return CorrelationWay(cut, tiling, load)
 
-    def config(self, way: CorrelationWay) -> Correlation:
+    def config(self, way: CorrelationWay, passes_back: bool = False) -> Correlation:
         g, (cut, tiling, _) = self.problem.geometry, way
-        walks = cut.walks
-        is_one_wave = cut.tiles * tiling.splits <= self.card.multiprocessors
-        reads_once = is_one_wave and self.arithmetic.parts == 1 and not tiling.runs_beside
-        if reads_once and tiling.splits > 1 and self.traits.traffic.read > _STREAMED_BYTES:
-            walks = walks[0]._replace(streams=True), walks[1]._replace(streams=True)
-            stages = max(_STREAMED_LINES // tiling.stage_lines, _LEAST_STREAMED_STAGES)
+        walks, is_one_wave = cut.walks, cut.tiles * tiling.splits <= self.card.multiprocessors
+        is_large = is_one_wave and tiling.splits > 1 and self.traits.traffic.read > _STREAMED_BYTES
+        if is_large and self.arithmetic.parts == 1 and not tiling.runs_beside:
+            stages = max(_STREAMED_LINES // tiling.stage_lines, 3 if passes_back else 4)
             tiling = tiling._replace(stages=min(stages, tiling.stages))
+            # Beside a stream of stores, lines that are marked to go are gone before all have read them.
+            if not passes_back:
+                walks = walks[0]._replace(streams=True), walks[1]._replace(streams=True)
         by_filter, by_channel, by_row, by_column = self.strides
         plan = CorrelationPlan(
             *self.arithmetic,

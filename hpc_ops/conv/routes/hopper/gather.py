@@ -225,12 +225,19 @@ class Gathers:
             yield _Layout(Reuse.ALL, walk, halo, row_loads * column_loads)
 
     def _cuts(self) -> Iterator[GatherCut]:
+        channels, blocks = self.out_channels.size, self.card.multiprocessors
         widths = _WIDTHS[self.arithmetic.method == Method.PARTS :]
-        teams = [(1, 2), (1, 1)] + [(2, 1)] * (self.out_channels.size > SIDE)
+        bands = ceil_div(channels, SIDE) * self.problem.geometry.groups
         for layout in self._layouts():
-            for pixels in widths:
-                for channel_teams, pixel_teams in teams:
-                    if cut := self._cut(layout, pixels, channel_teams, pixel_teams):
+            # Planning takes time too, so shapes that cannot win are left out.
+            squares = bands * ceil_div(layout.walk.positions, SIDE)
+            teams = [(2, 1)] * (channels > SIDE) + [(1, 1)] * (squares < 8 * blocks or self.arithmetic.parts > 1)
+            teams += [(1, 2)] * (layout.reuse > 0 or channels % (2 * SIDE) > 0 or squares < 2 * blocks)
+            for channel_teams, pixel_teams in teams:
+                for pixels in widths:
+                    area = channel_teams * pixel_teams * pixels // SIDE
+                    is_wanted = area <= 2 or 8 * squares * self.phases > area * blocks
+                    if is_wanted and (cut := self._cut(layout, pixels, channel_teams, pixel_teams)):
                         yield cut
 
     def _cut(
@@ -271,7 +278,7 @@ class Gathers:
             deals.append((min(slots, blocks), True, 1))
         most = min(blocks // slots, layout.loads * self.chunks // self.phases, _MAX_SPLITS)
         if most > 1:
-            deals += [(slots * n, spreads, n) for n in {most, most // 2, most // 4} if n > 1]
+            deals += [(slots * n, spreads, n) for n in {most, most // 2} if n > 1]
         for deal in deals:
             dealt = GatherTiling(*tiling[:8], *deal)
             yield GatherWay(cut, dealt, costs.gather_load(self.traits, dealt, cost, tiles))

@@ -62,12 +62,12 @@ def timed(gathers: Gathers, problem: Problem) -> list[tuple[float, PassBack]]:
         most = min(max(card.multiprocessors // cut.tiles, 1), cut.steps)
         for splits in {most, ceil_div(most, 2), ceil_div(most, 4)}:
             way = ways.way(cut._replace(tiling=tiling._replace(stages=stages)), splits)
-            config = ways.config(way)
+            config = ways.config(way, passes_back=True)
             plan = config.plan._replace(
                 out_channel_stride=1, in_channel_stride=g.channels, is_packed=False
             )
             time = costs.pass_back_time(way.load, way.tiling, cut.steps, depth, traffic)
-            shared_bytes = fixed_bytes + stages * stage_bytes
+            shared_bytes = fixed_bytes + plan.tiling.stages * stage_bytes
             fused = PassBack(config._replace(plan=plan), gathers.filters.layout, shared_bytes)
             found.append((time, fused))
     return found
