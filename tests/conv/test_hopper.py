@@ -48,6 +48,7 @@ GEOMETRIES = {
     "column": geometry((2, 32, 15, 9), 32, (7, 1), pad=(3, 0, 3, 0)),
     "groups": geometry((2, 144, 7, 7), 96, (3, 3), groups=2),
     "causal_line": geometry((3, 80, 1, 900), 72, (1, 3), pad=(0, 400, 0, 0), dilation=(1, 200)),
+    "large_weight": geometry((2, 200, 5, 6), 136, (3, 3)),
     "pointwise": geometry((9, 24, 28, 28), 144, (1, 1), pad=(0, 0, 0, 0)),
 }
 
@@ -183,6 +184,9 @@ def check_whole_numbers(card, offers_of, g, precision, last, kinds=KINDS):
     for name, out in results(card, offers_of, FORWARD, g, precision, tensors, 3, **fusion):
         assert any(torch.equal(kept, total) for total in totals), name
         assert torch.equal(out, kept.relu()), name
+    fusion = {"bias": bias, "activation": "relu"}
+    for name, out in results(card, offers_of, FORWARD, g, precision, tensors, 2, **fusion):
+        assert torch.equal(out, biased.to(out.dtype).relu()), name
 
 
 @pytest.mark.gpu
@@ -236,6 +240,24 @@ def test_a_pointwise_layer_has_both_gradients_from_one_kernel(card, widths, prec
         plan.config.run(x.get_device(), call)
         assert (memory == UNTOUCHED).sum() == 2 * MARGIN, plan.name
         assert torch.equal(x_grad, exact[INPUT_GRADIENT].to(x.dtype)), plan.name
+        assert torch.equal(call.weight_grad, exact[WEIGHT_GRADIENT].to(x.dtype)), plan.name
+
+
+@pytest.mark.gpu
+def test_both_gradients_replay_in_a_graph(card):
+    x, weight, y = operands(SQUARE, torch.bfloat16, True)
+    call = Call(x, weight, y, x_grad=torch.empty_like(x), weight_grad=torch.empty_like(weight))
+    offers = hopper_offers(card, problem_of(GRADIENTS, SQUARE, call, "bf16"), EVERY_PLAN)
+    plans = [offer.plan for offer in offers if "beside" in offer.plan.name][:3]
+    assert plans
+    for plan in plans:
+        plan.config.run(x.get_device(), call)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            plan.config.run(x.get_device(), call)
+        y.copy_(operands(SQUARE, torch.bfloat16, True)[2])
+        graph.replay()
+        exact = exact_results(SQUARE, x, weight, y)
+        assert torch.equal(call.x_grad, exact[INPUT_GRADIENT].to(x.dtype)), plan.name
         assert torch.equal(call.weight_grad, exact[WEIGHT_GRADIENT].to(x.dtype)), plan.name
 
 

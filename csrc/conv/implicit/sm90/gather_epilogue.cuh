@@ -64,8 +64,14 @@ class GatherEpilogue {
 #pragma unroll
       for (int i = 0; i < kPixels / 2; ++i) sums[i] += static_cast<float>(biases_[i / 2 % 2]);
     }
-    const bool is_plain =
-        outputs_.is_packed && !outputs_.residual && outputs_.activation == Activation::kNone;
+    bool is_plain = outputs_.is_packed && !outputs_.residual;
+    // ReLU commutes with rounding, and is cheap enough to unroll.
+    if (is_plain && outputs_.activation == Activation::kRelu && !outputs_.kept) {
+#pragma unroll
+      for (float& sum : sums) sum = hpc::activate<Activation::kRelu, T>(sum);
+    } else {
+      is_plain &= outputs_.activation == Activation::kNone;
+    }
 #pragma unroll 1
     for (int piece = 0; piece < kPieces; ++piece) {
       if (piece) meet();

@@ -231,8 +231,12 @@ class Gathers:
         for layout in self._layouts():
             # Planning takes time too, so shapes that cannot win are left out.
             squares = bands * ceil_div(layout.walk.positions, SIDE)
-            teams = [(2, 1)] * (channels > SIDE) + [(1, 1)] * (squares < 8 * blocks or self.arithmetic.parts > 1)
-            teams += [(1, 2)] * (layout.reuse > 0 or channels % (2 * SIDE) > 0 or squares < 2 * blocks)
+            teams = [(2, 1)] * (channels > SIDE) + [(1, 1)] * (
+                squares < 8 * blocks or self.arithmetic.parts > 1
+            )
+            teams += [(1, 2)] * (
+                layout.reuse > 0 or channels % (2 * SIDE) > 0 or squares < 2 * blocks
+            )
             for channel_teams, pixel_teams in teams:
                 for pixels in widths:
                     area = channel_teams * pixel_teams * pixels // SIDE
