@@ -16,7 +16,6 @@ constexpr int kTeamWarps = 4, kTeamThreads = kTeamWarps * kWarpSize;
 constexpr int kSlices = 4;  // The instructions that it takes to go through a line.
 constexpr int kSliceBytes = kBoxBytes / kSlices;
 constexpr int kSliceLines = kSquareSide / kSlices;  // For an operand that is summed across lines.
-constexpr int kRunSteps = 8;
 
 template <Method kMethod>
 using Element = std::conditional_t<

@@ -54,6 +54,8 @@ struct GatherWork {
 };
 
 struct GatherSchedule {
+  static constexpr int kRunSteps = 8;  // At least, of a run of parts.
+
   GatherTiling tiling;
   Taps rows, columns;
   int chunks, last_slices;

@@ -177,6 +177,8 @@ def pass_back_time(
     """`load` is that of the weight's gradient alone, and `depth` the incoming one's squares."""
     blocks, time, cache_time, tail, memory_factor = load
     squares = ceil_div(steps, tiling.splits) * tiling.channel_teams
+    # Blocks that share a pixel's cache lines write them in parts.
+    memory_factor *= 1 + 0.1 * traffic.writes_straddle * (blocks > tiling.splits) / tiling.channel_teams
     time = overlapped(1.49, time + 0.0438 * squares * depth, squares * (0.157 + 0.0413 * depth))
     return _total_time(
         Load(blocks, time, 1.07 * cache_time, tail, 0.943 * memory_factor), _memory_time(traffic)
