@@ -25,7 +25,7 @@ _POINTS = 16
 _MAX_ELEMENTS = 2**30
 # With fewer channels or filters in a group, the transforms' traffic outweighs all that is saved.
 _PAYING_CHANNELS = 96
-_TRANSFORM_LAUNCHES_US, _TRANSFORMED_BYTES_PER_US = 5.0, 2_800_000
+_TRANSFORM_LAUNCHES_US, _TRANSFORMED_BYTES_PER_US = 3.0, 2_950_000
 
 
 class FilterStrides(NamedTuple):

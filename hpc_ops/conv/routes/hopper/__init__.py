@@ -55,4 +55,4 @@ def _best(card: Card, problem: Problem, count: int) -> list[_Timed]:
     second = problem._replace(kind=WEIGHT_GRADIENT, weight=None, x_grad=None, weight_strides=())
     gathers, correlations = _gathers(card, first), _correlations(card, second)
     timed: list[_Timed] = [*both.best(gathers, correlations, count)]
-    return nsmallest(count, timed + [*pass_back.timed(gathers, problem)], key=itemgetter(0))
+    return nsmallest(count, [*timed, *pass_back.timed(gathers, problem)], key=itemgetter(0))

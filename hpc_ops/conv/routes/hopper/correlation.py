@@ -212,7 +212,7 @@ class Correlations:
         if is_large and self.arithmetic.parts == 1 and not tiling.runs_beside:
             stages = max(_STREAMED_LINES // tiling.stage_lines, 3 if passes_back else 4)
             tiling = tiling._replace(stages=min(stages, tiling.stages))
-            # Beside a stream of stores, lines that are marked to go are gone before all have read them.
+            # Among many stores, lines that are marked to go leave before all have read them.
             if not passes_back:
                 walks = walks[0]._replace(streams=True), walks[1]._replace(streams=True)
         by_filter, by_channel, by_row, by_column = self.strides
