@@ -19,7 +19,7 @@ from hpc_ops.runtime.routing import FLOAT_DTYPES
 
 Sizes = Sequence[int]
 
-WINDOW_SCHEMA = "SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups"
+WINDOW_SCHEMA = "SymInt[2] stride, SymInt[4] padding, SymInt[2] dilation, SymInt groups"
 _NAME = "conv2d_backward"
 _remembered = lru_cache(4096)(checked_geometry)
 
@@ -62,11 +62,11 @@ def _prepare(
     check_dtype(_NAME, "grad", grad, *FLOAT_DTYPES)
     device, geometry, preferred = grad.get_device(), _geometry(*rest[:6]), rest[-1]
     kind = INPUT_GRADIENT if x is None else WEIGHT_GRADIENT if weight is None else GRADIENTS
+    run = planning.Pass(device, kind, geometry, None, preferred).run
 
     def kernel(outputs: Gradients, args: tuple[Any, ...]) -> None:
         x_grad, weight_grad, bias_grad = outputs
-        call = Call(args[1], args[2], args[0], bias_grad, None, None, None, x_grad, weight_grad)
-        planning.run(device, kind, geometry, call, None, preferred)
+        run(Call(args[1], args[2], args[0], bias_grad, None, None, None, x_grad, weight_grad))
 
     return _fill_zeros if is_empty(_NAME, geometry) else kernel
 
@@ -86,8 +86,8 @@ def _reference(grad: Tensor, x: Tensor | None, weight: Tensor | None, *rest: Any
 
 
 backward = PreparedOp(
-    f"{_NAME}(Tensor grad, Tensor? input, Tensor? weight, SymInt[] input_size, "
-    f"SymInt[] weight_size, {WINDOW_SCHEMA}, bool channels_last, bool weight_channels_last, "
+    f"{_NAME}(Tensor grad, Tensor? input, Tensor? weight, SymInt[4] input_size, "
+    f"SymInt[4] weight_size, {WINDOW_SCHEMA}, bool channels_last, bool weight_channels_last, "
     "bool sums, str? algorithm) -> (Tensor?, Tensor?, Tensor?)",
     outputs=_outputs,
     prepare=_prepare,

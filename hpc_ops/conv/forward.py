@@ -101,11 +101,11 @@ def _prepare(results: Outputs, x: Tensor, weight: Tensor, *rest: Any) -> Kernel:
     device, geometry = x.get_device(), _layer(caller, x, weight, *window).geometry
     if is_empty("conv2d", geometry):
         return lambda outputs, args: None
+    run = planning.Pass(device, FORWARD, geometry, algorithm, None).run
 
     def kernel(outputs: Outputs, args: tuple[Any, ...]) -> None:
         bias = None if args[2] is None else aligned_copy(args[2])
-        call = Call(args[0], args[1], outputs[0], bias, args[3], outputs[1], activation)
-        planning.run(device, FORWARD, geometry, call, algorithm)
+        run(Call(args[0], args[1], outputs[0], bias, args[3], outputs[1], activation))
 
     return kernel
 

@@ -74,7 +74,7 @@ def conv2d(
 ) -> Tensor | Unsupported:
     """`activation(convolution + bias + residual)`; a drop-in for `F.conv2d`."""
     is_batched = _is_batched("conv2d", input, weight, 4)
-    if 0 in input.shape[-3:]:
+    if not input.numel() and 0 in input.shape[-3:]:
         return _EMPTY
     stride = _sizes("conv2d", "stride", stride, 2)
     dilation = _sizes("conv2d", "dilation", dilation, 2)
@@ -109,7 +109,7 @@ def conv1d(
     `padding="causal"` pads on the left alone, so that no output sees a later input.
     """
     is_batched = _is_batched("conv1d", input, weight, 3)
-    if 0 in input.shape[-2:]:
+    if not input.numel() and 0 in input.shape[-2:]:
         return _EMPTY
     stride = 1, *_sizes("conv1d", "stride", stride, 1)
     dilation = 1, *_sizes("conv1d", "dilation", dilation, 1)
@@ -130,15 +130,18 @@ def conv1d(
 
 
 def _is_batched(op: str, x: Tensor, weight: Tensor, dims: int) -> bool:
-    for argument, tensor in (("input", x), ("weight", weight)):
-        if not isinstance(tensor, Tensor):
-            raise bad_argument(op, argument, "be a tensor", type(tensor).__name__, TypeError)
+    try:
+        if (x.dim(), weight.dim()) == (dims, dims):
+            return True
+    except AttributeError:
+        argument, value = ("weight", weight) if isinstance(x, Tensor) else ("input", x)
+        raise bad_argument(op, argument, "be a tensor", type(value).__name__, TypeError) from None
     if x.dim() != dims and x.dim() != dims - 1:
         expected = f"have {dims} dimensions, or {dims - 1} without a batch"
         raise bad_argument(op, "input", expected, f"shape {list(x.shape)}")
     if weight.dim() != dims:
         raise bad_argument(op, "weight", f"have {dims} dimensions", f"shape {list(weight.shape)}")
-    return x.dim() == dims
+    return False
 
 
 def _check_rank(op: str, residual: Tensor, x: Tensor) -> None:
@@ -164,6 +167,8 @@ def _integer(op: str, argument: str, value: Any) -> int:
 def _sizes(op: str, argument: str, value: Any, count: int) -> tuple[int, ...]:
     if type(value) is int:
         return (value,) * count
+    if type(value) is tuple and len(value) == count and type(value[0]) is type(value[-1]) is int:
+        return value
     if not isinstance(value, tuple | list):
         return (_integer(op, argument, value),) * count
     if len(value) != count and len(value) != 1:

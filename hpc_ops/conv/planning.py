@@ -23,6 +23,7 @@ from hpc_ops.conv.routes import (
 )
 from hpc_ops.runtime import config
 from hpc_ops.runtime.cards import Card
+from hpc_ops.runtime.layout import PACK_BYTES
 from hpc_ops.runtime.planner import Planner
 from hpc_ops.runtime.plans import Plan
 
@@ -34,24 +35,30 @@ SPECIALISTS = ("wgmma", "winograd", "depthwise", "narrow", "pointwise")
 _ROUTES = hopper, winograd, depthwise, narrow, pointwise, portable, steps, cudnn
 # The kernels' coordinates are 32-bit.
 _SIZE_LIMIT = 2**30
+# One call for both gradients takes less host time than two.
+_TIE_BREAK = 0.01
+# A route that pads narrow groups may want many times the memory of the tensors themselves.
+_MODEST_BYTES, _MODEST_MULTIPLE = 2**28, 6
 
 
 def problem_of(kind: str, geometry: Geometry, call: Call) -> tuple[Any, ...]:
     """The fields of a `Problem`."""
-    x, weight, y, bias, residual, kept, activation, x_grad, weight_grad = call
-    dtype = y.dtype
+    return kind, geometry, *_switches(call.y.dtype), *_placement(call)
+
+
+def _switches(dtype: torch.dtype) -> tuple[torch.dtype, bool, bool]:
     return (
-        kind,
-        geometry,
         dtype,
         dtype is torch.float32 and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32",
         torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic(),
-        None if x is None else formats_of(x),
-        None if weight is None else formats_of(weight),
-        formats_of(y),
-        None if residual is None else formats_of(residual),
-        None if x_grad is None else formats_of(x_grad),
-        None if weight_grad is None else formats_of(weight_grad),
+    )
+
+
+def _placement(call: Call) -> tuple[Any, ...]:
+    x, weight, y, bias, residual, kept, activation, x_grad, weight_grad = call
+    tensors = x, weight, y, residual, x_grad, weight_grad
+    return (
+        *[None if tensor is None else formats_of(tensor) for tensor in tensors],
         () if weight is None else weight.stride(),
         bias is not None,
         activation is not None,
@@ -59,34 +66,44 @@ def problem_of(kind: str, geometry: Geometry, call: Call) -> tuple[Any, ...]:
     )
 
 
-def run(
-    device: int,
-    kind: str,
-    geometry: Geometry,
-    call: Call,
-    algorithm: str | None = None,
-    preferred: str | None = None,
-) -> None:
-    """`algorithm` must be able to run the pass; `preferred` runs it if it can."""
-    planner(device, algorithm, preferred, *problem_of(kind, geometry, call)).config.run(
-        device, call
-    )
+class Pass:
+    """Plans and runs calls that differ in nothing but their tensors' addresses.
+
+    `algorithm` must be able to run the pass; `preferred` runs it if it can.
+    """
+
+    def __init__(
+        self, device: int, kind: str, geometry: Geometry, algorithm: str | None, preferred: str | None
+    ) -> None:
+        self._question = device, algorithm, preferred, kind, geometry
+        self._when_aligned: tuple[Any, ...] = ()
+
+    def run(self, call: Call) -> None:
+        addresses = call.y.data_ptr()
+        for tensor in (call.x, call.weight, call.residual):
+            if tensor is not None:
+                addresses |= tensor.data_ptr()
+        if addresses % PACK_BYTES:
+            placement = _placement(call)
+        else:
+            placement = self._when_aligned = self._when_aligned or _placement(call)
+        plan = planner(*self._question, *_switches(call.y.dtype), *placement)
+        plan.config.run(self._question[0], call)
 
 
 class Apart(NamedTuple):
     """Runs the two gradients one after the other, each by its own plan."""
 
-    geometry: Geometry
+    of_input: Problem
+    of_weight: Problem
     preferred: str | None
 
     def run(self, device: int, call: Call) -> None:
         x, weight, y, bias, _, _, _, x_grad, weight_grad = call
-        first, second = (
-            Call(None, weight, y, x_grad=x_grad),
-            Call(x, None, y, bias, weight_grad=weight_grad),
-        )
-        run(device, INPUT_GRADIENT, self.geometry, first, None, self.preferred)
-        run(device, WEIGHT_GRADIENT, self.geometry, second, None, self.preferred)
+        first = planner(device, None, self.preferred, *self.of_input)
+        first.config.run(device, Call(None, weight, y, x_grad=x_grad))
+        second = planner(device, None, self.preferred, *self.of_weight)
+        second.config.run(device, Call(x, None, y, bias, weight_grad=weight_grad))
 
     def __str__(self) -> str:
         return "two passes"
@@ -103,8 +120,8 @@ def _apart(card: Card, problem: Problem, preferred: str | None) -> list[Offer]:
             seen._replace(kind=INPUT_GRADIENT, x=None, weight_grad=None, biased=False),
             seen._replace(kind=WEIGHT_GRADIENT, weight=None, x_grad=None, weight_strides=()),
         )
-        time = sum(_best_time(card, each) for each in passes)
-        apart = Apart(g, preferred)
+        time = sum(_best_time(card, each) for each in passes) + _TIE_BREAK
+        apart = Apart(*passes, preferred)
         offers.append(staging.offer(problem, "apart", apart, time, x=ANY, y=format, sums_bias=True))
     return offers
 
@@ -127,7 +144,18 @@ def ranked_offers(card: Card, problem: Problem) -> list[Offer]:
     if max(*g, *reach, *walked, g.pixels, g.out_pixels, g.weight_elements) >= _SIZE_LIMIT:
         return [cudnn.as_last_resort(problem, "a size is past the kernels' limit of 2^30")]
     offers = [offer for route in _ROUTES for offer in route.offers(card, problem)]
-    return sorted(offers, key=attrgetter("microseconds"))
+    return sorted(_without_wasteful(problem, offers), key=attrgetter("microseconds"))
+
+
+def _without_wasteful(problem: Problem, offers: list[Offer]) -> list[Offer]:
+    """Drops the plans with a huge workspace, if one of our own does without."""
+    g = problem.geometry
+    own_bytes = (g.x_elements + g.y_elements + g.weight_elements) * problem.dtype.itemsize
+    most = max(_MODEST_BYTES, _MODEST_MULTIPLE * own_bytes)
+    modest = [each for each in offers if each.plan.on_request or each.plan.workspace_bytes <= most]
+    # The two gradients can always run apart.
+    has_own = problem.kind == GRADIENTS or any(not (p.vendor or p.on_request) for _, p in modest)
+    return modest if has_own else offers
 
 
 def propose(card: Card, preferred: str | None, *fields: Any) -> list[Plan]:

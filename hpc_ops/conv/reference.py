@@ -12,6 +12,8 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 def _split(padding: Sequence[int]) -> tuple[list[int], list[int]]:
     """What both sides have, which is all that torch takes, and the rest in `F.pad`'s order."""
     top, left, bottom, right = padding
+    if top == bottom and left == right:
+        return [top, left], []
     rows, columns = min(top, bottom), min(left, right)
     return [rows, columns], [left - columns, right - columns, top - rows, bottom - rows]
 
@@ -26,7 +28,7 @@ def convolved(
     groups: int,
 ) -> Tensor:
     shared, rest = _split(padding)
-    return F.conv2d(
+    return torch.conv2d(
         F.pad(x, rest) if any(rest) else x, weight, bias, stride, shared, dilation, groups
     )
 

@@ -44,6 +44,14 @@ def test_sizes_past_the_kernels_limit_are_left_to_cudnn():
     assert plan.vendor and "limit" in plan.reason
 
 
+def test_no_plan_pads_a_large_depthwise_layer_many_times_over():
+    g = checked_geometry("conv2d", (512, 64, 64, 64), (64, 1, 3, 3), (1, 1), (1,) * 4, (1, 1), 64)
+    formats = NHWC, NHWC, NHWC, None, None, None, dense_strides(g.weight_shape, NHWC)
+    problem = Problem(FORWARD, g, torch.bfloat16, False, False, *formats, False, False, False)
+    plans = [plan for plan in planning.propose(H100, None, *problem) if not plan.on_request]
+    assert max(plan.workspace_bytes for plan in plans) <= 12 * 2 * g.x_elements
+
+
 def test_the_vendor_route_fills_the_outputs_that_it_is_given():
     for kind, g, call in _passes(1, 6, torch.float32, "cpu"):
         (plan,) = (plan for plan in plans_of(H100, kind, g, call) if plan.vendor)

@@ -16,7 +16,7 @@ from hpc_ops.runtime.cards import Card
 
 MOST_OFFERS = 3
 # Measured on networks' layers, against the products' own models.
-_SLOWDOWNS = {"few_rows": 1.16}
+_SLOWDOWNS = {"few_rows": 1.16, "pipelined": 1.03}
 _X, _WEIGHT, _Y, _BIAS, _RESIDUAL, _, _, _X_GRAD, _WEIGHT_GRAD = range(len(Call._fields))
 
 
@@ -29,7 +29,8 @@ class Operand(NamedTuple):
 class Form(NamedTuple):
     """out = left @ right.mT + addend"""
 
-    out: Operand
+    # Its place in the `Call`.
+    out: int
     left: Operand
     right: Operand
     addend: Operand | None = None
@@ -46,21 +47,14 @@ class Multiplication(NamedTuple):
     def run(self, device: int, call: Call) -> None:
         tensors: Any = call
         out, left, right, addend, has_bias, partials = self.form
-        result = partials.empty(call.y) if partials else tensors[out.place]
-        product = Product(
-            out.matrix.of(result),
-            None if call.kept is None else out.matrix.of(call.kept),
-            left.matrix.of(tensors[left.place]),
-            right.matrix.of(tensors[right.place]),
-            call.bias if has_bias else None,
-            None if addend is None else addend.matrix.of(tensors[addend.place]),
-            1.0,
-            1.0,
-            call.activation,
-        )
+        result = partials.empty(call.y) if partials else tensors[out]
+        # The product's plan holds the sizes and strides, and takes only addresses from the rest.
+        added = None if addend is None else addend.matrix.of(tensors[addend.place])
+        factors, bias = (tensors[left.place], tensors[right.place]), call.bias if has_bias else None
+        product = Product(result, call.kept, *factors, bias, added, 1.0, 1.0, call.activation)
         self.product.run(device, product)
         if partials:
-            partials(device, result, tensors[out.place], None)
+            partials(device, result, tensors[out], None)
 
     def __str__(self) -> str:
         return self.name
@@ -77,7 +71,7 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
     factors = left.matrix, right.matrix, addend.matrix if addend else None
     kinds = dtype, torch.float32 if partials else dtype, problem.tf32, has_bias, problem.activated
     products = best_products(card, *factors, *kinds)
-    timed = [(time * _SLOWDOWNS.get(plan.algorithm, 1.02), plan) for time, plan in products]
+    timed = [(time * _SLOWDOWNS.get(plan.algorithm, 1.06), plan) for time, plan in products]
     for time, plan in sorted(timed, key=itemgetter(0))[:MOST_OFFERS]:
         yield staging.offer(
             problem,
@@ -99,11 +93,11 @@ def _channels_last(problem: Problem) -> Form:
     if problem.kind == FORWARD:
         addend = None if problem.residual is None else Operand(_RESIDUAL, y)
         return Form(
-            Operand(_Y, y), Operand(_X, x), Operand(_WEIGHT, weight), addend, problem.biased
+            _Y, Operand(_X, x), Operand(_WEIGHT, weight), addend, problem.biased
         )
     if problem.kind == INPUT_GRADIENT:
-        return Form(Operand(_X_GRAD, x), Operand(_Y, y), Operand(_WEIGHT, weight.transposed))
-    return Form(Operand(_WEIGHT_GRAD, weight), Operand(_Y, y.transposed), Operand(_X, x.transposed))
+        return Form(_X_GRAD, Operand(_Y, y), Operand(_WEIGHT, weight.transposed))
+    return Form(_WEIGHT_GRAD, Operand(_Y, y.transposed), Operand(_X, x.transposed))
 
 
 def _planar(problem: Problem) -> Form | None:
@@ -114,19 +108,18 @@ def _planar(problem: Problem) -> Form | None:
     weight = Matrix.dense(batch, g.filters, g.channels, shared=True)
     if problem.kind == INPUT_GRADIENT:
         factors = Operand(_WEIGHT, weight.transposed), Operand(_Y, y.transposed)
-        return Form(Operand(_X_GRAD, x), *factors)
+        return Form(_X_GRAD, *factors)
     if problem.kind != FORWARD:
         partials = None
         if batch > 1:
             if 2 * g.weight_elements > plane * (g.channels + g.filters):
                 return None  # The images' own sums would outweigh the images.
             partials = partial_sum([axis(g.weight_elements, 1)], batch, problem.dtype)
-        out = Operand(_WEIGHT_GRAD, Matrix.dense(batch, g.filters, g.channels))
-        return Form(out, Operand(_Y, y), Operand(_X, x), partials=partials)
+        return Form(_WEIGHT_GRAD, Operand(_Y, y), Operand(_X, x), partials=partials)
     addend = None if problem.residual is None else Operand(_RESIDUAL, y)
     if problem.biased:
         if addend:
             return None
         # The product's own bias runs the other way.
         addend = Operand(_BIAS, Matrix(y.shape, (0, 1, 0)[-len(y.shape) :]))
-    return Form(Operand(_Y, y), Operand(_WEIGHT, weight), Operand(_X, x.transposed), addend)
+    return Form(_Y, Operand(_WEIGHT, weight), Operand(_X, x.transposed), addend)

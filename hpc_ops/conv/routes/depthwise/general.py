@@ -59,6 +59,8 @@ def microseconds(card: Card, task: Task, tiling: Combs, parts: int) -> float:
         serial = ceil_div(items, parts * (_WARPS if tiling.channels_last else 32 * _WARPS))
     else:
         serial = visits = across.taps * tiling.tap_phases
+        if task.transposed:  # One thread adds up all of a channel's filters.
+            serial *= task.multiplier
         chains = visits // (along.stride if task.transposed else 1)
         length = ceil_div(along.taps, tiling.tap_step)
     rounds, warps = ceil_div(length, 4), items * task.filters / 32 / card.multiprocessors / 100

@@ -112,8 +112,7 @@ def _image_offers(card: Card, problem: Problem) -> Iterable[Offer]:
             if cluster == 1 or (cluster <= steps and tiles * cluster <= 3 * card.multiprocessors):
                 grid = Grid(place, tile, tiles, cluster, ceil_div(steps, cluster))
                 # Phases differ in their taps.
-                mean = ceil_div(ceil_div(g.taps * padded, phases), tile.depth * cluster)
-                time = grid._replace(steps=mean).time(card, problem, moved)
+                time = grid.time(card, problem, moved, min(1, g.taps / (taps * phases)))
                 timed.append((time + copying, grid, in_place))
 
     out = NHWC if formats & NHWC else NCHW

@@ -99,12 +99,14 @@ class Grid(NamedTuple):
         depth = self.steps * self.tile.depth
         return self.tile.shared_bytes(itemsize, depth, self.cluster) + _TABLE_BYTES
 
-    def time(self, card: Card, problem: Problem, moved_bytes: int) -> float:
+    def time(self, card: Card, problem: Problem, moved_bytes: int, fill: float = 1) -> float:
+        """`fill` is the mean block's share of `steps`."""
         use = "weight" if problem.kind == WEIGHT_GRADIENT else "image"
         costs = COSTS[f"{problem.precision} {use}"][self.place]
         blocks = ceil_div(self.clusters, card.clusters(self.cluster))
-        alone = ceil_div(blocks, self.tile.blocks) * (costs.alone + self.steps * costs.alone_step)
-        shared = blocks * (costs.shared + self.steps * costs.shared_step)
+        waves = ceil_div(blocks, self.tile.blocks)
+        alone = waves * costs.alone + max(1, waves * fill) * self.steps * costs.alone_step
+        shared = blocks * (costs.shared + fill * self.steps * costs.shared_step)
         time = _LAUNCH + overlapped(_SHARPNESS, alone, shared, moved_bytes / _BYTES_PER_US)
         return time + (self.cluster > 1) * (_CLUSTER * blocks + _CLUSTER_BLOCK * self.cluster)
 
