@@ -73,7 +73,12 @@ class Pass:
     """
 
     def __init__(
-        self, device: int, kind: str, geometry: Geometry, algorithm: str | None, preferred: str | None
+        self,
+        device: int,
+        kind: str,
+        geometry: Geometry,
+        algorithm: str | None,
+        preferred: str | None,
     ) -> None:
         self._question = device, algorithm, preferred, kind, geometry
         self._when_aligned: tuple[Any, ...] = ()

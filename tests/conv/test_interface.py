@@ -30,8 +30,8 @@ def test_schemas():
     assert_expected_inline(
         "\n".join(str(getattr(torch.ops.hpc_ops, name).default._schema) for name in names),
         """\
-hpc_ops::conv2d(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups, str? activation, bool keep, str caller, str? algorithm) -> (Tensor, Tensor?)
-hpc_ops::conv2d_backward(Tensor grad, Tensor? input, Tensor? weight, SymInt[] input_size, SymInt[] weight_size, SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups, bool channels_last, bool weight_channels_last, bool sums, str? algorithm) -> (Tensor?, Tensor?, Tensor?)
+hpc_ops::conv2d(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, SymInt[2] stride, SymInt[4] padding, SymInt[2] dilation, SymInt groups, str? activation, bool keep, str caller, str? algorithm) -> (Tensor, Tensor?)
+hpc_ops::conv2d_backward(Tensor grad, Tensor? input, Tensor? weight, SymInt[4] input_size, SymInt[4] weight_size, SymInt[2] stride, SymInt[4] padding, SymInt[2] dilation, SymInt groups, bool channels_last, bool weight_channels_last, bool sums, str? algorithm) -> (Tensor?, Tensor?, Tensor?)
 hpc_ops::conv2d_epilogue_backward(Tensor grad, Tensor? saved, str? activation, bool sums) -> (Tensor?, Tensor?)""",
     )
 

@@ -92,9 +92,7 @@ def _channels_last(problem: Problem) -> Form:
     weight = Matrix.dense(1, g.filters, g.channels)
     if problem.kind == FORWARD:
         addend = None if problem.residual is None else Operand(_RESIDUAL, y)
-        return Form(
-            _Y, Operand(_X, x), Operand(_WEIGHT, weight), addend, problem.biased
-        )
+        return Form(_Y, Operand(_X, x), Operand(_WEIGHT, weight), addend, problem.biased)
     if problem.kind == INPUT_GRADIENT:
         return Form(_X_GRAD, Operand(_Y, y), Operand(_WEIGHT, weight.transposed))
     return Form(_WEIGHT_GRAD, Operand(_Y, y.transposed), Operand(_X, x.transposed))

@@ -1,14 +1,14 @@
 """`cudnn`: the vendor's library, through torch."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hpc_ops.conv import reference
 from hpc_ops.conv.formats import formats_of
-from hpc_ops.conv.geometry import Geometry
+from hpc_ops.conv.geometry import Geometry, Shape
 from hpc_ops.conv.problem import Call, Offer, Problem
 from hpc_ops.conv.routes.cudnn.costs import likely_time
 from hpc_ops.runtime.activations import ACTIVATIONS
@@ -18,7 +18,7 @@ from hpc_ops.runtime.plans import Plan
 
 class Stock(NamedTuple):
     # The stride, the padding, the dilation and the groups.
-    window: tuple[Any, ...]
+    window: tuple[tuple[int, int], Shape, tuple[int, int], int]
 
     @classmethod
     def of(cls, g: Geometry) -> "Stock":
@@ -54,9 +54,9 @@ def _adopt(output: Tensor | None, result: Tensor | None) -> None:
         return
     strides = output.stride()
     if result.stride() == strides:
-        output.set_(result)
+        output.set_(result)  # type: ignore[call-overload]
     elif formats_of(result) & formats_of(output):  # Only strides that mean nothing differ.
-        output.set_(result.as_strided(output.shape, strides))
+        output.set_(result.as_strided(output.shape, strides))  # type: ignore[call-overload]
     else:
         output.copy_(result)
 
