@@ -1,0 +1,1 @@
+"""Matrices in compressed rows or columns, or as coordinates."""
