@@ -194,7 +194,17 @@ def test_messages(device):
         _message(sparse.mm, good, x.half()),
         _message(sparse.prepare(good).with_values, x),
     ]
-    assert_expected_inline("\n".join(messages), """""")
+    assert_expected_inline("\n".join(messages), """\
+hpc_ops.sparse.mm: expected `mat1` to have column indices from 0 to 2, got 3 at position 1
+hpc_ops.sparse.mm: expected `mat1` to have row indices from 0 to 2, got -1 at position 0
+hpc_ops.sparse.mm: expected `mat1` to have sorted rows, since it is marked as coalesced, got 0 at position 1
+hpc_ops.sparse.prepare: expected `matrix` to have row offsets that rise from 0 to 2, got 2 at position 2
+hpc_ops.sparse.prepare: expected `matrix` to have row offsets that rise from 0 to 2, got 1 at position 2
+hpc_ops.sparse.prepare: expected `matrix` to have 3 row offsets, got [2]
+hpc_ops.sparse.prepare: expected `matrix` to be a 2-D CSR, CSC or COO tensor of scalars, or a SciPy sparse matrix, got a torch.strided tensor of shape [3]
+hpc_ops.sparse.mm: expected `mat2` to be a vector or matrix of 3 rows, since `mat1` has shape [2, 3], got shape [2]
+hpc_ops.sparse.mm: expected `mat2` to have dtype torch.float32, got torch.float16
+hpc_ops.SparseMatrix.with_values: expected `values` to have shape [2], got [3]""")
 
 
 def test_indices_are_checked_again_after_a_change(device):
