@@ -9,26 +9,20 @@ namespace hpc::sparse {
 
 constexpr int kThreads = 256;
 
-__device__ __forceinline__ int64_t index_at(const Indices& indices, int64_t position) {
-  return indices.is_wide ? static_cast<const int64_t*>(indices.data)[position]
-                         : static_cast<const int*>(indices.data)[position];
+__device__ __forceinline__ const int* address_of(const Indices& indices, int position) {
+  return indices.data + int64_t{position} * indices.stride;
 }
 
-// For what is read once, and should leave the caches to the dense rows.
-__device__ __forceinline__ int64_t stream_index(const Indices& indices, int64_t position) {
-  return indices.is_wide ? __ldcs(static_cast<const int64_t*>(indices.data) + position)
-                         : __ldcs(static_cast<const int*>(indices.data) + position);
+__device__ __forceinline__ int index_at(const Indices& indices, int position) {
+  return *address_of(indices, position);
 }
 
-__device__ __forceinline__ bool is_below(int64_t index, int64_t count) {
-  return static_cast<uint64_t>(index) < static_cast<uint64_t>(count);
+__device__ __forceinline__ bool is_below(int index, int count) {
+  return static_cast<unsigned>(index) < static_cast<unsigned>(count);
 }
 
-template <class Integer>
-__device__ __forceinline__ Integer clamped(Integer value, std::type_identity_t<Integer> least,
-                                           std::type_identity_t<Integer> most) {
-  return max(min(value, most), least);
-}
+// Negative numbers become `most` too.
+__device__ __forceinline__ int at_most(unsigned value, unsigned most) { return min(value, most); }
 
 // The first of [begin, end) at which `holds` is false, if it is true up to there and false after.
 template <class Holds>

@@ -11,35 +11,36 @@ namespace hpc::sparse {
 namespace {
 
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kBatch = 8;  // Dense rows that a team has in flight.
+// All that a multiprocessor of sm_86 holds.
+constexpr int kMostBlocks = 6;
 
-__host__ __device__ int64_t path_steps(const Pattern& pattern) {
-  return pattern.rows + pattern.entries;
+// Under 2^32.
+__host__ __device__ unsigned path_steps(const Pattern& pattern) {
+  return unsigned(pattern.rows) + pattern.entries;
 }
 
 __global__ void __launch_bounds__(kThreads) find_cuts_kernel(Pattern pattern, int* cuts) {
-  const int64_t cut = int64_t{blockIdx.x} * kThreads + threadIdx.x, step = cut * kCutSteps;
+  const unsigned cut = blockIdx.x * kThreads + threadIdx.x, step = cut * kCutSteps;
   await_prior_kernels();
-  if (step >= path_steps(pattern) + kCutSteps) return;
-  cuts[cut] = partition_point(
-      clamped(step - pattern.entries, 0, pattern.rows), min(step, int64_t{pattern.rows}),
-      [&](int row) { return row + index_at(pattern.starts, row + 1) < step; });
+  if (cut > ceil_div(path_steps(pattern), kCutSteps)) return;
+  cuts[cut] = partition_point(0, at_most(step, pattern.rows), [&](int row) {
+    return unsigned(row) + index_at(pattern.starts, row + 1) < step;
+  });
 }
 
 // The rows that end in a tile, and its entries.
 struct Tile {
-  int first_row, rows, entries;
-  int64_t first_entry;
+  int first_row, rows, first_entry, entries;
 
-  __device__ Tile(const BalancedParams& params, int64_t index) {
+  __device__ Tile(const BalancedParams& params, unsigned index) {
     const Pattern& pattern = params.pattern;
-    const int64_t cut = index * params.tile_cuts, step = cut * kCutSteps;
-    const int steps = min(path_steps(pattern) - step, int64_t{params.tile_cuts} * kCutSteps);
-    first_row = clamped(params.cuts[cut], 0, pattern.rows);
-    rows = clamped(params.cuts[cut + ceil_div(steps, kCutSteps)], first_row, pattern.rows);
-    rows = min(rows - first_row, steps);
-    first_entry = clamped(step - first_row, 0, pattern.entries);
-    entries = min(int64_t{steps - rows}, pattern.entries - first_entry);
+    const unsigned cut = index * params.tile_cuts, step = cut * kCutSteps;
+    const unsigned steps = at_most(path_steps(pattern) - step, params.tile_cuts * kCutSteps);
+    first_row = at_most(params.cuts[cut], pattern.rows);
+    rows = at_most(params.cuts[cut + ceil_div(steps, kCutSteps)], pattern.rows) - first_row;
+    rows = at_most(at_most(rows, steps), pattern.rows - first_row);
+    first_entry = at_most(step - first_row, pattern.entries);
+    entries = at_most(steps - rows, pattern.entries - first_entry);
   }
 };
 
@@ -49,36 +50,39 @@ struct alignas(8) Slot {
   float value;
 };
 
-// The entries come first, and then the rows.
+// The entries come first, and then the rows. Each is read once, and leaves the caches to others.
 template <class T>
 __device__ __forceinline__ void stage(const BalancedParams& params, const Tile& tile, Slot* slots) {
   const Pattern& pattern = params.pattern;
+  const int own_entry = tile.first_entry + threadIdx.x, entries_left = tile.entries - threadIdx.x;
+  const int* columns = address_of(pattern.columns, own_entry);
   const T* values = static_cast<const T*>(params.values);
-  int64_t indices[kMostTileCuts];
-  T own[kMostTileCuts];
+  const auto load_end = [&](int row) {
+    return row < tile.rows ? __ldcs(address_of(pattern.starts, tile.first_row + row + 1)) : 0;
+  };
+  const auto for_each_own = [&](auto visit) {
 #pragma unroll
-  for (int i = 0; i < kMostTileCuts; ++i) {
-    const int slot = i * kThreads + threadIdx.x;
-    const int64_t entry = tile.first_entry + slot;
-    if (slot < tile.entries) {
-      indices[i] = stream_index(pattern.columns, entry);
-      own[i] = params.order.data
-                   ? values[clamped(stream_index(params.order, entry), 0, pattern.entries - 1)]
-                   : __ldcs(values + entry);
+    for (int i = 0; i < kMostTileCuts; ++i) {
+      if (i * kThreads < entries_left) visit(i);
     }
+  };
+  int indices[kMostTileCuts], end = load_end(threadIdx.x);
+  T own[kMostTileCuts];
+  for_each_own([&](int i) { indices[i] = __ldcs(columns + i * kThreads * pattern.columns.stride); });
+  if (params.order) {
+    int places[kMostTileCuts];
+    for_each_own([&](int i) { places[i] = __ldcs(params.order + own_entry + i * kThreads); });
+    for_each_own([&](int i) { own[i] = values[at_most(places[i], pattern.entries - 1)]; });
+  } else {
+    for_each_own([&](int i) { own[i] = __ldcs(values + own_entry + i * kThreads); });
   }
-#pragma unroll 2
-  for (int row = threadIdx.x; row < tile.rows; row += kThreads) {
-    const int64_t end = stream_index(pattern.starts, tile.first_row + row + 1) - tile.first_entry;
-    slots[tile.entries + row].index = clamped(end, 0, tile.entries);
-  }
-#pragma unroll
-  for (int i = 0; i < kMostTileCuts; ++i) {
-    const int slot = i * kThreads + threadIdx.x;
-    if (slot < tile.entries)
-      slots[slot] = is_below(indices[i], pattern.width) ? Slot{int(indices[i]), float(own[i])}
-                                                        : Slot{0, NAN};
-  }
+  for_each_own([&](int i) {
+    const bool is_valid = is_below(indices[i], pattern.width);
+    slots[i * kThreads + threadIdx.x] = {is_valid ? indices[i] : 0, is_valid ? float(own[i]) : NAN};
+  });
+#pragma unroll 1
+  for (int row = threadIdx.x; row < tile.rows; end = load_end(row += kThreads))
+    slots[tile.entries + row].index = at_most(unsigned(end) - tile.first_entry, tile.entries);
 }
 
 template <class T, int kPack>
@@ -126,13 +130,20 @@ __device__ __forceinline__ void carry_over(float (&sums)[kPack], float (&before)
   }
 }
 
+// Many blocks, each with a few rows in flight, hide the latency of a tile's start.
 template <class T, int kPack>
-__global__ void __launch_bounds__(kThreads)
-    multiply_tiles_kernel(const __grid_constant__ BalancedParams params, unsigned chunks) {
+__global__ void __launch_bounds__(kThreads, kPack > 4 ? 4 : kPack > 1 ? 5 : kMostBlocks)
+    multiply_tiles_kernel(const __grid_constant__ BalancedParams params, unsigned tiles) {
+  constexpr int kBatch = sizeof(T) * kPack > 4 ? 4 : 8;
+  using Sums = Pack<float, kPack>;
   extern __shared__ Slot slots[];
+  // Of each team's first row, to which earlier teams may have to add.
+  __shared__ Sums first_sums[kThreads];
   const auto [width, pack, team, dtype] = params.rows;
-  const unsigned index = blockIdx.x / chunks;
-  const int column = (blockIdx.x % chunks * team + (threadIdx.x & (team - 1))) * kPack;
+  // One chunk of the dense rows after another, since a chunk may fit L2.
+  const unsigned chunk = width > team * kPack ? blockIdx.x / tiles : 0;
+  const unsigned index = blockIdx.x - chunk * tiles;
+  const int column = (chunk * team + (threadIdx.x & (team - 1))) * kPack;
   const bool has_column = column < width;
   await_prior_kernels();
   const Tile tile(params, index);
@@ -140,51 +151,60 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
 
   const Slot* ends = slots + tile.entries;
+  const auto rows_before = [&](int step, int least, int most) {
+    return partition_point(least, min(most, tile.rows),
+                           [&](int row) { return row + ends[row].index < step; });
+  };
   const int step = min(int(threadIdx.x & -team) * params.tile_cuts, tile.entries + tile.rows);
   const int last_step = min(step + team * params.tile_cuts, tile.entries + tile.rows);
-  const int first_row = partition_point(max(step - tile.entries, 0), min(step, tile.rows),
-                                        [&](int row) { return row + ends[row].index < step; });
-  const auto end_of = [&](int row) { return row < tile.rows ? ends[row].index : tile.entries; };
-  // An entry is the team's if it precedes `last_step`, which depends on the rows that end first.
-  const int last_row = partition_point(first_row, min(first_row + last_step - step, tile.rows),
-                                       [&](int row) { return row + ends[row].index < last_step; });
+  const int first_row = rows_before(step, 0, step);
+  const int last_row = rows_before(last_step, first_row, first_row + last_step - step);
   const int last_entry = min(last_step - last_row, tile.entries);
 
-  const T* dense = params.dense.row<T>(0) + (has_column ? column : 0);
+  const char* dense = static_cast<const char*>(params.dense.data) + has_column * column * sizeof(T);
+  const uint64_t row_bytes = params.dense.stride * sizeof(T);
   T* out = static_cast<T*>(params.out) + int64_t{tile.first_row} * width + column;
-  float sums[kPack] = {}, first_sums[kPack];
-  int row = first_row, end = end_of(row);
+  float sums[kPack] = {};
+  int row = first_row;
+  const auto row_end = [&] { return row < last_row ? ends[row].index : INT_MAX; };
+  int end = row_end();
   const auto finish_rows_up_to = [&](int entry) {
 #pragma unroll 1
-    for (; entry >= end && row < last_row; end = end_of(++row)) {
-      if (row != first_row && has_column) store_sums(sums, out + int64_t{row} * width);
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) {
-        if (row == first_row) first_sums[i] = sums[i];
-        sums[i] = 0.0f;
+    for (; entry >= end; ++row, end = row_end()) {
+      if (row == first_row) {
+        store_sums(sums, first_sums[threadIdx.x].words);
+      } else if (has_column) {
+        store_sums(sums, out + int64_t{row} * width);
       }
+#pragma unroll
+      for (float& sum : sums) sum = 0.0f;
     }
   };
 #pragma unroll 1
   for (int first = step - first_row; first < last_entry; first += kBatch) {
-    Pack<T, kPack> packs[kBatch];
-    float values[kBatch];
+    Pack<T, kPack> packs[kBatch] = {};
+    float values[kBatch] = {};
+    const auto gather = [&]<bool kSkipsL1>() {
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
-      if (first + j >= last_entry) continue;
+      if (j >= last_entry - first) continue;
       const Slot slot = slots[first + j];
-      packs[j] = Pack<T, kPack>::load(dense + slot.index * params.dense.stride);
+      const char* source = dense + unsigned(slot.index) * row_bytes;
+      if constexpr (kSkipsL1 && sizeof(T) * kPack == 4) packs[j] = bits_as<Pack<T, kPack>>(__ldcg(reinterpret_cast<const int*>(source)));
+      else if constexpr (kSkipsL1 && sizeof(T) * kPack == 16) packs[j] = bits_as<Pack<T, kPack>>(__ldcg(reinterpret_cast<const int4*>(source)));
+      else packs[j] = Pack<T, kPack>::load(reinterpret_cast<const T*>(source));
       values[j] = slot.value;
     }
+    };
+    params.hint ? gather.template operator()<true>() : gather.template operator()<false>();
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
-      if (first + j >= last_entry) continue;
       finish_rows_up_to(first + j);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) sums[i] = fmaf(values[j], packs[j][i], sums[i]);
     }
   }
-  finish_rows_up_to(INT_MAX);
+  finish_rows_up_to(INT_MAX - 1);
 
   float before[kPack];
   carry_over(sums, before, last_row, team,
@@ -194,11 +214,11 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x >= kThreads - team) store_sums(sums, edges + width);
   if (first_row == last_row) return;
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) first_sums[i] += before[i];
+  for (int i = 0; i < kPack; ++i) before[i] += first_sums[threadIdx.x][i];
   if (first_row == 0) {
-    store_sums(first_sums, edges);
+    store_sums(before, edges);
   } else {
-    store_sums(first_sums, out + int64_t{first_row} * width);
+    store_sums(before, out + int64_t{first_row} * width);
   }
 }
 
@@ -215,8 +235,8 @@ __global__ void __launch_bounds__(kThreads)
   const Tile tile(params, index);
   if (tile.rows == 0) return;
   const float* edges = params.edges + min(column, width - 1);
-  const int64_t start = tile.first_row + index_at(params.pattern.starts, tile.first_row);
-  const int64_t first_tile = clamped(start / (params.tile_cuts * kCutSteps), 0, index);
+  const unsigned start = unsigned(tile.first_row) + index_at(params.pattern.starts, tile.first_row);
+  const int first_tile = at_most(start / (params.tile_cuts * kCutSteps), index);
   float sum = lane < team ? edges[2 * index * width] : 0.0f;
 #pragma unroll 8
   for (int64_t other = first_tile + lane / team; other < index; other += kWarpSize / team)
@@ -244,7 +264,7 @@ void multiply_balanced(const Context& context, const BalancedParams& params) {
     const int shared_bytes =
         params.tile_cuts * kCutSteps * sizeof(Slot) + kWarps * team * kPack * sizeof(float);
     launch<multiply_tiles_kernel<T, kPack>>(context, {tiles * chunks, kThreads, shared_bytes},
-                                            params, chunks);
+                                            params, unsigned(tiles));
     const int joiners = std::min(team * kPack, kWarpSize);
     launch<join_edges_kernel<T>>(context,
                                  {ceil_div(tiles * ceil_div(width, joiners), kWarps), kThreads},

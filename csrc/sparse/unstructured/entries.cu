@@ -7,35 +7,55 @@
 namespace hpc::sparse {
 namespace {
 
+// For a whole warp, which narrows the rows down 32-fold at each step.
+__device__ int find_row(const Pattern& pattern, int entry) {
+  int first = 0;
+#pragma unroll 1
+  for (unsigned count = pattern.rows; count > 1;) {
+    const unsigned step = ceil_div(count, kWarpSize), own = threadIdx.x % kWarpSize * step;
+    const bool has_begun = own < count && index_at(pattern.starts, first + own) <= entry;
+    const unsigned passed = (max(__popc(__ballot_sync(kFullWarp, has_begun)), 1) - 1) * step;
+    first += passed, count = min(step, count - passed);
+  }
+  return first;
+}
+
 struct Entry {
-  int64_t index;
-  int row, column;
+  int index, row, column;
   bool exists, is_valid;
 
+  // For the whole block.
   __device__ explicit Entry(const Pattern& pattern)
-      : index(int64_t{blockIdx.x} * kThreads + threadIdx.x), exists(index < pattern.entries) {
-    const int64_t stored = exists ? stream_index(pattern.columns, index) : 0;
+      : index(blockIdx.x * kThreads + threadIdx.x), exists(index < pattern.entries) {
+    __shared__ int end_rows[2];
+    const int stored = exists ? __ldcs(address_of(pattern.columns, index)) : 0;
+    if (const int warp = threadIdx.x / kWarpSize; warp < 2)
+      end_rows[warp] = find_row(pattern, blockIdx.x * kThreads + warp * (kThreads - 1));
+    __syncthreads();
+    row = partition_point(end_rows[0], end_rows[1],
+                          [&](int row) { return index_at(pattern.starts, row + 1) <= index; });
     is_valid = is_below(stored, pattern.width);
     column = is_valid ? stored : 0;
-    row = partition_point(0, pattern.rows - 1,
-                          [&](int row) { return index_at(pattern.starts, row + 1) <= index; });
   }
 };
 
 template <int kCount>
 __device__ __forceinline__ void add_atomically(float* target, const float* values) {
 #if __CUDA_ARCH__ >= 900
-  if constexpr (kCount >= 4) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      atomicAdd(reinterpret_cast<float4*>(target + i),
-                {values[i], values[i + 1], values[i + 2], values[i + 3]});
-    }
-    return;
-  }
+  constexpr int kStep = kCount >= 4 ? 4 : 1;
+#else
+  constexpr int kStep = 1;
 #endif
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) atomicAdd(target + i, values[i]);
+  for (int i = 0; i < kCount; i += kStep) {
+    if constexpr (kStep == 1) {
+      atomicAdd(target + i, values[i]);
+    } else {
+      using Four = std::conditional_t<kStep == 4, float4, float>;
+      atomicAdd(reinterpret_cast<Four*>(target + i),
+                Four{values[i], values[i + 1], values[i + 2], values[i + 3]});
+    }
+  }
 }
 
 template <class T, int kPack>

@@ -8,17 +8,16 @@
 
 namespace hpc::sparse {
 
-// Of 32 or 64 bits.
+// Of 64 bits, only the low half is read.
 struct Indices {
-  const void* data;
-  bool is_wide;
+  const int* data;
+  int stride;  // In words of 32 bits.
 };
 
-// No size is zero.
+// No size is zero, or within a tile of 2^31.
 struct Pattern {
   Indices starts, columns;
-  int rows, width;
-  int64_t entries;
+  int rows, width, entries;
 };
 
 // A team of lanes takes a dense row, a pack a lane. A longer row is cut into chunks.
@@ -36,14 +35,15 @@ constexpr int kMostTileCuts = 8;
 struct BalancedParams {
   Pattern pattern;
   const void* values;
-  Indices order;  // Of the entries' values, or null.
-  int* cuts;      // One more than the path has runs of kCutSteps.
+  const int* order;  // Of the entries' values, or null.
+  int* cuts;  // One more than the path has runs of kCutSteps.
   bool finds_cuts;
   Rows dense;
   void* out;
   float* edges;  // [tiles][2][width]
   DenseRows rows;
   int tile_cuts;
+  int hint;
 };
 
 void multiply_balanced(const Context& context, const BalancedParams& params);

@@ -1,10 +1,11 @@
 """Where few blocks would hold all the keys, several take the same ones and share their queries."""
 
 import torch
-from torch import Tensor
 
 from hpc_ops.attention.problem import BackwardCall, Heads, Problem
+from hpc_ops.runtime.allocation import scratch
 from hpc_ops.runtime.layout import ceil_div, round_up
+from hpc_ops.runtime.library import launch
 
 # Fewer would not pay for a block's start and for summing the parts.
 _LEAST_PART_ROWS = 256
@@ -24,20 +25,25 @@ def key_parts(resident: int, problem: Problem, tiles: int) -> tuple[int, int]:
 
 def with_scratch(call: BackwardCall, parts: int) -> BackwardCall:
     """Adds room for the deltas, and a head for each part in the gradients of k and v."""
-    if call.deltas is None:
-        call = call._replace(deltas=torch.empty_like(call.forward.lse))
-    if parts == 1:
-        return call
-    return call._replace(k_grad=_in_parts(call.k_grad, parts), v_grad=_in_parts(call.v_grad, parts))
-
-
-def sum_parts(call: BackwardCall, scratch: BackwardCall, parts: int) -> None:
+    forward, grad, lse_grad, q_grad, k_grad, v_grad, mask_grad, deltas = call
+    device = forward.lse.get_device()
+    if deltas is None:
+        deltas = scratch(device, forward.lse.numel(), torch.float32)
     if parts > 1:
-        for partial, whole in ((scratch.k_grad, call.k_grad), (scratch.v_grad, call.v_grad)):
-            torch.sum(partial[0].unflatten(1, (-1, parts)), 2, out=whole[0])
+        k_grad, v_grad = _in_parts(device, k_grad, parts), _in_parts(device, v_grad, parts)
+    return BackwardCall(forward, grad, lse_grad, q_grad, k_grad, v_grad, mask_grad, deltas)
 
 
-def _in_parts(whole: Heads, parts: int) -> Heads:
+def sum_parts(call: BackwardCall, own: BackwardCall, parts: int) -> None:
+    if parts > 1:
+        forward, k_grad = call.forward, call.k_grad[0]
+        k = own.k_grad, call.k_grad, forward.size.depth
+        v = own.v_grad, call.v_grad, forward.size.value_depth
+        sizes = *k_grad.shape[:3], parts
+        launch("attention_key_parts", k_grad.get_device(), k, v, *sizes, forward.dtype)
+
+
+def _in_parts(device: int, whole: Heads, parts: int) -> Heads:
     batch, heads, rows, depth = whole[0].shape
-    partial: Tensor = whole[0].new_empty(batch, heads * parts, rows, depth)
-    return partial, heads * parts * rows * depth, rows * depth, depth
+    span = heads * parts * rows * depth
+    return scratch(device, batch * span, whole[0].dtype), span, rows * depth, depth

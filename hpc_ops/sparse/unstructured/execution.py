@@ -12,9 +12,7 @@ from hpc_ops.runtime.library import launch
 from hpc_ops.runtime.routing import FLOAT_DTYPES
 from hpc_ops.sparse.unstructured.pattern import CUT_STEPS, Pattern, spread, with_transpose
 from hpc_ops.sparse.unstructured.planning import Problem, planner, team_lanes
-from hpc_ops.sparse.unstructured.validation import check_sides
-
-_NO_ORDER = None, False
+from hpc_ops.sparse.unstructured.validation import check_size
 
 
 def multiply(
@@ -32,13 +30,14 @@ def multiply(
     pack = _pack(width, out.itemsize, source)
     problem = Problem(
         next_power_of_two(out_rows + entries),
+        next_power_of_two(dense.shape[0]),
         width,
         pack,
         out.itemsize,
         ("missing" if pattern.order is None else "ready") if transposed else None,
         torch.are_deterministic_algorithms_enabled(),
     )
-    lanes, tile_cuts = planner(device, algorithm, problem).config
+    lanes, tile_cuts, hint = planner(device, algorithm, problem).config
     rows = width, pack, lanes, DTYPE_CODES[out.dtype]
     starts, indices, cuts = pattern[:3]
     if not tile_cuts:
@@ -47,12 +46,12 @@ def multiply(
         if sums is not out:
             out.copy_(sums)
         return
-    order: Any = _NO_ORDER
+    order = None
     if transposed:
         if pattern.order is None:
             pattern = with_transpose(starts, spread(starts, entries), indices, out_rows)
         parts: Any = pattern[3:]
-        starts, indices, cuts, order = *parts[:3], _indices(parts[3])
+        starts, indices, cuts, order = *parts[:3], parts[3].contiguous()
     runs = ceil_div(out_rows + entries, CUT_STEPS)
     launch(
         "sparse_balanced",
@@ -67,6 +66,7 @@ def multiply(
         scratch(device, ceil_div(runs, tile_cuts) * 2 * width, torch.float32),
         rows,
         tile_cuts,
+        hint,
     )
 
 
@@ -84,8 +84,8 @@ def sample(out: Tensor, left: Tensor, right: Tensor, pattern: Pattern) -> None:
 def _has_nothing_to_sum(out: Tensor, values: Tensor, first: Tensor, second: Tensor) -> bool:
     """Checks the kernels' limits, and fills the output if there is nothing for them."""
     check_dtype("sparse.mm", "mat1", out, *FLOAT_DTYPES)
-    check_sides("sparse.mm", "mat1", (first.shape[0], second.shape[0]))
-    check_sides("sparse.mm", "mat2", second.shape)
+    check_size("sparse.mm", "mat1", (first.shape[0], second.shape[0]), values.shape[0])
+    check_size("sparse.mm", "mat2", second.shape, 0)
     is_empty = not (values.numel() and first.numel() and second.numel())
     if is_empty:
         out.zero_()
@@ -99,8 +99,8 @@ def _pack(width: int, itemsize: int, *sources: tuple[Any, int]) -> int:
     return PACK_BYTES // itemsize if bits % PACK_BYTES == 0 else 1 if bits % (2 * itemsize) else 2
 
 
-def _indices(tensor: Tensor) -> tuple[Tensor, bool]:
-    return tensor.contiguous(), tensor.dtype == torch.int64
+def _indices(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.contiguous(), tensor.itemsize // 4
 
 
 def _fields(starts: Tensor, indices: Tensor, width: int) -> tuple[Any, ...]:

@@ -26,7 +26,7 @@ def _check_pattern(pattern: Pattern, width: int) -> None:
     for name, part, size in zip(Pattern._fields, pattern, sizes, strict=True):
         if part is not None:
             check_shape(NAME, name, part, (size,))
-            check_dtype(NAME, name, part, torch.int32, torch.int32 if "cuts" in name else torch.int64)
+            check_dtype(NAME, name, part, torch.int32, torch.int64 if name in ("starts", "columns") else torch.int32)
     if len({part is None for part in pattern[2:]}) > 1:
         raise bad_argument(NAME, "cuts", "come with all of the transpose's parts", "only some")
 

@@ -9,8 +9,8 @@ from hpc_ops.runtime.layout import round_up
 
 # `kCutSteps` of csrc/sparse/unstructured/products.h.
 CUT_STEPS = 256
-# Rows and columns are counted in 32 bits, with room for a tile.
-MAX_SIDE = 2**31 - 2**12
+# Rows, columns and entries are counted in 32 bits, with room for a tile.
+MAX_COUNT = 2**31 - 2**12
 
 SCHEMA = (
     "Tensor starts, Tensor columns, Tensor? cuts, "
@@ -50,18 +50,17 @@ def cuts_of(starts: Tensor, entries: int) -> Tensor:
 
 
 def with_transpose(starts: Tensor, rows: Tensor, columns: Tensor, width: int) -> Pattern:
-    """`rows` has the row of each entry. The indices become as narrow as they can."""
+    """`rows` has the row of each entry. The indices get 32 bits."""
     entries = len(columns)
-    narrow = torch.int32 if entries < 2**31 else torch.int64
     columns = columns.to(torch.int32, copy=True)
     by_column, order = columns.sort(stable=True)
     column_starts = starts_of(by_column, width)
     return Pattern(
-        starts.to(narrow, copy=True),
+        starts.to(torch.int32, copy=True),
         columns,
         cuts_of(starts, entries),
-        column_starts.to(narrow),
+        column_starts.int(),
         rows.int()[order],
         cuts_of(column_starts, entries),
-        order.to(narrow),
+        order.int(),
     )

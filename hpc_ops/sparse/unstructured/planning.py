@@ -16,6 +16,7 @@ _TILE_CUTS = (1, 2, 3, 5, 7, 8)
 class Problem(NamedTuple):
     # The output's rows plus the entries, rounded up so that similar matrices share a plan.
     steps: int
+    dense_rows: int
     width: int
     pack: int
     itemsize: int
@@ -28,6 +29,7 @@ class Teams(NamedTuple):
     lanes: int
     # Zero for the kernels that have no tiles.
     tile_cuts: int = 0
+    hint: int = 0
 
     def __str__(self) -> str:
         return f"team{self.lanes}" + (f"/tile{self.tile_cuts * CUT_STEPS}" * (self.tile_cuts > 0))
@@ -45,8 +47,8 @@ def _propose(card: Card, problem: Problem) -> Iterator[Plan]:
     if problem.transpose == "missing":
         yield from scatter
     chunks = ceil_div(problem.width, lanes * problem.pack)
-    filling = problem.steps * chunks // (CUT_STEPS * 8 * card.multiprocessors)
-    wanted = min(7 if lanes < 4 else 3, filling)
+    filling = problem.steps * chunks // (CUT_STEPS * 4 * card.multiprocessors)
+    wanted = min(7, filling)
     for cuts in sorted(_TILE_CUTS, key=lambda cuts: abs(cuts - wanted)):
         shared = cuts * CUT_STEPS * 8 + 32 * lanes * problem.pack
         yield Plan("balanced", "equal shares of entries and rows", Teams(lanes, cuts), 0, shared)

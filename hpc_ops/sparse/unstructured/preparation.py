@@ -9,7 +9,7 @@ from hpc_ops.runtime.errors import bad_argument
 from hpc_ops.sparse.unstructured.matrix import SparseMatrix
 from hpc_ops.sparse.unstructured.pattern import spread, starts_of, with_transpose
 from hpc_ops.sparse.unstructured.sources import Stored, is_plain_sparse, stored
-from hpc_ops.sparse.unstructured.validation import check_sides
+from hpc_ops.sparse.unstructured.validation import check_size
 
 _NAME = "sparse.prepare"
 _SCIPY_LAYOUTS = {"csr": torch.sparse_csr, "csc": torch.sparse_csc}
@@ -38,7 +38,7 @@ def _from_scipy(matrix: Any) -> Stored:
             got = f"a {matrix.layout} tensor of shape {list(matrix.shape)}"
         expected = "be a 2-D CSR, CSC or COO tensor of scalars, or a SciPy sparse matrix"
         raise bad_argument(_NAME, "matrix", expected, got, TypeError)
-    check_sides(_NAME, "matrix", matrix.shape)
+    check_size(_NAME, "matrix", matrix.shape, matrix.nnz)
     if layout := _SCIPY_LAYOUTS.get(matrix.format):
         arrays = matrix.indptr, matrix.indices, matrix.data
     else:

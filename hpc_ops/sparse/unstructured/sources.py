@@ -40,7 +40,7 @@ def is_plain_sparse(matrix: Any) -> bool:
 def stored(op: str, argument: str, matrix: Tensor) -> Stored:
     """The tensor's own arrays, checked. Gradients pass through the values."""
     layout, shape = matrix.layout, (matrix.shape[0], matrix.shape[1])
-    validation.check_sides(op, argument, shape)
+    validation.check_size(op, argument, shape, matrix._nnz())
     if layout == torch.sparse_csr:
         outer, inner, values = matrix.crow_indices(), matrix.col_indices(), matrix.values()
     elif layout == torch.sparse_csc:

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from hpc_ops.runtime.errors import bad_argument
-from hpc_ops.sparse.unstructured.pattern import MAX_SIDE
+from hpc_ops.sparse.unstructured.pattern import MAX_COUNT
 
 # By the storage of the indices: what was last found sound there.
 _sound: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
-def check_sides(op: str, argument: str, shape: tuple[int, ...]) -> None:
-    if len(shape) != 2 or max(shape) > MAX_SIDE:
-        raise bad_argument(op, argument, f"have two sides of at most {MAX_SIDE}", list(shape))
+def check_size(op: str, argument: str, shape: tuple[int, ...], entries: int) -> None:
+    if len(shape) != 2 or max(*shape, entries) > MAX_COUNT:
+        expected = f"have two sides, and at most {MAX_COUNT} rows, columns and entries"
+        raise bad_argument(op, argument, expected, f"shape {list(shape)} with {entries} entries")
 
 
 def check_compressed(
