@@ -41,20 +41,17 @@ struct Entry {
 
 template <int kCount>
 __device__ __forceinline__ void add_atomically(float* target, const float* values) {
-#if __CUDA_ARCH__ >= 900
-  constexpr int kStep = kCount >= 4 ? 4 : 1;
-#else
-  constexpr int kStep = 1;
-#endif
 #pragma unroll
-  for (int i = 0; i < kCount; i += kStep) {
-    if constexpr (kStep == 1) {
+  for (int i = 0; i < kCount; ++i) {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (kCount % 4 == 0) {
+      if (i % 4 == 0) {
+        atomicAdd(reinterpret_cast<float4*>(target + i),
+                  {values[i], values[i + 1], values[i + 2], values[i + 3]});
+      }
+    } else
+#endif
       atomicAdd(target + i, values[i]);
-    } else {
-      using Four = std::conditional_t<kStep == 4, float4, float>;
-      atomicAdd(reinterpret_cast<Four*>(target + i),
-                Four{values[i], values[i + 1], values[i + 2], values[i + 3]});
-    }
   }
 }
 

@@ -11,7 +11,7 @@ namespace hpc::sparse {
 // Of 64 bits, only the low half is read.
 struct Indices {
   const int* data;
-  int stride;  // In words of 32 bits.
+  int stride;  // 1 or 2.
 };
 
 // No size is zero, or within a tile of 2^31.

@@ -50,7 +50,7 @@ def _propose(card: Card, problem: Problem) -> Iterator[Plan]:
     filling = problem.steps * chunks // (CUT_STEPS * 4 * card.multiprocessors)
     wanted = min(7, filling)
     for cuts in sorted(_TILE_CUTS, key=lambda cuts: abs(cuts - wanted)):
-        shared = cuts * CUT_STEPS * 8 + 32 * lanes * problem.pack
+        shared = CUT_STEPS * 8 * (cuts + problem.pack)
         yield Plan("balanced", "equal shares of entries and rows", Teams(lanes, cuts), 0, shared)
     if problem.transpose == "ready":
         yield from scatter
