@@ -84,7 +84,10 @@ def product(
 
     name = f"{'spmm' if width > 1 else 'spmv'} {dtype} {pattern} n=2^{power}"
     return Case(
-        name + f" cols{width}" * (width > 1) + " unprepared" * (not prepared) + " transposed" * transposed,
+        name
+        + f" cols{width}" * (width > 1)
+        + " unprepared" * (not prepared)
+        + " transposed" * transposed,
         inputs,
         through(sparse.mm, 0 if prepared else 1),
         through(torch.matmul, 2),

@@ -14,7 +14,8 @@ __global__ void __launch_bounds__(kThreads)
     sum_key_parts_kernel(const __grid_constant__ KeyPartsParams params, int blocks_per_head) {
   const int plane = blockIdx.x / blocks_per_head, batch = plane / params.heads;
   const int head = plane % params.heads, width = params.k.depth + params.v.depth;
-  const int64_t place = (int64_t{blockIdx.x % blocks_per_head} * kThreads + threadIdx.x) * kPackSize<T>;
+  const int64_t place =
+      (int64_t{blockIdx.x % blocks_per_head} * kThreads + threadIdx.x) * kPackSize<T>;
   const int key = place / width, both = place % width;
   const PartedHeads& own = both < params.k.depth ? params.k : params.v;
   const int column = both < params.k.depth ? both : both - params.k.depth;

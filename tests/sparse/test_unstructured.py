@@ -95,7 +95,9 @@ def test_gradients_of_gradients(device):
     matrix = sparse.prepare(skewed_mask(30, 20, 0.2, device).float().to_sparse())
 
     def second(product, values, x):
-        first = torch.autograd.grad(product(values, x).square().sum(), (values, x), create_graph=True)
+        first = torch.autograd.grad(
+            product(values, x).square().sum(), (values, x), create_graph=True
+        )
         return list(torch.autograd.grad(sum(g.square().sum() for g in first), (values, x)))
 
     def stock(values, x):
@@ -113,7 +115,9 @@ def test_a_prepared_matrix_converts_to_each_layout(device, layout):
     prepared = copy.deepcopy(sparse.prepare(full.to_sparse(layout=layout)))
     for matrix, expected in ((prepared, full), (prepared.t(), full.T)):
         assert matrix.shape == expected.shape and torch.equal(matrix.to_dense(), expected)
-        for converted, kind in zip((matrix.to_csr(), matrix.to_csc(), matrix.to_coo()), LAYOUTS, strict=True):
+        for converted, kind in zip(
+            (matrix.to_csr(), matrix.to_csc(), matrix.to_coo()), LAYOUTS, strict=True
+        ):
             assert converted.layout == kind
             assert torch.equal(converted.values(), expected.to_sparse(layout=kind).values())
             assert torch.equal(converted.to_dense(), expected)
@@ -181,7 +185,9 @@ def _message(function, *args):
 def test_messages(device):
     x = torch.ones(3, device=device)
     good = _csr(device, [0, 1, 2], [0, 2])
-    coo = torch.sparse_coo_tensor([[1, 0], [0, 1]], [1.0, 1], (2, 3), device=device, check_invariants=False)
+    coo = torch.sparse_coo_tensor(
+        [[1, 0], [0, 1]], [1.0, 1], (2, 3), device=device, check_invariants=False
+    )
     messages = [
         _message(sparse.mm, _csr(device, [0, 1, 2], [0, 3]), x),
         _message(sparse.mm, _csr(device, [0, 1, 2], [-1, 0]).t(), x[:2]),
@@ -194,7 +200,9 @@ def test_messages(device):
         _message(sparse.mm, good, x.half()),
         _message(sparse.prepare(good).with_values, x),
     ]
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 hpc_ops.sparse.mm: expected `mat1` to have column indices from 0 to 2, got 3 at position 1
 hpc_ops.sparse.mm: expected `mat1` to have row indices from 0 to 2, got -1 at position 0
 hpc_ops.sparse.mm: expected `mat1` to have sorted rows, since it is marked as coalesced, got 0 at position 1
@@ -204,7 +212,8 @@ hpc_ops.sparse.prepare: expected `matrix` to have 3 row offsets, got [2]
 hpc_ops.sparse.prepare: expected `matrix` to be a 2-D CSR, CSC or COO tensor of scalars, or a SciPy sparse matrix, got a torch.strided tensor of shape [3]
 hpc_ops.sparse.mm: expected `mat2` to be a vector or matrix of 3 rows, since `mat1` has shape [2, 3], got shape [2]
 hpc_ops.sparse.mm: expected `mat2` to have dtype torch.float32, got torch.float16
-hpc_ops.SparseMatrix.with_values: expected `values` to have shape [2], got [3]""")
+hpc_ops.SparseMatrix.with_values: expected `values` to have shape [2], got [3]""",
+    )
 
 
 def test_indices_are_checked_again_after_a_change(device):

@@ -28,12 +28,16 @@ __global__ void __launch_bounds__(kThreads)
   const RowEnds ends(params.pattern, tile, reinterpret_cast<int*>(products + tile.entries));
   const T* vector = params.dense.row<T>(0);
   T factors[kMostTileCuts];
-  if (params.hint) own.for_each([&](int i) { factors[i] = __ldcg(vector + own.column(i)); }); else
-  own.for_each([&](int i) { factors[i] = vector[own.column(i)]; });
-  own.for_each([&](int i) { products[i * kThreads + threadIdx.x] = own.value(i) * float(factors[i]); });
+  if (params.hint)
+    own.for_each([&](int i) { factors[i] = __ldcg(vector + own.column(i)); });
+  else
+    own.for_each([&](int i) { factors[i] = vector[own.column(i)]; });
+  own.for_each(
+      [&](int i) { products[i * kThreads + threadIdx.x] = own.value(i) * float(factors[i]); });
   __syncthreads();
 
-  const int steps = tile.entries + tile.rows, step = min(int(threadIdx.x) * params.tile_cuts, steps);
+  const int steps = tile.entries + tile.rows,
+            step = min(int(threadIdx.x) * params.tile_cuts, steps);
   const int first_row = ends.before(step, 0, step);
   T* out = static_cast<T*>(params.out) + tile.first_row;
   int row = first_row, entry = step - first_row;
@@ -168,8 +172,8 @@ void multiply_balanced(const Context& context, const BalancedParams& params) {
     if (width == 1 && params.dense.stride == 1) {
       launch<multiply_vector_kernel<T>>(context, {tiles, kThreads, steps * 4}, params);
     } else {
-      launch<multiply_tiles_kernel<T, kPack>>(context, {tiles * chunks, kThreads, steps * 8}, params,
-                                              unsigned(tiles));
+      launch<multiply_tiles_kernel<T, kPack>>(context, {tiles * chunks, kThreads, steps * 8},
+                                              params, unsigned(tiles));
     }
     const int joiners = std::min(team * kPack, kWarpSize);
     launch<join_edges_kernel<T>>(context,

@@ -36,7 +36,7 @@ struct BalancedParams {
   Pattern pattern;
   const void* values;
   const int* order;  // Of the entries' values, or null.
-  int* cuts;  // One more than the path has runs of kCutSteps.
+  int* cuts;         // One more than the path has runs of kCutSteps.
   bool finds_cuts;
   Rows dense;
   void* out;

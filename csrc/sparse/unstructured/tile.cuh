@@ -63,7 +63,9 @@ class OwnEntries {
     }
   }
 
-  __device__ __forceinline__ unsigned column(int i) const { return at_most(columns_[i], width_ - 1); }
+  __device__ __forceinline__ unsigned column(int i) const {
+    return at_most(columns_[i], width_ - 1);
+  }
   __device__ __forceinline__ float value(int i) const {
     return is_below(columns_[i], width_) ? float(values_[i]) : NAN;
   }
@@ -91,7 +93,8 @@ class RowEnds {
 
   // The number of them before a step of the tile, if that lies from `least` to `most`.
   __device__ __forceinline__ int before(int step, int least, int most) const {
-    return partition_point(least, min(most, rows_), [&](int row) { return row + ends_[row] < step; });
+    return partition_point(least, min(most, rows_),
+                           [&](int row) { return row + ends_[row] < step; });
   }
 
  private:
@@ -149,8 +152,8 @@ __device__ __forceinline__ void carry_over(float (&sums)[kPack], float (&before)
 // `sums`. It has stored them at `out` but for the first, since earlier teams may add to that.
 template <class T, int kPack>
 __device__ __forceinline__ void close_tile(const float* first_sums, float (&sums)[kPack],
-                                           int first_row, int last_row, int team, int width,
-                                           T* out, float* edges, bool has_column) {
+                                           int first_row, int last_row, int team, int width, T* out,
+                                           float* edges, bool has_column) {
   float before[kPack];
   carry_over(sums, before, last_row, team);
   if (!has_column) return;

@@ -41,8 +41,20 @@ def multiply(
     rows = width, pack, lanes, DTYPE_CODES[out.dtype]
     starts, indices, cuts = pattern[:3]
     if not tile_cuts:
-        sums = out.zero_() if out.dtype == torch.float32 else torch.zeros_like(out, dtype=torch.float32)
-        launch("sparse_scattered", device, _fields(starts, indices, out_rows), values, source, sums, rows)
+        sums = (
+            out.zero_()
+            if out.dtype == torch.float32
+            else torch.zeros_like(out, dtype=torch.float32)
+        )
+        launch(
+            "sparse_scattered",
+            device,
+            _fields(starts, indices, out_rows),
+            values,
+            source,
+            sums,
+            rows,
+        )
         if sums is not out:
             out.copy_(sums)
         return
@@ -50,8 +62,9 @@ def multiply(
     if transposed:
         if pattern.order is None:
             pattern = with_transpose(starts, spread(starts, entries), indices, out_rows)
-        parts: Any = pattern[3:]
-        starts, indices, cuts, order = *parts[:3], parts[3].contiguous()
+        assert pattern.column_starts is not None and pattern.rows is not None
+        starts, indices, cuts = pattern.column_starts, pattern.rows, pattern.column_cuts
+        order = pattern.order if pattern.order is None else pattern.order.contiguous()
     runs = ceil_div(out_rows + entries, CUT_STEPS)
     launch(
         "sparse_balanced",

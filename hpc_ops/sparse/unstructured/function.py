@@ -44,7 +44,9 @@ def mm(
         layout, _, outer, inner, values, _ = stored(NAME, "mat1", mat1)
         if _suits_torch(values, mat2):
             return torch.matmul(mat1, mat2)
-        pattern = Pattern(starts_of(outer, shape[0]) if layout == torch.sparse_coo else outer, inner)
+        pattern = Pattern(
+            starts_of(outer, shape[0]) if layout == torch.sparse_coo else outer, inner
+        )
         is_transposed = layout == torch.sparse_csc
     values, dense = lowered(values, mat2 if mat2.dim() == 2 else mat2[:, None])
     out = run(

@@ -34,7 +34,9 @@ class SparseMatrix:
         return self.values.device
 
     def __repr__(self) -> str:
-        return f"SparseMatrix({self.shape}, {len(self.values)} entries, {self.dtype}, {self.device})"
+        return (
+            f"SparseMatrix({self.shape}, {len(self.values)} entries, {self.dtype}, {self.device})"
+        )
 
     def with_values(self, values: Tensor) -> "SparseMatrix":
         """The same pattern with other values, such as a parameter. Nothing is copied."""

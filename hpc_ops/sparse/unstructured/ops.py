@@ -26,7 +26,13 @@ def _check_pattern(pattern: Pattern, width: int) -> None:
     for name, part, size in zip(Pattern._fields, pattern, sizes, strict=True):
         if part is not None:
             check_shape(NAME, name, part, (size,))
-            check_dtype(NAME, name, part, torch.int32, torch.int64 if name in ("starts", "columns") else torch.int32)
+            check_dtype(
+                NAME,
+                name,
+                part,
+                torch.int32,
+                torch.int64 if name in ("starts", "columns") else torch.int32,
+            )
     if len({part is None for part in pattern[2:]}) > 1:
         raise bad_argument(NAME, "cuts", "come with all of the transpose's parts", "only some")
 
@@ -79,7 +85,9 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     transposed = ctx.options[1]
     values_grad = dense_grad = None
     if ctx.needs_input_grad[0]:
-        values_grad = sampled.in_backward(*((dense, grad) if transposed else (grad, dense)), *pattern)
+        values_grad = sampled.in_backward(
+            *((dense, grad) if transposed else (grad, dense)), *pattern
+        )
     if ctx.needs_input_grad[1]:
         dense_grad = product.in_backward(values, grad, *pattern, ctx.rows[1], not transposed, None)
     return values_grad, dense_grad, *[None] * (_PARTS + 3)
@@ -106,7 +114,9 @@ def _sampled_outputs(left: Tensor, right: Tensor, *parts: Any) -> Tensor:
     return left.new_empty(size=pattern.columns.shape)
 
 
-def _sampled_reference(left: Tensor, right: Tensor, starts: Tensor, columns: Tensor, *_: Any) -> Tensor:
+def _sampled_reference(
+    left: Tensor, right: Tensor, starts: Tensor, columns: Tensor, *_: Any
+) -> Tensor:
     lefts = _widened(left).index_select(0, spread(starts, columns.shape[0]))
     return (lefts * _widened(right).index_select(0, columns)).sum(1).to(left.dtype)
 
