@@ -33,7 +33,7 @@ CASES = [
     case("mm_transposed_odd", 90, 300, 7, transposed=True),
     case("mm_pairs", 50, 60, 70, dtypes=HALF),
     *(
-        case(f"mm_tiles_{width}", 9000, 5000, width, density=0.004, large=True)
+        case(f"mm_tiles_{width}", 1200, 4500, width, density=0.01, large=True)
         for width in (1, 4, 24, 33, 520)
     ),
 ]

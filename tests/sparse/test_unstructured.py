@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from examples import graph_convolution
 from hpc_ops import sparse
 from hpc_ops.profiling.accuracy import assert_accurate
+from hpc_ops.sparse.unstructured import sorted_tiles
 from tests.contract import FLOATS, Make
 from tests.contract.memory import poisoned_allocations
 from tests.sparse.matrices import compressed, skewed_mask
@@ -81,6 +82,20 @@ def test_backward_densifies_nothing(device, layout, entries):
     x = torch.ones(side, 4, device=device, requires_grad=True)
     matrix_grad, x_grad = torch.autograd.grad(sparse.mm(matrix, x).sum(), (matrix, x))
     assert matrix_grad.values().tolist() == [4] * entries and x_grad.sum() == 8 * entries
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_vector_by_sorted_tiles(device, dtype, monkeypatch):
+    monkeypatch.setattr(sorted_tiles, "_LEAST_ENTRIES", 0)
+    make, side, entries = Make(device, dtype), 50_000, 90_000
+    rows = make.integers(0, 223, entries) * make.integers(0, 223, entries)
+    places = torch.stack([rows, make.integers(0, side, entries)])
+    values = whole_numbers(make, entries)
+    coo = torch.sparse_coo_tensor(places, values, (side, side), check_invariants=True)
+    matrix, x = sparse.prepare(coo), whole_numbers(make, side)
+    assert matrix.pattern.sorted_columns is not None
+    exact = torch.sparse.mm(coo.double(), x.double()[:, None])[:, 0]
+    assert torch.equal(sparse.mm(matrix, x), exact.to(dtype))
 
 
 def test_an_entry_that_is_not_stored_meets_no_nan(device):
@@ -230,7 +245,7 @@ def test_unchecked_indices_stay_inside_the_tensors(device, transposed):
     wild = 2**40
     x, values = make(side, 8).detach(), make(5000).detach()
     for starts in (make.integers(-wild, wild, side + 1), make.integers(0, 5000, side + 1)):
-        pattern = starts, make.integers(-wild, wild, 5000), *[None] * 5
+        pattern = starts, make.integers(-wild, wild, 5000), *[None] * 7
         assert torch.ops.hpc_ops.sparse_sampled(x, x, *pattern).isnan().all()
         torch.ops.hpc_ops.sparse_mm(values, x, *pattern, side, transposed, None)
         torch.cuda.synchronize()

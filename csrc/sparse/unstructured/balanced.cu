@@ -3,10 +3,12 @@
 //
 // A tile's first row may have begun in earlier tiles, and its last may go on. Their sums are the
 // tile's two edges, which a second kernel joins.
-#include "sparse/unstructured/tile.cuh"
+#include "sparse/unstructured/vector.cuh"
 
 namespace hpc::sparse {
 namespace {
+
+constexpr int kWarps = kThreads / kWarpSize;
 
 __global__ void __launch_bounds__(kThreads) find_cuts_kernel(Pattern pattern, int* cuts) {
   const unsigned cut = blockIdx.x * kThreads + threadIdx.x, step = cut * kCutSteps;
@@ -15,44 +17,6 @@ __global__ void __launch_bounds__(kThreads) find_cuts_kernel(Pattern pattern, in
   cuts[cut] = partition_point(0, at_most(step, pattern.rows), [&](int row) {
     return unsigned(row) + index_at(pattern.starts, row + 1) < step;
   });
-}
-
-// A team is one thread. The products are made in the entries' order, so neighbours share lines.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    multiply_vector_kernel(const __grid_constant__ BalancedParams params) {
-  extern __shared__ float products[];
-  await_prior_kernels();
-  const Tile tile(params, blockIdx.x);
-  const OwnEntries<T> own(params, tile);
-  const RowEnds ends(params.pattern, tile, reinterpret_cast<int*>(products + tile.entries));
-  const T* vector = params.dense.row<T>(0);
-  T factors[kMostTileCuts];
-  if (params.hint)
-    own.for_each([&](int i) { factors[i] = __ldcg(vector + own.column(i)); });
-  else
-    own.for_each([&](int i) { factors[i] = vector[own.column(i)]; });
-  own.for_each(
-      [&](int i) { products[i * kThreads + threadIdx.x] = own.value(i) * float(factors[i]); });
-  __syncthreads();
-
-  const int steps = tile.entries + tile.rows,
-            step = min(int(threadIdx.x) * params.tile_cuts, steps);
-  const int first_row = ends.before(step, 0, step);
-  T* out = static_cast<T*>(params.out) + tile.first_row;
-  int row = first_row, entry = step - first_row;
-  float sum[1] = {}, first_sum;
-  const auto row_end = [&] { return row < tile.rows ? ends[row] : INT_MAX; };
-#pragma unroll 1
-  for (int left = min(params.tile_cuts, steps - step), end = row_end(); left > 0; --left) {
-    if (entry < end) {
-      sum[0] += products[entry++];
-    } else {
-      row == first_row ? void(first_sum = sum[0]) : void(out[row] = T(sum[0]));
-      sum[0] = 0.0f, ++row, end = row_end();
-    }
-  }
-  close_tile(&first_sum, sum, first_row, row, 1, 1, out, params.edges + 2 * blockIdx.x, true);
 }
 
 struct alignas(8) Slot {
@@ -77,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const bool has_column = column < width;
   await_prior_kernels();
   const Tile tile(params, index);
-  const OwnEntries<T> own(params, tile);
+  const OwnEntries<T, kThreads> own(params, tile);
   const RowEnds ends(params.pattern, tile, reinterpret_cast<int*>(slots + tile.entries));
   own.for_each([&](int i) { slots[i * kThreads + threadIdx.x] = {own.column(i), own.value(i)}; });
   __syncthreads();
@@ -126,8 +90,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     }
   }
   finish_rows_up_to(INT_MAX - 1);
-  close_tile(first_sums[threadIdx.x].words, sums, first_row, last_row, team, width, out,
-             params.edges + int64_t{index} * 2 * width + column, has_column);
+  close_tile<kThreads>(first_sums[threadIdx.x].words, sums, first_row, last_row, team, width, out,
+                       params.edges + int64_t{index} * 2 * width + column, has_column);
 }
 
 // A warp for each tile and run of up to 32 columns. Narrow rows leave it lanes to share the tiles.
@@ -159,7 +123,6 @@ __global__ void __launch_bounds__(kThreads)
 
 void multiply_balanced(const Context& context, const BalancedParams& params) {
   static_assert(kCutSteps == kThreads);
-  require(params.tile_cuts <= kMostTileCuts, "a tile that was compiled");
   const auto [width, pack, team, dtype] = params.rows;
   const int64_t runs = ceil_div(path_steps(params.pattern), kCutSteps);
   const int64_t tiles = ceil_div(runs, params.tile_cuts);
@@ -169,9 +132,12 @@ void multiply_balanced(const Context& context, const BalancedParams& params) {
   }
   dispatch_rows(params.rows, [&]<class T, int kPack>() {
     const int steps = params.tile_cuts * kCutSteps, chunks = ceil_div(width, team * kPack);
-    if (width == 1 && params.dense.stride == 1) {
-      launch<multiply_vector_kernel<T>>(context, {tiles, kThreads, steps * 4}, params);
+    if (width == 1) {
+      require(params.dense.stride == 1 && steps % kVectorThreads == 0,
+              "a dense vector and even runs");
+      launch<multiply_vector_kernel<T>>(context, {tiles, kVectorThreads, steps * 4}, params);
     } else {
+      require(params.tile_cuts <= kOwnEntries, "a tile that was compiled");
       launch<multiply_tiles_kernel<T, kPack>>(context, {tiles * chunks, kThreads, steps * 8},
                                               params, unsigned(tiles));
     }

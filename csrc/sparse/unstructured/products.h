@@ -29,7 +29,12 @@ struct DenseRows {
 // The work is a path with a step for each entry, and one for the end of each row. A cut says how
 // many rows have ended before a multiple of this many steps.
 constexpr int kCutSteps = 256;
-constexpr int kMostTileCuts = 8;
+
+// Each tile's columns in rising order, and the place of each among the tile's entries. Or null.
+struct SortedTiles {
+  const int* columns;
+  const uint16_t* places;
+};
 
 // out = matrix @ dense
 struct BalancedParams {
@@ -43,7 +48,7 @@ struct BalancedParams {
   float* edges;  // [tiles][2][width]
   DenseRows rows;
   int tile_cuts;
-  int hint;
+  SortedTiles sorted;
 };
 
 void multiply_balanced(const Context& context, const BalancedParams& params);

@@ -7,7 +7,8 @@
 
 namespace hpc::sparse {
 
-constexpr int kWarps = kThreads / kWarpSize;
+// The entries that a thread fetches at once.
+constexpr int kOwnEntries = 8;
 
 // Under 2^32.
 __host__ __device__ inline unsigned path_steps(const Pattern& pattern) {
@@ -32,13 +33,14 @@ struct Tile {
 
 // The entries that a thread fetches: one of each kThreads. They are read once, and leave the caches
 // to the dense rows.
-template <class T>
+template <class T, int kThreads>
 class OwnEntries {
  public:
-  __device__ __forceinline__ OwnEntries(const BalancedParams& params, const Tile& tile)
-      : left_(tile.entries - threadIdx.x), width_(params.pattern.width) {
+  __device__ __forceinline__ OwnEntries(const BalancedParams& params, const Tile& tile,
+                                        int skipped = 0)
+      : left_(tile.entries - skipped - threadIdx.x), width_(params.pattern.width) {
     const Pattern& pattern = params.pattern;
-    const int first = tile.first_entry + threadIdx.x;
+    const int first = tile.first_entry + skipped + threadIdx.x;
     const int* columns = address_of(pattern.columns, first);
     if (pattern.columns.stride == 1) {
       for_each([&](int i) { columns_[i] = __ldcs(columns + i * kThreads); });
@@ -47,7 +49,7 @@ class OwnEntries {
     }
     const T* values = static_cast<const T*>(params.values);
     if (params.order) {
-      int places[kMostTileCuts];
+      int places[kOwnEntries];
       for_each([&](int i) { places[i] = __ldcs(params.order + first + i * kThreads); });
       for_each([&](int i) { values_[i] = values[at_most(places[i], pattern.entries - 1)]; });
     } else {
@@ -58,7 +60,7 @@ class OwnEntries {
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < kMostTileCuts; ++i) {
+    for (int i = 0; i < kOwnEntries; ++i) {
       if (i * kThreads < left_) visit(i);
     }
   }
@@ -72,8 +74,8 @@ class OwnEntries {
 
  private:
   const int left_, width_;
-  int columns_[kMostTileCuts];
-  T values_[kMostTileCuts];
+  int columns_[kOwnEntries];
+  T values_[kOwnEntries];
 };
 
 // Where among the tile's entries its rows end.
@@ -83,7 +85,7 @@ class RowEnds {
   __device__ __forceinline__ RowEnds(const Pattern& pattern, const Tile& tile, int* shared)
       : ends_(shared), rows_(tile.rows) {
 #pragma unroll 1
-    for (int row = threadIdx.x; row < tile.rows; row += kThreads) {
+    for (int row = threadIdx.x; row < tile.rows; row += blockDim.x) {
       const unsigned end = __ldcs(address_of(pattern.starts, tile.first_row + row + 1));
       shared[row] = at_most(end - tile.first_entry, tile.entries);
     }
@@ -109,11 +111,11 @@ __device__ __forceinline__ void store_sums(const float (&sums)[kPack], T* target
 
 // Adds to each team's sums those of the teams before it that stopped in the same row. Returns the
 // previous team's result in `before`.
-template <int kPack>
+template <int kThreads, int kPack>
 __device__ __forceinline__ void carry_over(float (&sums)[kPack], float (&before)[kPack], int row,
                                            int team) {
   __shared__ float warp_sums[kThreads * kPack];
-  __shared__ int warp_rows[kWarps];
+  __shared__ int warp_rows[kThreads / kWarpSize];
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   const auto warp_sum = [&](int index, int i) -> float& {
     return warp_sums[(index * kPack + i) * team + (lane & (team - 1))];
@@ -150,12 +152,12 @@ __device__ __forceinline__ void carry_over(float (&sums)[kPack], float (&before)
 
 // For the whole block. A team has ended the rows from `first_row` up to `last_row`, of which it has
 // `sums`. It has stored them at `out` but for the first, since earlier teams may add to that.
-template <class T, int kPack>
+template <int kThreads, class T, int kPack>
 __device__ __forceinline__ void close_tile(const float* first_sums, float (&sums)[kPack],
                                            int first_row, int last_row, int team, int width, T* out,
                                            float* edges, bool has_column) {
   float before[kPack];
-  carry_over(sums, before, last_row, team);
+  carry_over<kThreads>(sums, before, last_row, team);
   if (!has_column) return;
   if (threadIdx.x >= kThreads - team) store_sums(sums, edges + width);
   if (first_row == last_row) return;

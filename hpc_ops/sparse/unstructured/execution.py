@@ -26,7 +26,10 @@ def multiply(
     if _has_nothing_to_sum(out, values, out, dense):
         return
     device, (out_rows, width), entries = out.get_device(), out.shape, values.shape[0]
-    values, source = values.contiguous(), as_rows(dense, 1, width)
+    values, source = (
+        values.contiguous(),
+        as_rows(dense.contiguous() if width == 1 else dense, 1, width),
+    )
     pack = _pack(width, out.itemsize, source)
     problem = Problem(
         next_power_of_two(out_rows + entries),
@@ -34,10 +37,11 @@ def multiply(
         width,
         pack,
         out.itemsize,
+        pattern.sorted_columns is not None and not transposed,
         ("missing" if pattern.order is None else "ready") if transposed else None,
         torch.are_deterministic_algorithms_enabled(),
     )
-    lanes, tile_cuts, hint = planner(device, algorithm, problem).config
+    lanes, tile_cuts, is_sorted = planner(device, algorithm, problem).config
     rows = width, pack, lanes, DTYPE_CODES[out.dtype]
     starts, indices, cuts = pattern[:3]
     if not tile_cuts:
@@ -79,7 +83,9 @@ def multiply(
         scratch(device, ceil_div(runs, tile_cuts) * 2 * width, torch.float32),
         rows,
         tile_cuts,
-        hint,
+        tuple(part.contiguous() for part in pattern[7:] if part is not None)
+        if is_sorted
+        else (None, None),
     )
 
 

@@ -77,7 +77,7 @@ class SparseMatrix:
 
     def _compressed(self) -> tuple[Tensor, Tensor, Tensor]:
         """Copies, so that nothing done to a torch tensor reaches the pattern."""
-        starts, columns, _, column_starts, rows, _, order = self.pattern
+        starts, columns, _, column_starts, rows, _, order, *_ = self.pattern
         if not self.is_transposed:
             return starts.clone(), columns.to(starts.dtype, copy=True), self.values.clone()
         assert column_starts is not None and rows is not None

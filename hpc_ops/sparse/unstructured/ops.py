@@ -14,6 +14,8 @@ from hpc_ops.sparse.unstructured.pattern import CUT_STEPS, SCHEMA, Pattern, spre
 
 NAME = "sparse.mm"
 _PARTS = len(Pattern._fields)
+_EITHER_WIDTH = torch.int32, torch.int64
+_INDEX_DTYPES = {"starts": _EITHER_WIDTH, "columns": _EITHER_WIDTH, "sorted_places": (torch.int16,)}
 
 
 def _check_pattern(pattern: Pattern, width: int) -> None:
@@ -22,19 +24,14 @@ def _check_pattern(pattern: Pattern, width: int) -> None:
     if rows < 0:
         raise bad_argument(NAME, "starts", "hold an offset", "none")
     cuts, column_cuts = (ceil_div(count + entries, CUT_STEPS) + 1 for count in (rows, width))
-    sizes = rows + 1, entries, cuts, width + 1, entries, column_cuts, entries
+    sizes = rows + 1, entries, cuts, width + 1, entries, column_cuts, entries, entries, entries
     for name, part, size in zip(Pattern._fields, pattern, sizes, strict=True):
         if part is not None:
             check_shape(NAME, name, part, (size,))
-            check_dtype(
-                NAME,
-                name,
-                part,
-                torch.int32,
-                torch.int64 if name in ("starts", "columns") else torch.int32,
-            )
-    if len({part is None for part in pattern[2:]}) > 1:
-        raise bad_argument(NAME, "cuts", "come with all of the transpose's parts", "only some")
+            check_dtype(NAME, name, part, *_INDEX_DTYPES.get(name, (torch.int32,)))
+    for name, group in (("cuts", pattern[2:7]), ("sorted_columns", pattern[7:])):
+        if len({part is None for part in group}) > 1:
+            raise bad_argument(NAME, name, "come with the parts that follow it", "only some")
 
 
 def _check_dense(name: str, dense: Tensor, rows: int | None, like: Tensor) -> None:

@@ -14,7 +14,8 @@ MAX_COUNT = 2**31 - 2**12
 
 SCHEMA = (
     "Tensor starts, Tensor columns, Tensor? cuts, "
-    "Tensor? column_starts, Tensor? rows, Tensor? column_cuts, Tensor? order"
+    "Tensor? column_starts, Tensor? rows, Tensor? column_cuts, Tensor? order, "
+    "Tensor? sorted_columns, Tensor? sorted_places"
 )
 
 
@@ -29,6 +30,9 @@ class Pattern(NamedTuple):
     rows: Tensor | None = None
     column_cuts: Tensor | None = None
     order: Tensor | None = None
+    # `SortedTiles`, where they speed up a product with a vector.
+    sorted_columns: Tensor | None = None
+    sorted_places: Tensor | None = None
 
 
 def starts_of(sorted_indices: Tensor, count: int) -> Tensor:

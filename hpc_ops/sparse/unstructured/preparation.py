@@ -8,6 +8,7 @@ from torch import Tensor
 from hpc_ops.runtime.errors import bad_argument
 from hpc_ops.sparse.unstructured.matrix import SparseMatrix
 from hpc_ops.sparse.unstructured.pattern import spread, starts_of, with_transpose
+from hpc_ops.sparse.unstructured.sorted_tiles import with_sorted_tiles
 from hpc_ops.sparse.unstructured.sources import Stored, is_plain_sparse, stored
 from hpc_ops.sparse.unstructured.validation import check_size
 
@@ -28,7 +29,10 @@ def prepare(
     source = stored(_NAME, "matrix", matrix) if is_plain_sparse(matrix) else _from_scipy(matrix)
     rows, columns, values = _sorted_entries(source, device)
     pattern = with_transpose(starts_of(rows, source.shape[0]), rows, columns, source.shape[1])
-    return SparseMatrix(values.to(dtype or values.dtype, copy=True), pattern)
+    return SparseMatrix(
+        values.to(dtype or values.dtype, copy=True),
+        with_sorted_tiles(pattern, rows, source.shape[1]),
+    )
 
 
 def _from_scipy(matrix: Any) -> Stored:
