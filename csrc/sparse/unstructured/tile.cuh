@@ -49,7 +49,7 @@ class OwnEntries {
     }
     const T* values = static_cast<const T*>(params.values);
     if (params.order) {
-      int places[kOwnEntries];
+      int places[kOwnEntries] = {};
       for_each([&](int i) { places[i] = __ldcs(params.order + first + i * kThreads); });
       for_each([&](int i) { values_[i] = values[at_most(places[i], pattern.entries - 1)]; });
     } else {
@@ -74,8 +74,8 @@ class OwnEntries {
 
  private:
   const int left_, width_;
-  int columns_[kOwnEntries];
-  T values_[kOwnEntries];
+  int columns_[kOwnEntries] = {};
+  T values_[kOwnEntries] = {};
 };
 
 // Where among the tile's entries its rows end.

@@ -15,7 +15,7 @@ __device__ __forceinline__ void multiply_entries(const BalancedParams& params, c
 #pragma unroll 1
   for (int first = 0; first < tile.entries; first += kOwnEntries * kVectorThreads) {
     const OwnEntries<T, kVectorThreads> own(params, tile, first);
-    T factors[kOwnEntries];
+    T factors[kOwnEntries] = {};
     own.for_each([&](int i) { factors[i] = vector[own.column(i)]; });
     own.for_each([&](int i) {
       products[first + i * kVectorThreads + threadIdx.x] = own.value(i) * float(factors[i]);
@@ -43,8 +43,8 @@ __device__ __forceinline__ void multiply_sorted_entries(const BalancedParams& pa
   for_each_batch([&](int first, auto for_each) {
     const int* own_columns = params.sorted.columns + tile.first_entry + first;
     const uint16_t* own_places = params.sorted.places + tile.first_entry + first;
-    int columns[kOwnEntries], places[kOwnEntries];
-    T factors[kOwnEntries];
+    int columns[kOwnEntries] = {}, places[kOwnEntries] = {};
+    T factors[kOwnEntries] = {};
     for_each([&](int i, int at) { columns[i] = __ldcs(own_columns + at); });
     for_each([&](int i, int at) { places[i] = __ldcs(own_places + at); });
     for_each(
@@ -54,7 +54,7 @@ __device__ __forceinline__ void multiply_sorted_entries(const BalancedParams& pa
   __syncthreads();
   for_each_batch([&](int first, auto for_each) {
     const T* own_values = static_cast<const T*>(params.values) + tile.first_entry + first;
-    T values[kOwnEntries];
+    T values[kOwnEntries] = {};
     for_each([&](int i, int at) { values[i] = __ldcs(own_values + at); });
     for_each([&](int i, int at) { products[first + at] *= float(values[i]); });
   });
