@@ -64,7 +64,7 @@ def quantize_model(
     granularity = usual.granularity if granularity is None else granularity
     request = usual.format, granularity, usual.symmetric if symmetric is None else symmetric
     inputs = usual.input_format, block_of(_NAME, granularity)[1] or "row"
-    spared, owners = selected(_NAME, model, skip), _owners(model)
+    spared, owners = selected(_NAME, model, skip), owners_of(model)
 
     layers, left = [], {}
     for name, layer in list(model.named_modules()):
@@ -96,7 +96,7 @@ def _place(tensor: Tensor) -> Any:
     return (tensor.device, tensor.data_ptr()) if is_plain and tensor.data_ptr() else id(tensor)
 
 
-def _owners(model: Module) -> dict[Any, list[str]]:
+def owners_of(model: Module) -> dict[Any, list[str]]:
     owners = defaultdict(list)
     for name, module in model.named_modules():
         own = {"prefix": name, "recurse": False, "remove_duplicate": False}
@@ -108,6 +108,10 @@ def _owners(model: Module) -> dict[Any, list[str]]:
 def _why_left(name: str, layer: Any, owners: dict[Any, list[str]]) -> str | None:
     if isinstance(layer, Linear):
         return "it is already quantized"
+    return why_kept_dense(name, layer, owners)
+
+
+def why_kept_dense(name: str, layer: Any, owners: dict[Any, list[str]]) -> str | None:
     if reason := why_irreplaceable(layer):
         return reason
     weight = layer.weight
@@ -128,17 +132,17 @@ def why_irreplaceable(layer: Module) -> str | None:
     if type(layer.weight) is not torch.nn.Parameter:
         return "its weight is not a plain parameter"
     if type(layer) is not PLAIN_LAYERS[1] and hasattr(layer, "activation"):
-        return "its attribute `activation` has another meaning in quant.Linear"
+        return "its attribute `activation` has another meaning in our layers"
     return None
 
 
-def close_fast_paths(model: Module) -> None:
+def close_fast_paths(model: Module, kind: type[Module] = Linear) -> None:
     """torch's encoder would read its layers' dense weights, and never call them."""
     for module in model.modules():
         is_encoder = isinstance(
             module, torch.nn.TransformerEncoder | torch.nn.TransformerEncoderLayer
         )
-        if is_encoder and any(isinstance(inner, Linear) for inner in module.modules()):
+        if is_encoder and any(isinstance(inner, kind) for inner in module.modules()):
             if isinstance(module, torch.nn.TransformerEncoder):
                 module.use_nested_tensor = False
             else:
