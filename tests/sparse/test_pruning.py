@@ -93,14 +93,17 @@ def test_bad_arguments(device):
         message(sparse.compress, [[1.0]], kind=TypeError),
         message(sparse.compress(weight, prune=True).to, torch.int8),
     ]
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 hpc_ops.sparse.prune: expected `weight` to be a matrix or a batch, got shape [4]
 hpc_ops.sparse.prune: expected `weight` to have dtype torch.bfloat16 or torch.float16 or torch.float32 or torch.int8, got torch.int32
 hpc_ops.sparse.prune: expected `pattern` to be one of '2:4', '1:2', got '4:8'
 hpc_ops.sparse.prune: expected `method` to be one of 'rows', 'tiles', got 'columns'
 hpc_ops.sparse.compress: expected `pattern` to be one of '2:4', got '1:2'
 hpc_ops.sparse.compress: expected `weight` to be a tensor, got list
-hpc_ops.sparse.CompressedTensor.to: expected `dtype` to be of the same kind as torch.float32, since INT8 has a layout of its own, got torch.int8""")
+hpc_ops.sparse.CompressedTensor.to: expected `dtype` to be of the same kind as torch.float32, since INT8 has a layout of its own, got torch.int8""",
+    )
 
 
 @pytest.mark.gpu

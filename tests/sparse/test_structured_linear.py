@@ -152,7 +152,9 @@ def test_fp32_keeps_its_precision_by_default(pattern, device):
 
 def test_tf32_needs_both_the_pattern_and_the_switch():
     def best(pattern, tf32):
-        return propose(H100, (1, 4096, 4096, 4096), torch.float32, pattern, False, tf32)[0].algorithm
+        return propose(H100, (1, 4096, 4096, 4096), torch.float32, pattern, False, tf32)[
+            0
+        ].algorithm
 
     assert [best("1:2", True), best("1:2", False), best("2:4", True)] == ["wgmma", "dense", "dense"]
 
@@ -163,7 +165,9 @@ def test_plans_fit_the_card_and_differ_in_name(size, dtype):
     plans = propose(H100, size, dtype, "2:4", False, False)
     assert len({plan.name for plan in plans}) == len(plans)
     assert max(plan.shared_bytes for plan in plans) <= H100.shared_bytes
-    assert {p.algorithm for p in propose(H100.portable(), size, dtype, "2:4", False, False)} == {"mma"}
+    assert {p.algorithm for p in propose(H100.portable(), size, dtype, "2:4", False, False)} == {
+        "mma"
+    }
 
 
 def test_flops_count_the_kept_half(device):
@@ -190,7 +194,9 @@ def test_bad_arguments(device):
         message(sparse.linear, x, weight, activation="relu", gelu_scale=2.0, kind=ValueError),
         message(sparse.linear, x, weight, algorithm="cublas", kind=ValueError),
     ]
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 hpc_ops.sparse.linear: expected `weight` to come from sparse.compress, got Tensor
 hpc_ops.sparse.linear: expected `input` to end in size 64, since `weight` has shape [8, 64], got shape [5, 60]
 hpc_ops.sparse.linear: expected `input` to have dtype torch.bfloat16, got torch.float16
@@ -202,16 +208,22 @@ hpc_ops.sparse.linear: expected `residual` to have shape [5, 8], got [5, 64]
 hpc_ops.sparse.linear: expected `out_dtype` to be one of torch.bfloat16, torch.float32, got torch.int8
 hpc_ops.sparse.linear: expected `activation` to be 'relu', to go with `threshold` or `upper_bound`, got None
 hpc_ops.sparse.linear: expected `activation` to be 'gelu' or 'gelu_tanh', to go with `gelu_scale`, got 'relu'
-hpc_ops.sparse.linear: expected `algorithm` to be one of 'dense', 'mma', 'streamed', 'wgmma', got 'cublas'""")
+hpc_ops.sparse.linear: expected `algorithm` to be one of 'dense', 'mma', 'streamed', 'wgmma', got 'cublas'""",
+    )
 
 
 def test_schemas():
     names = "prune", "first_fault", "compress", "gather", "expand", "linear"
-    schemas = [str(getattr(torch.ops.hpc_ops, f"sparse24_{name}").default._schema) for name in names]
-    assert_expected_inline("\n".join(schemas), """\
+    schemas = [
+        str(getattr(torch.ops.hpc_ops, f"sparse24_{name}").default._schema) for name in names
+    ]
+    assert_expected_inline(
+        "\n".join(schemas),
+        """\
 hpc_ops::sparse24_prune(Tensor weight, str pattern, bool in_tiles) -> Tensor
 hpc_ops::sparse24_first_fault(Tensor weight, str pattern) -> Tensor
 hpc_ops::sparse24_compress(Tensor weight, str pattern, bool prunes) -> (Tensor, Tensor)
 hpc_ops::sparse24_gather(Tensor dense, Tensor metadata, str pattern) -> Tensor
 hpc_ops::sparse24_expand(Tensor values, Tensor metadata, SymInt rows, SymInt columns) -> Tensor
-hpc_ops::sparse24_linear(Tensor input, Tensor values, Tensor metadata, Tensor? bias, Tensor? residual, Tensor? alphas, Tensor? betas, SymInt rows, SymInt columns, float alpha, float beta, str? activation, float threshold, float? upper_bound, float gelu_scale, ScalarType out_dtype, str? algorithm) -> Tensor""")
+hpc_ops::sparse24_linear(Tensor input, Tensor values, Tensor metadata, Tensor? bias, Tensor? residual, Tensor? alphas, Tensor? betas, SymInt rows, SymInt columns, float alpha, float beta, str? activation, float threshold, float? upper_bound, float gelu_scale, ScalarType out_dtype, str? algorithm) -> Tensor""",
+    )

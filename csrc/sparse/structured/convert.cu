@@ -130,8 +130,9 @@ void convert(const Context& context, const ConvertParams& params) {
     using Chosen = Chunk<Bits, kGroup>;
     const unsigned steps = ceil_div(params.columns, kChunks * Chosen::kColumns);
     const unsigned slabs = ceil_div(params.rows, kSlabRows);
-    launch<convert_kernel<Chosen>>(
-        context, {int64_t{params.batch} * steps * slabs, kSlabRows * kChunks}, params, steps, slabs);
+    launch<convert_kernel<Chosen>>(context,
+                                   {int64_t{params.batch} * steps * slabs, kSlabRows * kChunks},
+                                   params, steps, slabs);
   });
 }
 

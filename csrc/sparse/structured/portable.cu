@@ -15,11 +15,11 @@ constexpr int kWarps = 4, kThreads = kWarps * kWarpSize, kStages = 3;
 template <class T, int kHalf, class Sum>
 __device__ __forceinline__ void multiply_add(Sum* sums, const Fragment& a, const Fragment& b,
                                              uint32_t places) {
-#define HPC_SPARSE_MMA(form, kind, selector)                                                     \
-  asm("mma.sp::ordered_metadata.sync.aligned." form                                              \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"     \
-      : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                               \
-      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[0]),     \
+#define HPC_SPARSE_MMA(form, kind, selector)                                                 \
+  asm("mma.sp::ordered_metadata.sync.aligned." form                                          \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;" \
+      : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                           \
+      : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[0]), \
         "r"(b.words[1]), "r"(b.words[2]), "r"(b.words[3]), "r"(places), "n"(selector))
   if constexpr (std::is_same_v<T, bf16>) {
     HPC_SPARSE_MMA("m16n8k32.row.col.f32.bf16.bf16.f32", "+f", kHalf);

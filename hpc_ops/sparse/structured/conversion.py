@@ -109,7 +109,7 @@ def _refuse_fault(weight: Tensor, pattern: str, fault: Tensor) -> None:
     if (index := int(fault)) == selection.NO_FAULT:
         return
     *rows, column = map(int, torch.unravel_index(torch.tensor(index), weight.shape))
-    group = weight[(*rows, slice(column, column + GROUPS[pattern]))].tolist()
+    group = weight[tuple(rows)][column : column + GROUPS[pattern]].tolist()
     place = ", ".join([*map(str, rows), f"{column}:{column + len(group)}"])
     expected = f"be {pattern} sparse, as sparse.prune leaves it"
     raise bad_argument("sparse.compress", "weight", expected, f"{group} at [{place}]", ValueError)

@@ -24,7 +24,9 @@ def _check_tensor(op: str, argument: str, value: object) -> None:
 
 def check_weight(op: str, weight: object) -> None:
     if not isinstance(weight, CompressedTensor):
-        raise bad_argument(op, "weight", "come from sparse.compress", type(weight).__name__, TypeError)
+        raise bad_argument(
+            op, "weight", "come from sparse.compress", type(weight).__name__, TypeError
+        )
 
 
 def prune(weight: Tensor, pattern: str = "2:4", *, method: str = "rows") -> Tensor:

@@ -113,7 +113,9 @@ def _cuts(card: Card, problem: _Problem) -> Iterator[Cut]:
         for rows in (SLAB_ROWS, 2 * SLAB_ROWS)[: problem.rows // SLAB_ROWS]:
             for cluster in (1, 2, 3, 4, 8):
                 room = resident_clusters(card, cluster) * (1 + (tokens <= _TOKENS_OF_TWO_BLOCKS))
-                if cluster == 1 or (cluster <= problem.steps and problem.tiles(rows, tokens) <= room):
+                if cluster == 1 or (
+                    cluster <= problem.steps and problem.tiles(rows, tokens) <= room
+                ):
                     yield Cut(False, rows, tokens, cluster, 1)
 
 

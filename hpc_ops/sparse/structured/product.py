@@ -15,7 +15,7 @@ from hpc_ops.runtime.op import Gradient
 from hpc_ops.runtime.prepared import PreparedOp
 from hpc_ops.sparse.structured.call import Call
 from hpc_ops.sparse.structured.conversion import expand_op, gather_op
-from hpc_ops.sparse.structured.epilogue import NAME
+from hpc_ops.sparse.structured.epilogue import NAME, Ending
 from hpc_ops.sparse.structured.execution import prepare
 from hpc_ops.sparse.structured.layout import DTYPES, check_compressed, stored_layout
 
@@ -63,8 +63,7 @@ def _save(ctx: Any, args: Any, out: Tensor) -> None:
 
 
 def _redone(call: Call, **changes: Any) -> Tensor:
-    plain = {"activation": None, "threshold": 0.0, "upper_bound": None, "gelu_scale": 1.0}
-    return product.in_backward(*call._replace(algorithm=None, **plain, **changes))
+    return product.in_backward(*call._replace(algorithm=None, **Ending()._asdict(), **changes))
 
 
 def _before_activation(call: Call, grad: Tensor, out: Tensor | None) -> Tensor:
@@ -89,7 +88,10 @@ def _term_gradient(products: Tensor, term: Any) -> Tensor:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     *tensors, out = ctx.saved_tensors
-    call, needs = Call(*tensors, *ctx.options), dict(zip(Call._fields, ctx.needs_input_grad, strict=False))
+    call, needs = (
+        Call(*tensors, *ctx.options),
+        dict(zip(Call._fields, ctx.needs_input_grad, strict=False)),
+    )
     grads: dict[str, Tensor] = {}
     grad = _before_activation(call, grad, out)
     wide = torch.promote_types(grad.dtype, torch.float32)

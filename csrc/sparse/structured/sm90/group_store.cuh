@@ -85,13 +85,17 @@ class GroupStore {
       return;
     }
     const bool is_bf16 = product_.out_type == Type::kBf16;
-    sm90::with_flags(is_bf16, product_.activation == Activation::kRelu, [&]<bool kBf16, bool kRelu>() {
-      const auto result = [&](int i) { return kRelu ? bounded_relu(product_, value(i)) : value(i); };
+    sm90::with_flags(
+        is_bf16, product_.activation == Activation::kRelu, [&]<bool kBf16, bool kRelu>() {
+          const auto result = [&](int i) {
+            return kRelu ? bounded_relu(product_, value(i)) : value(i);
+          };
 #pragma unroll
-      for (int i = 0; i < kAll; i += 2) {
-        held[i / 2] = pack_pair<std::conditional_t<kBf16, bf16, fp16>>(result(i), result(i + 1));
-      }
-    });
+          for (int i = 0; i < kAll; i += 2) {
+            held[i / 2] =
+                pack_pair<std::conditional_t<kBf16, bf16, fp16>>(result(i), result(i + 1));
+          }
+        });
     piece_ = 0;
   }
 
@@ -106,8 +110,9 @@ class GroupStore {
 #pragma unroll
       for (int i = 0; i < kCopiedTokens / 4; i += 4) {
         const uint32_t* pairs = held + piece * (kCopiedTokens / 4) + i;
-        cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3],
-                                      *reinterpret_cast<cute::uint128_t*>(line + 4 * i * kBoxBytes));
+        cute::SM90_U16x8_STSM_T::copy(
+            pairs[0], pairs[1], pairs[2], pairs[3],
+            *reinterpret_cast<cute::uint128_t*>(line + 4 * i * kBoxBytes));
       }
     });
     copy_out(buffer, {corner_.batch, corner_.token + piece_ % kSlabPieces * kCopiedTokens,
@@ -168,8 +173,8 @@ class GroupStore {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
           const float* place = at(buffer, lane_ % 4 * 2, own_channel(i / 2 % 2));
-          asm volatile("st.shared.f32 [%0], %1;" ::"r"(cute::cast_smem_ptr_to_uint(
-                           place + (i / 4 * 8 + i % 2) * kSlabRows)),
+          asm volatile("st.shared.f32 [%0], %1;" ::"r"(
+                           cute::cast_smem_ptr_to_uint(place + (i / 4 * 8 + i % 2) * kSlabRows)),
                        "f"(value(8 * each + i))
                        : "memory");
         }

@@ -64,11 +64,11 @@ class SlabStream {
   template <bool kMulticast>
   __device__ __forceinline__ void load_next(uint32_t tile, uint32_t barrier, uint16_t receivers,
                                             sm90::CacheHint hint) {
-#define HPC_BULK_COPY(form, operands)                                                   \
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" form \
+#define HPC_BULK_COPY(form, operands)                                                       \
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" form     \
                ".L2::cache_hint [%0], [%1], %2, [%3], " operands ";" ::"r"(tile + offset_), \
-               "l"(source_), "r"(bytes_), "r"(barrier), "h"(receivers),                 \
-               "l"(static_cast<uint64_t>(hint))                                         \
+               "l"(source_), "r"(bytes_), "r"(barrier), "h"(receivers),                     \
+               "l"(static_cast<uint64_t>(hint))                                             \
                : "memory")
     if constexpr (kMulticast) {
       HPC_BULK_COPY(".multicast::cluster", "%4, %5");
