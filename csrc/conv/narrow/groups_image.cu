@@ -120,8 +120,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int first_filter = job.tiles.slab() * kSlab;
   const auto load = [&](int tile) {
     load_tile<kPixelPacks>(memory + halo.start(), job.x, halo.box,
-                           first_read(job.g, job.tiles.corner(tile)), first_filter, kSlab,
-                           job.spread);
+                           first_read(job.g, job.tiles.corner(tile)), first_filter, kSlab, job.spread, halo.row_gap);
   };
   await_prior_kernels();
   int tile = job.tiles.worker();
@@ -130,6 +129,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   // The product's rows are filters, so each lane has two neighbours for each pixel.
   const int own_filter = band * kBand + lane / 4 * 2;
   const int pairs = job.width / 2, log_pairs = __ffs(pairs) - 1, tap_words = kSlab * pairs;
+  // The slab's weights, by filter, pair of channels and tap, and then a zero for each tap.
   auto* table = reinterpret_cast<uint32_t*>(memory + halo.bytes());
   const auto place = [&](int filter) { return (filter % 2 * kSlab + filter) / 2 * pairs; };
   for (int i = threadIdx.x; i < tap_words; i += kThreads) {
@@ -137,10 +137,15 @@ __global__ void __launch_bounds__(kThreads, 3)
     const uint16_t* first = job.weights_of(first_filter + filter) + 2 * pair * job.strides.channel;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
-      table[tap * tap_words + place(filter) + pair] =
+      table[(place(filter) + pair) * kTaps + tap] =
           load_pair(first + job.tap_offset(tap), job.strides.channel,
                     first_filter + filter < job.g.filters ? 2 : 0);
     }
+  }
+  if (threadIdx.x < kTaps) table[tap_words * kTaps + threadIdx.x] = 0;
+  auto* places = reinterpret_cast<uint32_t*>(memory + halo.places());
+  for (int pixel = threadIdx.x; pixel < halo.strips * kStrip; pixel += kThreads) {
+    places[pixel] = halo.offset(halo.tile.at(min(pixel, halo.tile.count() - 1)));
   }
   const float low_bias = job.y.bias<T>(first_filter + own_filter);
   const float high_bias = job.y.bias<T>(first_filter + own_filter + 1);
@@ -151,21 +156,20 @@ __global__ void __launch_bounds__(kThreads, 3)
   char* own_sums = memory + lane % 4 * 2 * kPitch + 2 * own_filter;
   while (tile < job.tiles.all.count()) {
     await_tiles();
+    prefetch_tile(job.tiles.tiling.grain, job.x, halo.box, first_read(job.g, job.tiles.next_corner(tile)), first_filter, kSlab, job.spread);
     // Read again for each tile, which leaves their registers to the loads and stores.
     Fragment weights[kTaps];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int pair = i / 2 * 4 + lane % 4;
-      const uint32_t* first = table + place(own_filter + i % 2) + (pair & (pairs - 1));
+      const int own = place(own_filter + i % 2) + (pair & (pairs - 1));
+      const uint32_t* first = table + ((lane / 4 ^ pair) < pairs ? own : tap_words) * kTaps;
 #pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) {
-        weights[tap].words[i] = (lane / 4 ^ pair) < pairs ? first[tap * tap_words] : 0;
-      }
+      for (int tap = 0; tap < kTaps; ++tap) weights[tap].words[i] = first[tap];
     }
 #pragma unroll 1
     for (int strip = warp / kBands; strip < halo.strips; strip += kTeams) {
-      const int pixel = min(strip * kStrip + line.pixel, halo.tile.count() - 1);
-      const uint32_t first = x_line + halo.offset(halo.tile.at(pixel));
+      const uint32_t first = x_line + places[strip * kStrip + line.pixel];
       float sums[2][4] = {{low_bias, low_bias, high_bias, high_bias},
                           {low_bias, low_bias, high_bias, high_bias}};
 #pragma unroll
@@ -202,7 +206,7 @@ void convolve(const Context& context, const ImageParams& params, const Geometry&
                 {y, params.fusion},
                 {layer.tiling, g.batch, y.height, y.width},
                 {g, layer.tiling}};
-  const int bytes = job.halo.bytes() + 2 * kTaps * kSlab * width;
+  const int bytes = job.halo.bytes() + kTaps * (2 * kSlab * width + 4);
   dispatch_half(layer.dtype, [&]<class T>() {
     launch<groups_image_kernel<T>>(context, job.tiles.launch_shape(bytes), job);
   });

@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int first_filter = job.tiles.slab() * kSlab;
   const uint32_t base = sm80::shared_address(memory), zeros = base + halo.zeros();
   const Line x_line = line_of<true>(lane), y_line = line_of<false>(lane);
-  const uint32_t x_first = base + halo.start() + 2 * band * kBand + x_line.bytes;
+  const uint32_t x_band = 2 * band * kBand + x_line.bytes;
+  auto* places = reinterpret_cast<uint32_t*>(memory + halo.places());
   const uint32_t y_first = base + y_line.pixel * kPitch + 2 * band * kBand + y_line.bytes;
   // No load reaches the end of the last strip.
   for (int i = halo.tile.count() * kPitch + 4 * threadIdx.x; i < halo.start(); i += 4 * kThreads) {
@@ -39,14 +40,19 @@ __global__ void __launch_bounds__(kThreads, 2)
     const Spot corner = job.tiles.corner(tile);
     load_tile<kPixelPacks>(memory, job.y, halo.tile, corner, first_filter, kSlab);
     load_tile<kPixelPacks>(memory + halo.start(), job.x, halo.box, first_read(job.g, corner),
-                           first_filter, kSlab);
-    await_tiles();
-#pragma unroll 1
-    for (int strip = warp / kBands; strip < halo.strips; strip += kTeams) {
-      const int pixel = strip * kStrip + x_line.pixel;
+                           first_filter, kSlab, {}, halo.row_gap);
+    for (int pixel = threadIdx.x; pixel < halo.strips * kStrip; pixel += kThreads) {
       const Spot spot = halo.tile.at(pixel);
       const bool exists = (pixel < halo.tile.count()) & job.y.has(corner + spot);
-      const uint32_t first = exists ? x_first + halo.offset(spot) : zeros;
+      places[pixel] = exists ? base + halo.start() + halo.offset(spot) : zeros;
+    }
+    await_tiles();
+    const Spot next = job.tiles.next_corner(tile);
+    prefetch_tile(job.tiles.tiling.grain, job.y, halo.tile, next, first_filter, kSlab);
+    prefetch_tile(job.tiles.tiling.grain, job.x, halo.box, first_read(job.g, next), first_filter, kSlab);
+#pragma unroll 1
+    for (int strip = warp / kBands; strip < halo.strips; strip += kTeams) {
+      const uint32_t first = places[strip * kStrip + x_line.pixel] + x_band;
       const Fragment y = sm80::load_matrices<true>(y_first + strip * kStrip * kPitch);
 #pragma unroll
       for (int tap = 0; tap < kTaps; ++tap) {

@@ -22,11 +22,11 @@ struct Job {
   Spot first_cell, reach;  // The first that holds some of x; how far the halo starts before a tile.
   int filters;             // Padded.
   Box weights;             // By the kernel's row, term and pair of filters.
-  FastDivmod channels, stride_w;
+  FastDivmod channels, stride_w, rows;
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 3)
     stem_input_gradient_kernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(16) char memory[];
   const Geometry& g = job.g;
@@ -54,13 +54,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 
   for (int tile = job.tiles.worker(); tile < job.tiles.all.count(); tile += tiling.workers) {
-    const Spot cell = job.tiles.corner(tile) + job.first_cell, corner = first_read(g, cell);
-    load_tile<4>(memory, job.y, job.halo, cell + Spot{0, -job.reach.row, -job.reach.column}, 0,
-                 job.filters);
+    const Spot corner = first_read(g, job.tiles.corner(tile) + job.first_cell);
+    const Spot to_halo = job.first_cell + Spot{0, -job.reach.row, -job.reach.column};
+    load_tile<4>(memory, job.y, job.halo, job.tiles.corner(tile) + to_halo, 0, job.filters);
     await_tiles();
+    prefetch_tile(tiling.grain, job.y, job.halo, job.tiles.next_corner(tile) + to_halo, 0, job.filters);
     // Rows of one phase cost the same, so the warps take them together.
     for (int index = warp; index < tiling.rows * g.stride_h; index += kWarps) {
-      const int phase = index / tiling.rows, cell_row = index % tiling.rows;
+      int cell_row;
+      const int phase = job.rows.divmod(cell_row, index);
       const int row = cell_row * g.stride_h + phase;
       if (static_cast<unsigned>(corner.row + row) >= g.height) continue;
       for (int first_term = 0; first_term < all_terms; first_term += kTerms) {
@@ -146,7 +148,7 @@ void stem_input_gradient(const Context& context, const ImageParams& params) {
                 filters,
                 {g.kernel_h, terms, filters / 2},
                 g.channels,
-                g.stride_w};
+                g.stride_w, t.rows};
   const int bytes = (job.halo.count() + g.kernel_h * terms) * pitch_of(filters) +
                     4 * kWarps * terms * kTermFloats;
   dispatch_half(layer.dtype, [&]<class T>() {

@@ -12,7 +12,7 @@ struct Job {
   Image x, y;
   Tiles tiles;
   StemHalo halo;
-  Box box, strips;    // Of a tile.
+  Box box;    // Of a tile.
   int octets, teams;  // Of a block. Each team of `octets` warps writes a part of its own.
   int filter_slabs;
   float* partials;  // Each part is [filters, channels, taps], and then the bias.
@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   extern __shared__ __align__(16) char memory[];
   const Geometry& g = job.g;
   const StemHalo& halo = job.halo;
+  const Tiling& tiling = job.tiles.tiling;
   char* y_tile = memory + halo.bytes();
   const int warp = warp_index(), lane = threadIdx.x % kWarpSize, team = warp / job.octets;
   const int first_filter = job.tiles.slab() % job.filter_slabs * kFilters;
@@ -41,33 +42,41 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   float sums[kStemChannels][kBlocks][4] = {}, bias_sums[kBlocks][4] = {};
   for (int tile = job.tiles.worker(); tile < job.tiles.all.count();
-       tile += job.tiles.tiling.workers) {
+       tile += tiling.workers) {
     const Spot corner = job.tiles.corner(tile);
     load_tile<kFilters / kPackChannels>(y_tile, job.y, job.box, corner, first_filter, kFilters);
     halo.load<4>(memory, job.x, first_read(g, corner));
     await_tiles();
-    const int strips =
-        works ? min(job.tiles.tiling.rows, g.out_height - corner.row) * job.strips.columns.divisor
-              : 0;
-    for (int strip = team; strip < strips; strip += job.teams) {
-      int column;
-      const int row = job.strips.columns.divmod(column, strip);
-      column = column * kStrip + lane % 4 * 2;
+    const Spot next = job.tiles.next_corner(tile);
+    prefetch_tile(tiling.grain, job.y, job.box, next, first_filter, kFilters);
+    prefetch_tile(tiling.grain, job.x, halo.box, first_read(g, next), 0, g.channels);
+    const int rows = works ? min(tiling.rows, g.out_height - corner.row) : 0;
+    const int columns = min(tiling.columns, g.out_width - corner.column);
+    // Teams take turns at a column's first row, so that each has work in a tile of few rows.
+    for (int column = 0, first_row = team; column < columns; column += kStrip, first_row = first_row ? first_row - 1 : job.teams - 1) {
+      int places[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int own = column + lane % 4 * 2 + i / 2 * 8 + i % 2;
+        places[i] = own < columns ? tap + halo.offset(first_row * g.stride_h, own * g.stride_w) : kNowhere;
+      }
+      uint32_t y_strip = y_line + (first_row * tiling.columns + column) * kPitch;
+#pragma unroll 1
+      for (int row = first_row; row < rows; row += job.teams, y_strip += job.teams * tiling.columns * kPitch) {
       uint2 pixels[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int own = column + i / 2 * 8 + i % 2;
-        const int place = tap + halo.offset(row * g.stride_h, own * g.stride_w);
-        pixels[i] = halo.read(memory, own < g.out_width - corner.column ? place : kNowhere);
+        pixels[i] = halo.read(memory, places[i]);
+        places[i] += halo.offset(job.teams * g.stride_h, 0);
       }
       Fragment y[kBlocks];
 #pragma unroll
       for (int m = 0; m < kBlocks; ++m) {
-        y[m] = sm80::load_matrices<true>(y_line + strip * kStrip * kPitch + m * 2 * kPackBytes);
+        y[m] = sm80::load_matrices<true>(y_strip + m * 2 * kPackBytes);
       }
 #pragma unroll
       for (int c = 0; c < kStemChannels; ++c) {
-        if (c >= g.channels) break;
+        if (c > 0 && c >= g.channels) break;
         const auto pair = [&](const uint2& a, const uint2& b) {
           return __byte_perm(c < 2 ? a.x : a.y, c < 2 ? b.x : b.y, c % 2 ? 0x7632 : 0x5410);
         };
@@ -80,6 +89,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         for (int m = 0; m < kBlocks; ++m)
           sm80::multiply_add<T>(bias_sums[m], y[m], kOnes<T>, kOnes<T>);
       }
+    }
     }
     __syncthreads();
   }
@@ -113,7 +123,6 @@ void stem_weight_gradient(const Context& context, const WeightParams& params) {
                 {t, g.batch, g.out_height, g.out_width},
                 {g, t},
                 {1, t.rows, t.columns},
-                {1, t.rows, t.columns / kStrip},
                 octets,
                 kWarps / octets,
                 filter_slabs,

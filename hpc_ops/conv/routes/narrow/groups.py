@@ -45,7 +45,7 @@ def takes(g: Geometry) -> bool:
 def _tiles(batch: int, height: int, width: int) -> set[tuple[int, int, int]]:
     tiles = set()
     for columns in even_sides(width, (16, 32)):
-        for pixels in (32, 64, 112, 160, 224, 320):
+        for pixels in (32, 64, 112, 160, 208, 256, 320):
             (rows,) = even_sides(height, (pixels // columns,))
             is_whole = (rows, columns) == (height, width)
             tiles.add((min(batch, pixels // (rows * columns)) if is_whole else 1, rows, columns))
@@ -63,10 +63,11 @@ def _choices(setting: Setting) -> Iterator[Choice]:
     weights = _SLAB * g.taps * g.group_channels
     for tile in _tiles(*extent):
         images, rows, columns = tile
-        halo = images * span_of(rows, strides[0], 3, g.dilation_h)
-        halo *= span_of(columns, strides[1], 3, g.dilation_w)
+        halo_rows = images * span_of(rows, strides[0], 3, g.dilation_h)
+        halo_columns = span_of(columns, strides[1], 3, g.dilation_w)
+        halo, gaps = halo_rows * halo_columns, halo_rows * ((columns - halo_columns) % 8)
         pixels = round_up(images * rows * columns, _STRIP)
-        shared_bytes = (pixels + halo) * pitch_of(_SLAB) + PACK_BYTES
+        shared_bytes = (pixels + halo) * pitch_of(_SLAB) + (gaps + 1) * PACK_BYTES + 4 * pixels
         products = round_up(pixels // _STRIP, 2) * _STRIP_PRODUCTS / 1e3
         packed, single = moved(halo * _SLAB, not halo_is_planar)
         if problem.kind == WEIGHT_GRADIENT:
@@ -78,7 +79,7 @@ def _choices(setting: Setting) -> Iterator[Choice]:
             results = pixels * _SLAB / 1e3
             slow = finishes_slowly(problem) + tile_is_planar
             work = Work(weights / 1e3, packed + results, single, products, results * slow)
-            shared_bytes += 2 * weights
+            shared_bytes += 2 * weights + 4 * g.taps
             kernel = _FORWARD if problem.kind == FORWARD else _INPUT_GRADIENT
             yield from choice(setting, kernel, extent, tile, slabs, shared_bytes, work)
 

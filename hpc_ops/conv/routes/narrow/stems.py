@@ -27,7 +27,7 @@ _FORWARD = Kernel(
 )
 _INPUT_GRADIENT = Kernel(
     "conv_stem_input_gradient",
-    2,
+    3,
     (2.07, 0.0741, 0.174, 0.506, 0.0442, 0.15, 1.31, 0, 0, 0, 0.715, 0.597),
 )
 _WEIGHT_GRADIENT = Kernel(
@@ -100,7 +100,7 @@ def _input_gradient(setting: Setting) -> Iterator[Choice]:
     height = ceil_div(g.pad_h + g.height, g.stride_h) - g.pad_h // g.stride_h
     width = ceil_div(g.pad_w + g.width, g.stride_w) - g.pad_w // g.stride_w
     filters, terms = round_up(g.filters, _DEPTH), round_up(g.kernel_w * g.channels, _TERMS)
-    for rows in {min(height, most) for most in (2, 4, 8, 12, 16, 24)}:
+    for rows in {min(height, most) for most in (2, 4, 6, 8, 12, 16, 24)}:
         pixels = (rows + (g.kernel_h - 1) // g.stride_h) * _HALO_COLUMNS
         turns = round_up(rows * g.stride_h, WARPS)
         work = Work(

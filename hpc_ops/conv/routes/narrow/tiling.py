@@ -22,6 +22,7 @@ class Tiling(NamedTuple):
     slabs: int
     workers: int
     shared_bytes: int
+    grain: int = 64
 
 
 class Setting(NamedTuple):
