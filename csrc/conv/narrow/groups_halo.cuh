@@ -14,7 +14,7 @@ struct GroupsHalo {
   Box tile, box;
   int strips;
   int row_gap;  // In bytes. A strip that runs over the end of a row goes on in the next banks.
-  Spot steps;  // In bytes, between the first reads of neighbouring outputs.
+  Spot steps;   // In bytes, between the first reads of neighbouring outputs.
   int taps[kTaps];
   int halo_bytes;
 
@@ -23,7 +23,7 @@ struct GroupsHalo {
         box(t.images, span_of(t.rows, g.stride_h, kSide, g.dilation_h),
             span_of(t.columns, g.stride_w, kSide, g.dilation_w)),
         strips(ceil_div(tile.count(), kStrip)),
- row_gap((t.columns - box.columns.divisor) * kPackBytes & 127) {
+        row_gap((t.columns - box.columns.divisor) * kPackBytes & 127) {
     const int row = box.columns.divisor * kPitch + row_gap;
     steps = {box.rows.divisor * row, g.stride_h * row, g.stride_w * kPitch};
     halo_bytes = t.images * steps.image;
@@ -32,7 +32,8 @@ struct GroupsHalo {
     }
   }
 
-  // A tile of y comes first, then the halo, a pack of zeros, and the address of each output's first read.
+  // A tile of y comes first, then the halo, a pack of zeros, and the address of each output's first
+  // read.
   __host__ __device__ int start() const { return strips * kStrip * kPitch; }
   __host__ __device__ int zeros() const { return start() + halo_bytes; }
   __host__ __device__ int places() const { return zeros() + kPackBytes; }

@@ -120,7 +120,8 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int first_filter = job.tiles.slab() * kSlab;
   const auto load = [&](int tile) {
     load_tile<kPixelPacks>(memory + halo.start(), job.x, halo.box,
-                           first_read(job.g, job.tiles.corner(tile)), first_filter, kSlab, job.spread, halo.row_gap);
+                           first_read(job.g, job.tiles.corner(tile)), first_filter, kSlab,
+                           job.spread, halo.row_gap);
   };
   await_prior_kernels();
   int tile = job.tiles.worker();
@@ -156,7 +157,6 @@ __global__ void __launch_bounds__(kThreads, 3)
   char* own_sums = memory + lane % 4 * 2 * kPitch + 2 * own_filter;
   while (tile < job.tiles.all.count()) {
     await_tiles();
-    prefetch_tile(job.tiles.tiling.grain, job.x, halo.box, first_read(job.g, job.tiles.next_corner(tile)), first_filter, kSlab, job.spread);
     // Read again for each tile, which leaves their registers to the loads and stores.
     Fragment weights[kTaps];
 #pragma unroll

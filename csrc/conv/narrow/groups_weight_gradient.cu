@@ -47,9 +47,6 @@ __global__ void __launch_bounds__(kThreads, 2)
       places[pixel] = exists ? base + halo.start() + halo.offset(spot) : zeros;
     }
     await_tiles();
-    const Spot next = job.tiles.next_corner(tile);
-    prefetch_tile(job.tiles.tiling.grain, job.y, halo.tile, next, first_filter, kSlab);
-    prefetch_tile(job.tiles.tiling.grain, job.x, halo.box, first_read(job.g, next), first_filter, kSlab);
 #pragma unroll 1
     for (int strip = warp / kBands; strip < halo.strips; strip += kTeams) {
       const uint32_t first = places[strip * kStrip + x_line.pixel] + x_band;

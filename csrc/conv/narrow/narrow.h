@@ -20,7 +20,6 @@ struct Tiling {
   int images, rows, columns;
   int slabs, workers;
   int shared_bytes;
-  int grain;
 };
 
 // One image has under 2^31 elements.

@@ -112,7 +112,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     const Spot corner = job.tiles.corner(tile);
     halo.load<8>(memory, job.x, first_read(g, corner));
     __syncthreads();
-    prefetch_tile(job.tiles.tiling.grain, job.x, halo.box, first_read(g, job.tiles.next_corner(tile)), 0, g.channels);
     for (int index = warp; index < job.patches.count(); index += kWarps) {
       const auto [patch_row, patch_column, chunk] = job.patches.at(index);
       const int row = patch_row * kPatchRows, column = patch_column * kPatchColumns;

@@ -58,7 +58,6 @@ __global__ void __launch_bounds__(kThreads, 3)
     const Spot to_halo = job.first_cell + Spot{0, -job.reach.row, -job.reach.column};
     load_tile<4>(memory, job.y, job.halo, job.tiles.corner(tile) + to_halo, 0, job.filters);
     await_tiles();
-    prefetch_tile(tiling.grain, job.y, job.halo, job.tiles.next_corner(tile) + to_halo, 0, job.filters);
     // Rows of one phase cost the same, so the warps take them together.
     for (int index = warp; index < tiling.rows * g.stride_h; index += kWarps) {
       int cell_row;
@@ -148,7 +147,8 @@ void stem_input_gradient(const Context& context, const ImageParams& params) {
                 filters,
                 {g.kernel_h, terms, filters / 2},
                 g.channels,
-                g.stride_w, t.rows};
+                g.stride_w,
+                t.rows};
   const int bytes = (job.halo.count() + g.kernel_h * terms) * pitch_of(filters) +
                     4 * kWarps * terms * kTermFloats;
   dispatch_half(layer.dtype, [&]<class T>() {

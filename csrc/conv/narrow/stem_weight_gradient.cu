@@ -12,7 +12,7 @@ struct Job {
   Image x, y;
   Tiles tiles;
   StemHalo halo;
-  Box box;    // Of a tile.
+  Box box;            // Of a tile.
   int octets, teams;  // Of a block. Each team of `octets` warps writes a part of its own.
   int filter_slabs;
   float* partials;  // Each part is [filters, channels, taps], and then the bias.
@@ -41,55 +41,54 @@ __global__ void __launch_bounds__(kThreads, 2)
   await_prior_kernels();
 
   float sums[kStemChannels][kBlocks][4] = {}, bias_sums[kBlocks][4] = {};
-  for (int tile = job.tiles.worker(); tile < job.tiles.all.count();
-       tile += tiling.workers) {
+  for (int tile = job.tiles.worker(); tile < job.tiles.all.count(); tile += tiling.workers) {
     const Spot corner = job.tiles.corner(tile);
     load_tile<kFilters / kPackChannels>(y_tile, job.y, job.box, corner, first_filter, kFilters);
     halo.load<4>(memory, job.x, first_read(g, corner));
     await_tiles();
-    const Spot next = job.tiles.next_corner(tile);
-    prefetch_tile(tiling.grain, job.y, job.box, next, first_filter, kFilters);
-    prefetch_tile(tiling.grain, job.x, halo.box, first_read(g, next), 0, g.channels);
     const int rows = works ? min(tiling.rows, g.out_height - corner.row) : 0;
     const int columns = min(tiling.columns, g.out_width - corner.column);
     // Teams take turns at a column's first row, so that each has work in a tile of few rows.
-    for (int column = 0, first_row = team; column < columns; column += kStrip, first_row = first_row ? first_row - 1 : job.teams - 1) {
+    for (int column = 0, first_row = team; column < columns;
+         column += kStrip, first_row = first_row ? first_row - 1 : job.teams - 1) {
       int places[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int own = column + lane % 4 * 2 + i / 2 * 8 + i % 2;
-        places[i] = own < columns ? tap + halo.offset(first_row * g.stride_h, own * g.stride_w) : kNowhere;
+        places[i] =
+            own < columns ? tap + halo.offset(first_row * g.stride_h, own * g.stride_w) : kNowhere;
       }
       uint32_t y_strip = y_line + (first_row * tiling.columns + column) * kPitch;
 #pragma unroll 1
-      for (int row = first_row; row < rows; row += job.teams, y_strip += job.teams * tiling.columns * kPitch) {
-      uint2 pixels[4];
+      for (int row = first_row; row < rows;
+           row += job.teams, y_strip += job.teams * tiling.columns * kPitch) {
+        uint2 pixels[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        pixels[i] = halo.read(memory, places[i]);
-        places[i] += halo.offset(job.teams * g.stride_h, 0);
+        for (int i = 0; i < 4; ++i) {
+          pixels[i] = halo.read(memory, places[i]);
+          places[i] += halo.offset(job.teams * g.stride_h, 0);
+        }
+        Fragment y[kBlocks];
+#pragma unroll
+        for (int m = 0; m < kBlocks; ++m) {
+          y[m] = sm80::load_matrices<true>(y_strip + m * 2 * kPackBytes);
+        }
+#pragma unroll
+        for (int c = 0; c < kStemChannels; ++c) {
+          if (c > 0 && c >= g.channels) break;
+          const auto pair = [&](const uint2& a, const uint2& b) {
+            return __byte_perm(c < 2 ? a.x : a.y, c < 2 ? b.x : b.y, c % 2 ? 0x7632 : 0x5410);
+          };
+          const uint32_t low = pair(pixels[0], pixels[1]), high = pair(pixels[2], pixels[3]);
+#pragma unroll
+          for (int m = 0; m < kBlocks; ++m) sm80::multiply_add<T>(sums[c][m], y[m], low, high);
+        }
+        if (sums_bias) {
+#pragma unroll
+          for (int m = 0; m < kBlocks; ++m)
+            sm80::multiply_add<T>(bias_sums[m], y[m], kOnes<T>, kOnes<T>);
+        }
       }
-      Fragment y[kBlocks];
-#pragma unroll
-      for (int m = 0; m < kBlocks; ++m) {
-        y[m] = sm80::load_matrices<true>(y_strip + m * 2 * kPackBytes);
-      }
-#pragma unroll
-      for (int c = 0; c < kStemChannels; ++c) {
-        if (c > 0 && c >= g.channels) break;
-        const auto pair = [&](const uint2& a, const uint2& b) {
-          return __byte_perm(c < 2 ? a.x : a.y, c < 2 ? b.x : b.y, c % 2 ? 0x7632 : 0x5410);
-        };
-        const uint32_t low = pair(pixels[0], pixels[1]), high = pair(pixels[2], pixels[3]);
-#pragma unroll
-        for (int m = 0; m < kBlocks; ++m) sm80::multiply_add<T>(sums[c][m], y[m], low, high);
-      }
-      if (sums_bias) {
-#pragma unroll
-        for (int m = 0; m < kBlocks; ++m)
-          sm80::multiply_add<T>(bias_sums[m], y[m], kOnes<T>, kOnes<T>);
-      }
-    }
     }
     __syncthreads();
   }

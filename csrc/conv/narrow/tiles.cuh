@@ -71,9 +71,6 @@ struct Tiles {
   __device__ __forceinline__ int slab() const { return blockIdx.x % tiling.slabs; }
   __device__ __forceinline__ int worker() const { return blockIdx.x / tiling.slabs; }
 
-  // The corner of the block's tile after this one. After the last, it is past the batch.
-  __device__ __forceinline__ Spot next_corner(int tile) const { return corner(tile + tiling.workers); }
-
   __device__ __forceinline__ Spot corner(int tile) const {
     const Spot spot = all.at(tile);
     return {spot.image * tiling.images, spot.row * tiling.rows, spot.column * tiling.columns};
@@ -169,8 +166,10 @@ __device__ __forceinline__ void for_each_pixel(const Image& image, const Box& bo
 template <int kLanes>
 __device__ __forceinline__ void load_tile(char* tile, const Image& image, const Box& box,
                                           const Spot& corner, int first_channel, int channels,
- Spread spread = {}, int row_gap = 0) {
-  const auto offset = [&](int place) { return place * pitch_of(channels) + box.columns.div(place) * row_gap; };
+                                          Spread spread = {}, int row_gap = 0) {
+  const auto offset = [&](int place) {
+    return place * pitch_of(channels) + box.columns.div(place) * row_gap;
+  };
   if (image.is_packed) {
 #pragma unroll 1
     for (int first = 0; first < channels; first += kLanes * kPackChannels) {
@@ -203,39 +202,6 @@ __device__ __forceinline__ void load_tile(char* tile, const Image& image, const 
     auto* target = reinterpret_cast<uint4*>(tile + offset(pixel) + 2 * c);
     target[0] = {pairs[0], pairs[1], pairs[2], pairs[3]};
     target[1] = {pairs[4], pairs[5], pairs[6], pairs[7]};
-  }
-}
-
-// Asks L2 for a box's pixels, so that memory is busy while the block computes the tile before it.
-__device__ __forceinline__ void prefetch_tile(int grain, const Image& image, const Box& box, const Spot& corner,
-                                              int first_channel, int channels, Spread spread = {}) {
-  if (!grain) return;
-  const auto prefetch = [&](const Spot& spot, int channel, int elements) {
-    const auto first = reinterpret_cast<uintptr_t>(image.data + image.offset(spot, channel));
-#pragma unroll 1
-    for (int bytes = -static_cast<int>(first & (grain - 1)); bytes < 2 * elements; bytes += grain) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(first + max(bytes, 0)));
-    }
-  };
-  channels = min(channels, image.channels - first_channel);
-  if (image.pixel_stride >= kPackChannels) {
-#pragma unroll 1
-    for (int i = threadIdx.x; i < box.count(); i += kThreads) {
-      Spot spot = corner + box.at(i);
-      if (spread.find(image, spot)) prefetch(spot, first_channel, channels);
-    }
-    return;
-  }
-  // A thread takes a row of one plane, or of all the few channels.
-  const int planes = image.pixel_stride == 1 ? channels : 1;
-  const int first = max(corner.column, 0);
-  const int end = min((corner.column + box.columns.divisor + spread.columns) >> spread.columns, image.width);
-#pragma unroll 1
-  for (int i = threadIdx.x; i < planes * box.rows.divisor; i += kThreads) {
-    int row;
-    const int plane = box.rows.divmod(row, i);
-    Spot spot{corner.image, corner.row + row, first & ~spread.columns};
-    if (spread.find(image, spot)) prefetch(spot, first_channel + plane, (end - spot.column) * image.pixel_stride);
   }
 }
 

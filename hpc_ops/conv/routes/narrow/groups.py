@@ -18,16 +18,16 @@ from hpc_ops.conv.routes.narrow.tiling import (
 )
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
 
-_IMAGE_PRICES = (2.0, 0, 0.0903, 3.29, 0, 0.141, 0.933, 0.0443, 0.0349, 0, 0.169, 0.248)
+_IMAGE_PRICES = (1.55, 0, 0.131, 1.47, 0, 0.215, 0, 0.0391, 0, 0, 0.173, 0, 0.0195, 0.689, 0.341)
 _FORWARD = Kernel("conv_groups_forward", 3, _IMAGE_PRICES)
 _INPUT_GRADIENT = Kernel("conv_groups_input_gradient", 3, _IMAGE_PRICES)
 _WEIGHT_GRADIENT = Kernel(
     "conv_groups_weight_gradient",
     2,
-    (3.26, 0, 0.168, 0.819, 0.0297, 0.0479, 0.791, 0.0112, 0.14, 0.51, 0, 0.443),
+    (2.62, 0, 0.184, 0.987, 0.0245, 0.0847, 0, 0.0137, 0.13, 0, 0, 0, 0, 0.914, 0.514),
 )
 
-_SLAB, _STRIP, _STRIP_PRODUCTS = 64, 16, 72
+_SLAB, _STRIP, _STRIP_PRODUCTS, _TEAMS = 64, 16, 72, 2
 _MOST_STRIDE = 2
 
 
@@ -68,17 +68,19 @@ def _choices(setting: Setting) -> Iterator[Choice]:
         halo, gaps = halo_rows * halo_columns, halo_rows * ((columns - halo_columns) % 8)
         pixels = round_up(images * rows * columns, _STRIP)
         shared_bytes = (pixels + halo) * pitch_of(_SLAB) + (gaps + 1) * PACK_BYTES + 4 * pixels
-        products = round_up(pixels // _STRIP, 2) * _STRIP_PRODUCTS / 1e3
+        products, longest = (
+            round_up(pixels // _STRIP, n) * _STRIP_PRODUCTS / 1e3 for n in (1, _TEAMS)
+        )
         packed, single = moved(halo * _SLAB, not halo_is_planar)
         if problem.kind == WEIGHT_GRADIENT:
             more = moved(pixels * _SLAB, not tile_is_planar)
-            work = Work(weights / 1e3, packed + more[0], single + more[1], products)
+            work = Work(weights / 1e3, packed + more[0], single + more[1], products, longest)
             shared_bytes = max(shared_bytes, 4 * (weights + _SLAB))
             yield from choice(setting, _WEIGHT_GRADIENT, extent, tile, slabs, shared_bytes, work, 1)
         else:
             results = pixels * _SLAB / 1e3
             slow = finishes_slowly(problem) + tile_is_planar
-            work = Work(weights / 1e3, packed + results, single, products, results * slow)
+            work = Work(weights / 1e3, packed + results, single, products, longest, results * slow)
             shared_bytes += 2 * weights + 4 * g.taps
             kernel = _FORWARD if problem.kind == FORWARD else _INPUT_GRADIENT
             yield from choice(setting, kernel, extent, tile, slabs, shared_bytes, work)

@@ -26,7 +26,7 @@ class Layer(NamedTuple):
     tiling: Tiling
 
     def __str__(self) -> str:
-        return "{}x{}x{}/slabs{}".format(*self.tiling) + f"/g{self.tiling.grain}"
+        return "{}x{}x{}/slabs{}".format(*self.tiling)
 
 
 class Forward(NamedTuple):

@@ -23,17 +23,17 @@ from hpc_ops.runtime.layout import ceil_div, round_up
 _FORWARD = Kernel(
     "conv_stem_forward",
     2,
-    (2.33, 0.0087, 0.108, 0.761, 0.0248, 0.0316, 0.403, 0, 0.0593, 0.492, 0.184, 0.525),
+    (1.57, 0, 0.134, 1.45, 0.00806, 0, 0.21, 0.00683, 0.0718, 0.517, 0.198, 0.208, 0, 0.369, 0.428),
 )
 _INPUT_GRADIENT = Kernel(
     "conv_stem_input_gradient",
     3,
-    (2.07, 0.0741, 0.174, 0.506, 0.0442, 0.15, 1.31, 0, 0, 0, 0.715, 0.597),
+    (1.91, 0.142, 0.139, 0.829, 0.00341, 0.12, 1.17, 0, 0, 0.668, 1.78, 0.168, 0, 0.213, 0.465),
 )
 _WEIGHT_GRADIENT = Kernel(
     "conv_stem_weight_gradient",
     2,
-    (1.63, 0, 0.368, 0.663, 0.0161, 0.129, 0.908, 0, 0.036, 0.593, 0, 0.54),
+    (0.255, 0, 0.432, 1.02, 0.000107, 0.0255, 0.839, 0, 0.0867, 0, 0, 0.343, 0.00428, 0.2, 0.579),
 )
 
 _MOST_CHANNELS = 4
@@ -78,13 +78,14 @@ def _forward(setting: Setting) -> Iterator[Choice]:
         even_sides(all_chunks, (max(1, _SLAB_BYTES // chunk_bytes), *[1] * is_small)),
     ):
         pixels, halo_bytes = _halo(g, rows, columns)
-        patches = round_up(rows // _PATCH_ROWS * columns // _STRIP * chunks, WARPS)
+        patches, each = rows // _PATCH_ROWS * columns // _STRIP * chunks, (steps + 2) * 16 / 1e3
         results = rows * columns * chunks * _PATCH_FILTERS / 1e3
         work = Work(
             chunks * chunk_bytes / 2e3,
             results,
             pixels * (1 + g.channels) / 1e3,
-            patches * (steps + 2) * 16 / 1e3,
+            patches * each,
+            round_up(patches, WARPS) * each,
             results * (is_slow + (not quads_are_whole)),
         )
         shared_bytes = halo_bytes + chunks * chunk_bytes + 4 * _STEP_TAPS * steps
@@ -100,14 +101,16 @@ def _input_gradient(setting: Setting) -> Iterator[Choice]:
     height = ceil_div(g.pad_h + g.height, g.stride_h) - g.pad_h // g.stride_h
     width = ceil_div(g.pad_w + g.width, g.stride_w) - g.pad_w // g.stride_w
     filters, terms = round_up(g.filters, _DEPTH), round_up(g.kernel_w * g.channels, _TERMS)
+    each = g.kernel_h / g.stride_h * terms * filters / 64e3
     for rows in {min(height, most) for most in (2, 4, 6, 8, 12, 16, 24)}:
         pixels = (rows + (g.kernel_h - 1) // g.stride_h) * _HALO_COLUMNS
-        turns = round_up(rows * g.stride_h, WARPS)
+        lines = rows * g.stride_h
         work = Work(
             g.kernel_h * terms * filters / 1e3,
             *moved(pixels * filters, _is_packed(setting)),
-            turns * g.kernel_h / g.stride_h * terms * filters / 64e3,
-            turns * (2 + ceil_div(columns * g.stride_w, 32)) * terms / 1e3,
+            lines * each,
+            round_up(lines, WARPS) * each,
+            lines * (terms / _TERMS + ceil_div(columns * g.stride_w, 32)) / 100,
         )
         shared_bytes = (pixels + g.kernel_h * terms) * pitch_of(filters)
         shared_bytes += WARPS * terms * _TERM_BYTES
@@ -122,16 +125,19 @@ def _weight_gradient(setting: Setting) -> Iterator[Choice]:
     tap_slabs = ceil_div(g.taps, _OCTET * WARPS)
     octets = ceil_div(g.taps, _OCTET * tap_slabs)
     slabs, teams = ceil_div(g.filters, filters) * tap_slabs, WARPS // octets
+    each = (g.channels * filters / 16 + 8) / 1e3
     for columns in even_sides(g.out_width, (16, 64, 128), _STRIP):
         limits = [max(1, pixels // columns) for pixels in (64, 128, 256, 384, 512, 768)]
         for rows in even_sides(g.out_height, limits):
             pixels, halo_bytes = _halo(g, rows, columns)
+            strips = rows * columns // _STRIP
             packed, single = moved(rows * columns * filters, _is_packed(setting))
             work = Work(
                 teams * octets * _OCTET * g.channels * filters / 1e3,
                 packed,
                 single + pixels * (1 + g.channels) / 1e3,
-                ceil_div(rows * columns // _STRIP, teams) * (g.channels * filters / 16 + 8) / 125,
+                strips * octets * each,
+                ceil_div(strips, teams) * WARPS * each,
             )
             shared_bytes = halo_bytes + rows * columns * pitch_of(filters)
             tile = 1, rows, columns

@@ -22,7 +22,6 @@ class Tiling(NamedTuple):
     slabs: int
     workers: int
     shared_bytes: int
-    grain: int = 64
 
 
 class Setting(NamedTuple):
@@ -47,8 +46,9 @@ class Work(NamedTuple):
     # Elements that move in packs, and one at a time.
     packed: float
     single: float
-    # Matrix instructions.
+    # Matrix instructions; and the same if every warp had as many as the busiest.
     products: float
+    longest: float
     # Results that take the long way out.
     finished: float = 0
 
@@ -106,7 +106,7 @@ def choice(
     # A block's own tiles follow one another, and those of a multiprocessor share its units.
     own = ceil_div(tiles, workers)
     shared = max(own, ceil_div(tiles * slabs, card.multiprocessors))
-    weights, packed, single, products, finished = work
+    weights, packed, single, products, longest, finished = work
     amounts = (
         1,
         weights,
@@ -114,11 +114,14 @@ def choice(
         own,
         own * packed,
         own * single,
-        own * products,
+        own * longest,
         shared * packed,
         shared * single,
         shared * products,
         shared * finished,
+        shared * longest,
+        packed + single,
+        longest,
         (g.x_elements + g.y_elements) / 1e6,
     )
     time = sum(map(mul, amounts, kernel.prices))
