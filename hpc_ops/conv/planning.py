@@ -35,8 +35,8 @@ SPECIALISTS = ("wgmma", "winograd", "depthwise", "narrow", "pointwise")
 _ROUTES = hopper, winograd, depthwise, narrow, pointwise, portable, steps, cudnn
 # The kernels' coordinates are 32-bit.
 _SIZE_LIMIT = 2**30
-# One call for both gradients takes less host time than two.
-_TIE_BREAK = 0.01
+# Two passes in a row measure longer than the sum of their models.
+_APART_FACTOR, _APART_US = 1.03, 0.3
 # A route that pads narrow groups may want many times the memory of the tensors themselves.
 _MODEST_BYTES, _MODEST_MULTIPLE = 2**28, 6
 
@@ -125,7 +125,7 @@ def _apart(card: Card, problem: Problem, preferred: str | None) -> list[Offer]:
             seen._replace(kind=INPUT_GRADIENT, x=None, weight_grad=None, biased=False),
             seen._replace(kind=WEIGHT_GRADIENT, weight=None, x_grad=None, weight_strides=()),
         )
-        time = sum(_best_time(card, each) for each in passes) + _TIE_BREAK
+        time = _APART_US + _APART_FACTOR * sum(_best_time(card, each) for each in passes)
         apart = Apart(*passes, preferred)
         offers.append(staging.offer(problem, "apart", apart, time, x=ANY, y=format, sums_bias=True))
     return offers

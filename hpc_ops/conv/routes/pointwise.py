@@ -15,6 +15,7 @@ from hpc_ops.gemm.problem import Product
 from hpc_ops.runtime.cards import Card
 
 MOST_OFFERS = 3
+_BYTES_PER_US = 2_850_000
 # Measured on networks' layers, against the products' own models.
 _SLOWDOWNS = {"few_rows": 1.16, "pipelined": 1.03}
 _X, _WEIGHT, _Y, _BIAS, _RESIDUAL, _, _, _X_GRAD, _WEIGHT_GRAD = range(len(Call._fields))
@@ -71,7 +72,10 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
     factors = left.matrix, right.matrix, addend.matrix if addend else None
     kinds = dtype, torch.float32 if partials else dtype, problem.tf32, has_bias, problem.activated
     products = best_products(card, *factors, *kinds)
-    timed = [(time * _SLOWDOWNS.get(plan.algorithm, 1.06), plan) for time, plan in products]
+    # Their models expect some of a large output to stay in L2. Plans keep their order.
+    least = (g.x_elements + g.y_elements) * dtype.itemsize / _BYTES_PER_US
+    slowed = ((time * _SLOWDOWNS.get(plan.algorithm, 1.06), plan) for time, plan in products)
+    timed = [(max(time, least + 0.01 * time), plan) for time, plan in slowed]
     for time, plan in sorted(timed, key=itemgetter(0))[:MOST_OFFERS]:
         yield staging.offer(
             problem,
