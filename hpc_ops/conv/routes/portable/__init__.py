@@ -111,8 +111,9 @@ def _image_offers(card: Card, problem: Problem) -> Iterable[Offer]:
         for cluster in cluster_sizes(card, tile) if tiles < 2**31 else ():
             if cluster == 1 or (cluster <= steps and tiles * cluster <= 3 * card.multiprocessors):
                 grid = Grid(place, tile, tiles, cluster, ceil_div(steps, cluster))
-                # Phases differ in their taps.
-                time = grid.time(card, problem, moved, min(1, g.taps / (taps * phases)))
+                # Phases differ in their taps, and the busy ones do not spread evenly over the card.
+                fill = min(1, 0.5 + 0.5 * g.taps / (taps * phases))
+                time = grid.time(card, problem, moved, fill)
                 timed.append((time + copying, grid, in_place))
 
     out = NHWC if formats & NHWC else NCHW
