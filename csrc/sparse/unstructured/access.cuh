@@ -35,6 +35,20 @@ __device__ __forceinline__ int partition_point(int begin, int end, Holds holds) 
   return begin;
 }
 
+// The same over [0, end), for a whole warp, which narrows the range 32-fold at each step.
+template <class Holds>
+__device__ __forceinline__ int warp_partition_point(unsigned end, Holds holds) {
+  unsigned begin = 0;
+#pragma unroll 1
+  while (begin < end) {
+    const unsigned step = ceil_div(end - begin, kWarpSize);
+    const unsigned last = begin + (threadIdx.x % kWarpSize + 1) * step - 1;
+    begin += __popc(__ballot_sync(kFullWarp, last < end && holds(last))) * step;
+    end = min(end, begin + step - 1);
+  }
+  return begin;
+}
+
 // Calls body<T, kPack>(), for packs of 16 bytes, of two elements or of one.
 template <class Body>
 void dispatch_rows(const DenseRows& rows, Body body) {

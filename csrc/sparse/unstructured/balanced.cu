@@ -10,15 +10,6 @@ namespace {
 
 constexpr int kWarps = kThreads / kWarpSize;
 
-__global__ void __launch_bounds__(kThreads) find_cuts_kernel(Pattern pattern, int* cuts) {
-  const unsigned cut = blockIdx.x * kThreads + threadIdx.x, step = cut * kCutSteps;
-  await_prior_kernels();
-  if (cut > ceil_div(path_steps(pattern), kCutSteps)) return;
-  cuts[cut] = partition_point(0, at_most(step, pattern.rows), [&](int row) {
-    return unsigned(row) + index_at(pattern.starts, row + 1) < step;
-  });
-}
-
 struct alignas(8) Slot {
   unsigned column;
   float value;
@@ -40,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int column = (chunk * team + (threadIdx.x & (team - 1))) * kPack;
   const bool has_column = column < width;
   await_prior_kernels();
-  const Tile tile(params, index);
+  const Tile tile = open_tile(params, index);
   const OwnEntries<T, kThreads> own(params, tile);
   const RowEnds ends(params.pattern, tile, reinterpret_cast<int*>(slots + tile.entries));
   own.for_each([&](int i) { slots[i * kThreads + threadIdx.x] = {own.column(i), own.value(i)}; });
@@ -126,10 +117,6 @@ void multiply_balanced(const Context& context, const BalancedParams& params) {
   const auto [width, pack, team, dtype] = params.rows;
   const int64_t runs = ceil_div(path_steps(params.pattern), kCutSteps);
   const int64_t tiles = ceil_div(runs, params.tile_cuts);
-  if (params.finds_cuts) {
-    launch<find_cuts_kernel>(context, {ceil_div(runs + 1, kThreads), kThreads}, params.pattern,
-                             params.cuts);
-  }
   dispatch_rows(params.rows, [&]<class T, int kPack>() {
     const int steps = params.tile_cuts * kCutSteps, chunks = ceil_div(width, team * kPack);
     if (width == 1) {

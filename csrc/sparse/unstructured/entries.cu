@@ -7,19 +7,6 @@
 namespace hpc::sparse {
 namespace {
 
-// For a whole warp, which narrows the rows down 32-fold at each step.
-__device__ int find_row(const Pattern& pattern, int entry) {
-  int first = 0;
-#pragma unroll 1
-  for (unsigned count = pattern.rows; count > 1;) {
-    const unsigned step = ceil_div(count, kWarpSize), own = threadIdx.x % kWarpSize * step;
-    const bool has_begun = own < count && index_at(pattern.starts, first + own) <= entry;
-    const unsigned passed = (max(__popc(__ballot_sync(kFullWarp, has_begun)), 1) - 1) * step;
-    first += passed, count = min(step, count - passed);
-  }
-  return first;
-}
-
 struct Entry {
   int index, row, column;
   bool exists, is_valid;
@@ -29,11 +16,15 @@ struct Entry {
       : index(blockIdx.x * kThreads + threadIdx.x), exists(index < pattern.entries) {
     __shared__ int end_rows[2];
     const int stored = exists ? __ldcs(address_of(pattern.columns, index)) : 0;
-    if (const int warp = threadIdx.x / kWarpSize; warp < 2)
-      end_rows[warp] = find_row(pattern, blockIdx.x * kThreads + warp * (kThreads - 1));
+    const auto ends_before = [&](int entry) {
+      return [&, entry](int row) { return index_at(pattern.starts, row + 1) <= entry; };
+    };
+    if (const int warp = threadIdx.x / kWarpSize; warp < 2) {
+      const int entry = blockIdx.x * kThreads + warp * (kThreads - 1);
+      end_rows[warp] = warp_partition_point(pattern.rows - 1, ends_before(entry));
+    }
     __syncthreads();
-    row = partition_point(end_rows[0], end_rows[1],
-                          [&](int row) { return index_at(pattern.starts, row + 1) <= index; });
+    row = partition_point(end_rows[0], end_rows[1], ends_before(index));
     is_valid = is_below(stored, pattern.width);
     column = is_valid ? stored : 0;
   }

@@ -31,6 +31,23 @@ struct Tile {
   }
 };
 
+// For the whole block. If the cuts are not known, it finds its own two and leaves them for the next
+// kernel. Its neighbours find the same ones.
+__device__ __forceinline__ Tile open_tile(const BalancedParams& params, unsigned index) {
+  const Pattern& pattern = params.pattern;
+  if (params.finds_cuts) {
+    if (const unsigned warp = threadIdx.x / kWarpSize; warp < 2) {
+      const unsigned runs = ceil_div(path_steps(pattern), kCutSteps);
+      const unsigned cut = at_most((index + warp) * params.tile_cuts, runs);
+      params.cuts[cut] = warp_partition_point(pattern.rows, [&](unsigned row) {
+        return row + index_at(pattern.starts, row + 1) < cut * kCutSteps;
+      });
+    }
+    __syncthreads();
+  }
+  return {params, index};
+}
+
 // The entries that a thread fetches: one of each kThreads. They are read once, and leave the caches
 // to the dense rows.
 template <class T, int kThreads>

@@ -23,8 +23,7 @@ __device__ __forceinline__ void multiply_entries(const BalancedParams& params, c
   }
 }
 
-// Scattered columns are bound by the requests that L2 takes. In sorted order, neighbouring lanes
-// often share one.
+// Scattered columns are bound by L2. In sorted order, neighbouring lanes may share a line of it.
 template <class T>
 __device__ __forceinline__ void multiply_sorted_entries(const BalancedParams& params,
                                                         const Tile& tile, float* products) {
@@ -65,7 +64,7 @@ __global__ void __launch_bounds__(kVectorThreads, 3)
     multiply_vector_kernel(const __grid_constant__ BalancedParams params) {
   extern __shared__ float products[];
   await_prior_kernels();
-  const Tile tile(params, blockIdx.x);
+  const Tile tile = open_tile(params, blockIdx.x);
   // Asks for the rows' ends now, so that they have come when the products are made.
   if (const int row = threadIdx.x * 8; row < tile.rows)
     asm volatile(

@@ -12,7 +12,7 @@ from hpc_ops.sparse.unstructured.pattern import CUT_STEPS
 
 ALGORITHMS = ("scatter", "balanced")
 # A lone thread's run is best odd, for the banks of shared memory.
-_VECTOR_TILE_CUTS = (2, 6, 14, 30, 62)
+_VECTOR_TILE_CUTS = (6, 14, 30)
 _TILE_CUTS = (1, 2, 3, 5, 8)
 # Dense rows beyond this do not stay in L2, so they are taken a line at a time.
 _CACHED_BYTES = 2**25
@@ -65,7 +65,7 @@ def _propose(card: Card, problem: Problem) -> Iterator[Plan]:
 def _for_a_vector(card: Card, problem: Problem) -> Iterator[Teams]:
     if problem.has_sorted_tiles:
         yield Teams(1, sorted_tiles.TILE_CUTS, True)
-    wanted = min(problem.steps // (CUT_STEPS * 4 * card.multiprocessors), 14)
+    wanted = 6 if problem.steps <= 2**17 else 14 if problem.steps <= 2**23 else 30
     for cuts in sorted(_VECTOR_TILE_CUTS, key=lambda cuts: abs(cuts - wanted)):
         yield Teams(1, cuts)
 
