@@ -75,7 +75,7 @@ def scheme(request):
 @pytest.mark.parametrize("scheme", SCHEMES, indirect=True)
 @pytest.mark.parametrize("size", [(1, 50, 712), (17, 264, 2048), (300, 1000, 1296)], ids=str)
 def test_every_configuration_is_exact(device, monkeypatch, scheme, size):
-    monkeypatch.setattr(eight, "_OFFERED", 100)
+    monkeypatch.setattr(eight, "_OFFERED", 200)
     x, weight = factors(scheme, *size)
     assert_all_equal(results(x, weight, every_config=True), exact_product(x, weight).float())
 
@@ -84,7 +84,7 @@ def test_every_configuration_is_exact(device, monkeypatch, scheme, size):
 @pytest.mark.parametrize("scheme", ["int8", "fp8_row"], indirect=True)
 @pytest.mark.parametrize("n", [592, 591])
 def test_every_configuration_stores_every_type(device, monkeypatch, scheme, n):
-    monkeypatch.setattr(eight, "_OFFERED", 100)
+    monkeypatch.setattr(eight, "_OFFERED", 200)
     x, weight = factors(scheme, 150, n, 256)
     total, scale = exact_product(x, weight).float(), torch.full((1, 1), 1e-3, device=device)
     run = functools.partial(results, x, weight, every_config=True)
@@ -173,6 +173,18 @@ def test_fp8_sums_are_as_accurate_as_torchs(device, hopper, m):
     for name, actual in results(x, weight):
         if not name.startswith(eight.FAST):
             assert_accurate(actual, stock, exact_product(x, weight), name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 75])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_cublas_takes_views_and_a_bias(device, hopper, m, dtype):
+    x, weight = factors("fp8_tensor", 2 * m, 80, 320)
+    x.data, weight.data = x.data.view(2, m, 320)[1:, :, 16:288], weight.data[:, 32:304]
+    x.scale = x.scale.repeat(2, 1)[1:]
+    bias = (torch.randint(-8, 8, (81,), device=device) / 256).to(dtype)[1:].requires_grad_()
+    actual = quant.linear(x, weight, bias, out_dtype=dtype, algorithm="cublas")
+    assert_all_equal([("cublas", actual)], (exact_product(x, weight) + bias).to(dtype))
 
 
 def problem(scheme, m, n, k):

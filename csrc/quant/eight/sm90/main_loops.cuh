@@ -74,21 +74,31 @@ __device__ __forceinline__ void sum_plainly(Sum (&sums)[kValues], Pipeline& ring
   ring.release_previous();
 }
 
-// A thread's scales at one step.
-template <StepScales kScales, int kColumns>
+// A thread's scales at one step. With kHasRoom, registers hold one for each sum, found while the
+// tensor cores work.
+template <StepScales kScales, int kColumns, bool kHasRoom>
 class Promoter {
  public:
+  // Whether `promote` still reads shared memory.
+  static constexpr bool kReadsLate = kScales == StepScales::kColumns && !kHasRoom;
+
   __device__ __forceinline__ void load(ScaleRing& ring, int warp) {
     if constexpr (kScales == StepScales::kNone) return;
     const float* scales = ring.step(ScaleRing::step_floats(kScales, kColumns));
     ring.advance();
     const int lane = threadIdx.x % kWarpSize;
-    columns_ = scales + kMostRows + lane % 4 * 2;
+    columns_ = scales + kMostRows + lane % 4 * kWidth;
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       rows_[half] = scales[warp * kWarpRows + lane / 4 + 8 * half];
     if constexpr (kScales == StepScales::kStrips) {
       strips_ = Pack<float>::load(scales + kMostRows);
+    } else if constexpr (kHasRoom) {
+#pragma unroll
+      for (int i = 0; i < kColumns / 2; ++i) {
+        products_[i] = rows_[i / 2 % 2] * column_scale(i);
+        cute::warpgroup_fence_operand(products_[i]);
+      }
     }
   }
 
@@ -105,14 +115,21 @@ class Promoter {
         const float scale = rows_[half] * strips_[2 * index / kStripColumns];
         sums[index] = fmaf(fresh[i], scale, sums[index]);
       } else {
-        const auto pair = Pack<float, 2>::load(columns_ + index / 4 * 8);
-        sums[index] = fmaf(fresh[i] * rows_[half], pair[i % 2], sums[index]);
+        const float scale = kHasRoom ? products_[index] : rows_[half] * column_scale(index);
+        sums[index] = fmaf(fresh[i], scale, sums[index]);
       }
     }
   }
 
  private:
-  float rows_[2];
+  static constexpr int kWidth = kColumns % kShuffledColumns == 0 ? 4 : 2;
+
+  __device__ __forceinline__ float column_scale(int index) const {
+    const auto pack = Pack<float, kWidth>::load(columns_ + index / (2 * kWidth) * 4 * kWidth);
+    return pack[index % (2 * kWidth) / 4 * 2 + index % 2];
+  }
+
+  float rows_[2], products_[kColumns / 2];
   Pack<float> strips_;
   const float* columns_;
 };
@@ -140,7 +157,7 @@ __device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& r
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     before(step);
-    Promoter<kScales, 2 * kValues> promoter;
+    Promoter<kScales, 2 * kValues, 3 * kValues <= 2 * kMostFresh> promoter;
     start(0);
     promoter.load(scale_ring, warp);
     if constexpr (kFresh < kValues) {
@@ -152,9 +169,9 @@ __device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& r
     ring.advance();
     if (step + 1 < steps) ring.await_full();
     await_sums<0>(fresh);
-    if (kScales != StepScales::kColumns) ring.release_previous();
+    if (!promoter.kReadsLate) ring.release_previous();
     promoter.promote(fresh, kValues - kFresh, sums);
-    if (kScales == StepScales::kColumns) {
+    if (promoter.kReadsLate) {
       __syncwarp();
       ring.release_previous();
     }

@@ -25,6 +25,12 @@ enum class StepScales { kNone, kStrips, kColumns };
 // A row's scales are neighbours in memory, so those of several steps are fetched together.
 constexpr int kStepsTogether = 4;
 
+// The scales of 16 columns are stored in an order that puts each thread's four side by side.
+constexpr int kShuffledColumns = 16;
+__device__ __forceinline__ int column_of_slot(int slot) {
+  return slot & ~14 | slot >> 1 & 6 | slot << 2 & 8;
+}
+
 // The scales of each step: the rows', then the columns'. Each thread has its own copy, as a cursor.
 class ScaleRing {
  public:
@@ -62,9 +68,9 @@ struct Stages {
   int a_bytes, bytes;
 };
 
-// The arrivals that make a stage full: a thread for each factor, and the warp of the scales.
-constexpr int full_arrivals(StepScales scales) {
-  return 2 + (scales == StepScales::kNone ? 0 : kWarpSize);
+// The arrivals that make a stage full: a thread for each factor, and those of the scales.
+constexpr int full_arrivals(StepScales scales, int scale_threads = kWarpSize) {
+  return 2 + (scales == StepScales::kNone ? 0 : scale_threads);
 }
 
 // For one thread, with a `load` that `ByteSource::stream` gave.
@@ -85,22 +91,23 @@ __device__ __forceinline__ void fill_scales(Pipeline& ring, ScaleRing& scale_rin
                                             int row, const Factor& b, int column, int first_step,
                                             int steps) {
   constexpr int kSpacing = kScales == StepScales::kStrips ? kStripColumns : 1;
+  constexpr bool kShuffles = kScales == StepScales::kColumns && kColumns % kShuffledColumns == 0;
   const int lane = threadIdx.x % kWarpSize, ahead = lane % kStepsTogether;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance(), scale_ring.advance()) {
-    const auto fetch = [&](float* target, const Factor& factor, int first, int count, int spacing) {
+    const auto fetch = [&](float* target, const Factor& factor, int first, int count, auto row_of) {
       const float* source = factor.scales + (first_step + step + ahead) * factor.layout.step_stride;
 #pragma unroll 4
       for (int done = 0; done < count; done += kWarpSize / kStepsTogether) {
         const int index = done + lane / kStepsTogether;
-        copy_scale(target + index, source + scale_index(factor.layout, first + index * spacing));
+        copy_scale(target + index, source + scale_index(factor.layout, first + row_of(index)));
       }
     };
     ring.await_empty();
     if (step % kStepsTogether == 0 && step + ahead < steps) {
       float* scales = scale_ring.step(ScaleRing::step_floats(kScales, kColumns), ahead);
-      fetch(scales, a, row, kMostRows, 1);
-      fetch(scales + kMostRows, b, column, kColumns / kSpacing, kSpacing);
+      fetch(scales, a, row, kMostRows, [](int slot) { return slot; });
+      fetch(scales + kMostRows, b, column, kColumns / kSpacing, [](int slot) { return kShuffles ? column_of_slot(slot) : slot * kSpacing; });
     }
     __syncwarp();
     cutlass::arch::cpasync_barrier_arrive_noinc(ring.full_barrier());

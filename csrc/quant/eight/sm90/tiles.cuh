@@ -6,6 +6,7 @@
 
 #include "quant/eight/sm90/main_loops.cuh"
 #include "quant/eight/sm90/products.h"
+#include "quant/eight/sm90/scale_table.cuh"
 #include "quant/eight/sm90/warp_store.cuh"
 #include "tile/sm90/patch_walk.cuh"
 
@@ -21,6 +22,8 @@ struct TilesArguments {
   Scheduler scheduler;
   Product product;
   StepScales scales;
+  ScaleTable table;
+  sm90::CacheHint hints[2];
   // From the first stage. The extras are the steps' scales, or the terms of zero points.
   int a_bytes, stage_bytes, buffers_offset, extras_offset;
 };
@@ -61,7 +64,7 @@ class TilesBlock : sm90::PatchWalk {
       cute::prefetch_tma_descriptor(&arguments_.destination.map);
     }
     terms_ring_.prepare(warp - 2, kWarpSize, consumer_warps);
-    ring_.initialize(warp, full_arrivals(arguments_.scales), consumer_warps);
+    ring_.initialize(warp, full_arrivals(arguments_.scales, arguments_.table.quads ? 1 : kWarpSize), consumer_warps);
     if (producer >= 0) {
       cutlass::arch::warpgroup_reg_dealloc<40>();
       if (producer == 0 && cute::elect_one_sync()) load_factor<true>();
@@ -104,7 +107,7 @@ class TilesBlock : sm90::PatchWalk {
     for_each_tile([&](const Work& work) {
       source.stream<kMostRows>(0, kIsX ? work.row : work.column, share, [&](auto load) {
         fill_tiles(ring_, stages_, kIsX, source.tile_bytes(), 0, work.steps, load);
-      });
+      }, arguments_.hints[!kIsX]);
     });
     ring_.retire();
   }
@@ -124,6 +127,12 @@ class TilesBlock : sm90::PatchWalk {
   __device__ __forceinline__ void load_scales() {
     with_step_scales([&]<StepScales kScales>() {
       if constexpr (kScales != StepScales::kNone) {
+        if (arguments_.table.quads) {
+          if (!cute::elect_one_sync()) return;
+          return for_each_tile([&](const Work& work) {
+            arguments_.table.fill<kScales, kTileN>(ring_, scale_ring_, work.row, work.column, work.steps);
+          });
+        }
         for_each_tile([&](const Work& work) {
           fill_scales<kScales, kTileN>(ring_, scale_ring_, product_.x, work.row, product_.weight,
                                        work.column, 0, work.steps);
@@ -210,7 +219,7 @@ inline StepScales step_scales(const Product& product) {
 
 template <Summing kSumming, int kTileN>
 void launch_tiles(const Context& context, const TilesParams& params) {
-  const auto& [product, tiling, buffers, is_fast] = params;
+  const auto& [product, scale_table, tiling, buffers, is_fast, hints] = params;
   const int m = product.m(), n = product.n(), k = product.depth;
   const StepScales scales = step_scales(product);
   require(tiling.stages >= 2 && tiling.stages <= sm90::kMaxStages, "from 2 to 12 stages");
@@ -231,6 +240,8 @@ void launch_tiles(const Context& context, const TilesParams& params) {
                                  scheduler,
                                  product,
                                  scales,
+                                 {scale_table, product, scales},
+   {hints & 1 ? sm90::CacheHint::EVICT_LAST : sm90::CacheHint::EVICT_NORMAL, hints & 2 ? sm90::CacheHint::EVICT_FIRST : sm90::CacheHint::EVICT_NORMAL},
                                  tiling.tile_m * kBoxBytes,
                                  stage_bytes,
                                  buffers_offset,
@@ -238,6 +249,7 @@ void launch_tiles(const Context& context, const TilesParams& params) {
   const LaunchShape shape{
       tiling.clusters * scheduler.cluster_size(), (warps + kGroupWarps) * kWarpSize,
       int{sizeof(TilesShared<kTileN>)} + extras_offset + extra_bytes, scheduler.cluster_size()};
+  if (scale_table) arguments.table.write(context, product, scales);
   launch<tiles_kernel<TilesBlock<kSumming, kTileN>>>(context, shape, arguments);
 }
 

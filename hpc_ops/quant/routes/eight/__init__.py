@@ -5,14 +5,14 @@ from heapq import nsmallest
 from operator import attrgetter
 
 from hpc_ops.quant.problem import Offer, Problem
-from hpc_ops.quant.routes.eight import few_rows, portable, tiles
+from hpc_ops.quant.routes.eight import few_rows, portable, tiles, vendor
 from hpc_ops.quant.routes.eight.factors import Factors, Kernel, factors_of
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.plans import Plan
 
 # Lets FP8 tensor cores keep a whole sum, in about 13 bits, where that is faster.
 FAST = "fp8_fast"
-ALGORITHMS = (portable.ALGORITHM, few_rows.ALGORITHM, tiles.ALGORITHM, FAST)
+ALGORITHMS = (portable.ALGORITHM, few_rows.ALGORITHM, tiles.ALGORITHM, vendor.ALGORITHM, FAST)
 
 _OFFERED = 6
 
@@ -28,6 +28,7 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
         accurate += kernels
         yield from (_offer(module.ALGORITHM, factors, kernel) for kernel in kernels)
     if accurate and not factors.is_integer:
+        yield from vendor.offers(card, problem)
         rough = [] if factors.is_stepwise else tiles.kernels(card, factors, is_fast=True)
         yield from (_offer(FAST, factors, kernel) for kernel in _fastest([*rough, *accurate]))
 

@@ -31,6 +31,8 @@ _TILE_STEPS = (
     _Step(0.495, 0.0422, 0.4),
     _Step(0.59, 0.101, 0.313),
     _Step(0.992, 0.137, 0.446),
+    _Step(0.54, 0.06, 0.35),
+    _Step(0.72, 0.1, 0.4),
 )
 _FEW_ROWS_STEPS = (
     _Step(0.252, 0.132, 0.0129),
@@ -66,10 +68,10 @@ def traits_of(factors: Factors, has_strips: bool, is_fast: bool = False) -> Trai
     return Traits(m, n, steps, summing, factors.is_stepwise, straddling, reading, writing)
 
 
-def tiles_time(traits: Traits, grid: Grid) -> float:
+def tiles_time(traits: Traits, grid: Grid, has_table: bool) -> float:
     m, n, steps, summing, is_stepwise, straddling, reading, writing = traits
     tile_m, tile_n, cluster_m, cluster_n, stages, resident, patches = grid
-    costs, cluster, area = _TILE_STEPS[summing], cluster_m * cluster_n, tile_m * tile_n / _AREA
+    costs, cluster, area = _TILE_STEPS[summing + 2 * has_table], cluster_m * cluster_n, tile_m * tile_n / _AREA
     x, weight, waves = min(tile_m, m) / _ROWS, min(tile_n, n) / _ROWS, ceil_div(patches, resident)
     busy = patches / waves * cluster / _BLOCKS
     traffic = busy * (x / cluster_n + weight / cluster_m) * (1 + 1.05 * straddling)
@@ -84,7 +86,7 @@ def tiles_time(traits: Traits, grid: Grid) -> float:
     # Traffic costs time even below L2's limit: it draws power, which lowers the clock.
     loop = waves * steps * (longest + 0.168 * traffic) + (waves - 1) * (0.952 + 0.646 * area)
     memory = 0.957 * reading * (1 + 0.109 * straddling) + 1.27 * writing
-    ends = 1.84 + 2.8 * area + 0.0776 * (cluster > 1) + 0.583 * is_stepwise
+    ends = 1.84 + 2.8 * area + 0.0776 * (cluster > 1) + 0.583 * is_stepwise + 1.5 * has_table
     return ends + overlapped(3.18, loop, memory)
 
 

@@ -8,6 +8,7 @@ from hpc_ops.gemm.operands import Operand, describe, repack_time, repacked
 from hpc_ops.quant.problem import TYPE_CODES, WHOLE, Factor, Problem, Product
 from hpc_ops.quant.sums import row_sums
 from hpc_ops.runtime.activations import ACTIVATIONS
+from hpc_ops.runtime.allocation import scratch
 from hpc_ops.runtime.layout import ceil_div
 from hpc_ops.runtime.library import launch
 
@@ -43,6 +44,8 @@ class Kernel(NamedTuple):
     shared_bytes: int
     # Whether it sums the weight's rows itself, for the input's zero points.
     sums_weight: bool = False
+    # The size of its table of scales, if the launcher has a field for one.
+    table_floats: int | None = None
 
 
 class Factors(NamedTuple):
@@ -71,7 +74,8 @@ class Factors(NamedTuple):
         time = repack_time(*self.copies) + sum(
             _LAUNCH_US + rows * k / _BYTES_PER_US for rows in summed
         )
-        return time, sum(copy.copied_elements for copy in self.copies) + 4 * sum(summed)
+        words = sum(summed) + (kernel.table_floats or 0)
+        return time, sum(copy.copied_elements for copy in self.copies) + 4 * words
 
     def step_scale_bytes(self, columns: int) -> int:
         """Of one step in the `ScaleRing`, where so many columns have scales of their own."""
@@ -111,7 +115,11 @@ class EightLaunch(NamedTuple):
             (out, bias, out_scale, ACTIVATIONS[activation].code, out_type, bias_type),
             k,
         )
-        launch(kernel.launcher, device, fields, *kernel.fields)
+        if (floats := kernel.table_floats) is None:
+            launch(kernel.launcher, device, fields, *kernel.fields)
+        else:
+            table = scratch(device, floats, torch.float32) if floats else None
+            launch(kernel.launcher, device, fields, table, *kernel.fields)
 
 
 def factors_of(problem: Problem) -> Factors | None:

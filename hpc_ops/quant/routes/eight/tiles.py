@@ -11,11 +11,12 @@ from hpc_ops.runtime.layout import ceil_div, round_up
 
 ALGORITHM = "wgmma"
 
-_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 # These mirror csrc/quant/eight/sm90.
 _TILES = ((64, 64), (64, 128), (64, 256), *((128, n) for n in (64, 128, 160, 192, 224, 256)))
 _FAST_WIDTHS = (128, 256)
 _MOST_ROWS = 128
+_WIDEST_TILE = 256
 _MOST_STAGES = 12
 _STRIP = 64
 _WARP_ROWS = 16
@@ -28,6 +29,7 @@ def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]
     # The 16-bit product with the same bytes, whose tiles are dealt out alike.
     size = Size(1, m, n, ceil_div(k, 2))
     traits = traits_of(factors, _has_strips(factors), is_fast)
+    tables = (0, _table_floats(factors)) if factors.is_stepwise else (0,)
     found = []
     for tile_m, tile_n in _TILES:
         if not _takes(factors, tile_n, is_fast):
@@ -41,12 +43,21 @@ def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]
             patches = ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n)
             resident = card.clusters(cluster_m * cluster_n)
             grid = Grid(tile_m, tile_n, cluster_m, cluster_n, stages, resident, patches)
-            time, tiling = tiles_time(traits, grid), unsplit(grid, size)
-            label = f"{tiling}{'/fast' * is_fast}"
-            found.append(
-                Kernel(time, "eight_tiles", (tiling, buffers, is_fast), label, shared_bytes)
-            )
+            tiling = unsplit(grid, size)
+            fields = tiling, buffers, is_fast, 0
+            for table in tables:
+                time = tiles_time(traits, grid, has_table=table > 0)
+                label = f"{tiling}{'/fast' * is_fast}{'/table' * (table > 0)}"
+                found.append(Kernel(time, "eight_tiles", fields, label, shared_bytes, False, table))
     return found
+
+
+def _table_floats(factors: Factors) -> int:
+    """Of a `ScaleTable`."""
+    m, n, k = factors.problem[:3]
+    rows, columns = (round_up(side, _WIDEST_TILE) + _WIDEST_TILE for side in (m, n))
+    line = rows + (4 * ceil_div(n, _STRIP) if _has_strips(factors) else columns)
+    return line * ceil_div(k, STEP_DEPTH)
 
 
 def _has_strips(factors: Factors) -> bool:
