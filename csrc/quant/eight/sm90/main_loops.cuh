@@ -94,11 +94,10 @@ class Promoter {
     if constexpr (kScales == StepScales::kStrips) {
       strips_ = Pack<float>::load(scales + kMostRows);
     } else if constexpr (kHasRoom) {
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) {
-        products_[i] = rows_[i / 2 % 2] * column_scale(i);
+      for_each_product<kColumns / 2>(0, [&](int i, float scale) {
+        products_[i] = scale;
         cute::warpgroup_fence_operand(products_[i]);
-      }
+      });
     }
   }
 
@@ -106,17 +105,18 @@ class Promoter {
   template <int kValues>
   __device__ __forceinline__ void promote(const float (&fresh)[kValues], int first,
                                           float (&sums)[kColumns / 2]) const {
+    const auto add = [&](int i, float scale) {
+      sums[first + i] = fmaf(fresh[i], scale, sums[first + i]);
+    };
+    if constexpr (kReadsLate) return for_each_product<kValues>(first, add);
 #pragma unroll
     for (int i = 0; i < kValues; ++i) {
-      const int index = first + i, half = i / 2 % 2;
       if constexpr (kScales == StepScales::kNone) {
-        sums[index] += fresh[i];
+        sums[first + i] += fresh[i];
       } else if constexpr (kScales == StepScales::kStrips) {
-        const float scale = rows_[half] * strips_[2 * index / kStripColumns];
-        sums[index] = fmaf(fresh[i], scale, sums[index]);
+        add(i, rows_[i / 2 % 2] * strips_[2 * (first + i) / kStripColumns]);
       } else {
-        const float scale = kHasRoom ? products_[index] : rows_[half] * column_scale(index);
-        sums[index] = fmaf(fresh[i], scale, sums[index]);
+        add(i, products_[first + i]);
       }
     }
   }
@@ -124,9 +124,28 @@ class Promoter {
  private:
   static constexpr int kWidth = kColumns % kShuffledColumns == 0 ? 4 : 2;
 
-  __device__ __forceinline__ float column_scale(int index) const {
-    const auto pack = Pack<float, kWidth>::load(columns_ + index / (2 * kWidth) * 4 * kWidth);
-    return pack[index % (2 * kWidth) / 4 * 2 + index % 2];
+  // Calls body(i, scale) for the sum at first + i.
+  template <int kValues, class Body>
+  __device__ __forceinline__ void for_each_product(int first, Body body) const {
+    static_assert(kValues % (2 * kWidth) == 0);
+#pragma unroll
+    for (int done = 0; done < kValues; done += 2 * kWidth) {
+      // By hand, or the compiler would load one scale at a time.
+      const uint32_t address = cute::cast_smem_ptr_to_uint(columns_ + 2 * (first + done));
+      float scales[kWidth];
+      if constexpr (kWidth == 4) {
+        asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(scales[0]), "=f"(scales[1]), "=f"(scales[2]), "=f"(scales[3])
+                     : "r"(address));
+      } else {
+        asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+                     : "=f"(scales[0]), "=f"(scales[1])
+                     : "r"(address));
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kWidth; ++i)
+        body(done + i, rows_[i / 2 % 2] * scales[i / 4 * 2 + i % 2]);
+    }
   }
 
   float rows_[2], products_[kColumns / 2];

@@ -14,8 +14,8 @@ enum class Summing { kInteger, kPromoted, kFast };
 struct TilesParams {
   Product product;
   float* scale_table;  // Scratch for a `ScaleTable`, or null.
-  Tiling tiling;  // With no split.
-  int buffers;    // Of each warp, for the output: 1, 2 or 4.
+  Tiling tiling;       // With no split.
+  int buffers;         // Of each warp, for the output: 1, 2 or 4.
   bool is_fast;
   int hints;
 };

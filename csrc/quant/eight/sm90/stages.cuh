@@ -107,7 +107,8 @@ __device__ __forceinline__ void fill_scales(Pipeline& ring, ScaleRing& scale_rin
     if (step % kStepsTogether == 0 && step + ahead < steps) {
       float* scales = scale_ring.step(ScaleRing::step_floats(kScales, kColumns), ahead);
       fetch(scales, a, row, kMostRows, [](int slot) { return slot; });
-      fetch(scales + kMostRows, b, column, kColumns / kSpacing, [](int slot) { return kShuffles ? column_of_slot(slot) : slot * kSpacing; });
+      fetch(scales + kMostRows, b, column, kColumns / kSpacing,
+            [](int slot) { return kShuffles ? column_of_slot(slot) : slot * kSpacing; });
     }
     __syncwarp();
     cutlass::arch::cpasync_barrier_arrive_noinc(ring.full_barrier());

@@ -64,7 +64,8 @@ class TilesBlock : sm90::PatchWalk {
       cute::prefetch_tma_descriptor(&arguments_.destination.map);
     }
     terms_ring_.prepare(warp - 2, kWarpSize, consumer_warps);
-    ring_.initialize(warp, full_arrivals(arguments_.scales, arguments_.table.quads ? 1 : kWarpSize), consumer_warps);
+    ring_.initialize(warp, full_arrivals(arguments_.scales, arguments_.table.quads ? 1 : kWarpSize),
+                     consumer_warps);
     if (producer >= 0) {
       cutlass::arch::warpgroup_reg_dealloc<40>();
       if (producer == 0 && cute::elect_one_sync()) load_factor<true>();
@@ -105,9 +106,12 @@ class TilesBlock : sm90::PatchWalk {
     const ByteSource& source = kIsX ? arguments_.x : arguments_.weight;
     const sm90::Share share = kIsX ? a_share() : b_share();
     for_each_tile([&](const Work& work) {
-      source.stream<kMostRows>(0, kIsX ? work.row : work.column, share, [&](auto load) {
-        fill_tiles(ring_, stages_, kIsX, source.tile_bytes(), 0, work.steps, load);
-      }, arguments_.hints[!kIsX]);
+      source.stream<kMostRows>(
+          0, kIsX ? work.row : work.column, share,
+          [&](auto load) {
+            fill_tiles(ring_, stages_, kIsX, source.tile_bytes(), 0, work.steps, load);
+          },
+          arguments_.hints[!kIsX]);
     });
     ring_.retire();
   }
@@ -130,7 +134,8 @@ class TilesBlock : sm90::PatchWalk {
         if (arguments_.table.quads) {
           if (!cute::elect_one_sync()) return;
           return for_each_tile([&](const Work& work) {
-            arguments_.table.fill<kScales, kTileN>(ring_, scale_ring_, work.row, work.column, work.steps);
+            arguments_.table.fill<kScales, kTileN>(ring_, scale_ring_, work.row, work.column,
+                                                   work.steps);
           });
         }
         for_each_tile([&](const Work& work) {
@@ -234,18 +239,20 @@ void launch_tiles(const Context& context, const TilesParams& params) {
   const int extra_bytes = product.has_zero_points()
                               ? sizeof(ZeroTerms<kMostRows, kTileN>)
                               : ScaleRing::bytes(scales, kTileN, tiling.stages);
-  const TilesArguments arguments{{product.x.matrices(), 1, m, k, tiling.tile_m, tiling.cluster_n},
-                                 {product.weight.matrices(), 1, n, k, kTileN, tiling.cluster_m},
-                                 {product, buffers},
-                                 scheduler,
-                                 product,
-                                 scales,
-                                 {scale_table, product, scales},
-   {hints & 1 ? sm90::CacheHint::EVICT_LAST : sm90::CacheHint::EVICT_NORMAL, hints & 2 ? sm90::CacheHint::EVICT_FIRST : sm90::CacheHint::EVICT_NORMAL},
-                                 tiling.tile_m * kBoxBytes,
-                                 stage_bytes,
-                                 buffers_offset,
-                                 extras_offset};
+  const TilesArguments arguments{
+      {product.x.matrices(), 1, m, k, tiling.tile_m, tiling.cluster_n},
+      {product.weight.matrices(), 1, n, k, kTileN, tiling.cluster_m},
+      {product, buffers},
+      scheduler,
+      product,
+      scales,
+      {scale_table, product, scales},
+      {hints & 1 ? sm90::CacheHint::EVICT_LAST : sm90::CacheHint::EVICT_NORMAL,
+       hints & 2 ? sm90::CacheHint::EVICT_FIRST : sm90::CacheHint::EVICT_NORMAL},
+      tiling.tile_m * kBoxBytes,
+      stage_bytes,
+      buffers_offset,
+      extras_offset};
   const LaunchShape shape{
       tiling.clusters * scheduler.cluster_size(), (warps + kGroupWarps) * kWarpSize,
       int{sizeof(TilesShared<kTileN>)} + extras_offset + extra_bytes, scheduler.cluster_size()};

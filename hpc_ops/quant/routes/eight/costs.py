@@ -71,7 +71,11 @@ def traits_of(factors: Factors, has_strips: bool, is_fast: bool = False) -> Trai
 def tiles_time(traits: Traits, grid: Grid, has_table: bool) -> float:
     m, n, steps, summing, is_stepwise, straddling, reading, writing = traits
     tile_m, tile_n, cluster_m, cluster_n, stages, resident, patches = grid
-    costs, cluster, area = _TILE_STEPS[summing + 2 * has_table], cluster_m * cluster_n, tile_m * tile_n / _AREA
+    costs, cluster, area = (
+        _TILE_STEPS[summing + 2 * has_table],
+        cluster_m * cluster_n,
+        tile_m * tile_n / _AREA,
+    )
     x, weight, waves = min(tile_m, m) / _ROWS, min(tile_n, n) / _ROWS, ceil_div(patches, resident)
     busy = patches / waves * cluster / _BLOCKS
     traffic = busy * (x / cluster_n + weight / cluster_m) * (1 + 1.05 * straddling)
