@@ -187,6 +187,24 @@ def test_cublas_takes_views_and_a_bias(device, hopper, m, dtype):
     assert_all_equal([("cublas", actual)], (exact_product(x, weight) + bias).to(dtype))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(4, 16, 256), (76, 208, 640), (260, 384, 1024)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("block", [TENSOR, GROUP], ids=str)
+def test_cublas_is_exact(device, hopper, size, dtype, block):
+    x, weight = (whole_numbers(rows, size[2], E4M3, block, False) for rows in size[:2])
+    found = results_of(["cublas"], x, weight, out_dtype=dtype)
+    assert_all_equal(found, exact_product(x, weight).to(dtype))
+
+
+@pytest.mark.gpu
+def test_strict_keeps_cublas_out(device, hopper):
+    x, weight = factors("fp8_tensor", 3808, 384, 3760)
+    for strict in (False, True):
+        with hpc_ops.settings(strict=strict):
+            assert hpc_ops.plan(quant.linear, x, weight).vendor is not strict
+
+
 def problem(scheme, m, n, k):
     x, weight = (Factor(dtype, k, True, *rest) for dtype, *rest in SCHEMES[scheme])
     return Problem(m, n, k, x, weight, torch.bfloat16, torch.bfloat16, False, False)

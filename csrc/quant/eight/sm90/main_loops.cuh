@@ -74,14 +74,10 @@ __device__ __forceinline__ void sum_plainly(Sum (&sums)[kValues], Pipeline& ring
   ring.release_previous();
 }
 
-// A thread's scales at one step. With kHasRoom, registers hold one for each sum, found while the
-// tensor cores work.
-template <StepScales kScales, int kColumns, bool kHasRoom>
+// A thread's scales at one step.
+template <StepScales kScales, int kColumns>
 class Promoter {
  public:
-  // Whether `promote` still reads shared memory.
-  static constexpr bool kReadsLate = kScales == StepScales::kColumns && !kHasRoom;
-
   __device__ __forceinline__ void load(ScaleRing& ring, int warp) {
     if constexpr (kScales == StepScales::kNone) return;
     const float* scales = ring.step(ScaleRing::step_floats(kScales, kColumns));
@@ -93,11 +89,6 @@ class Promoter {
       rows_[half] = scales[warp * kWarpRows + lane / 4 + 8 * half];
     if constexpr (kScales == StepScales::kStrips) {
       strips_ = Pack<float>::load(scales + kMostRows);
-    } else if constexpr (kHasRoom) {
-      for_each_product<kColumns / 2>(0, [&](int i, float scale) {
-        products_[i] = scale;
-        cute::warpgroup_fence_operand(products_[i]);
-      });
     }
   }
 
@@ -108,15 +99,16 @@ class Promoter {
     const auto add = [&](int i, float scale) {
       sums[first + i] = fmaf(fresh[i], scale, sums[first + i]);
     };
-    if constexpr (kReadsLate) return for_each_product<kValues>(first, add);
+    if constexpr (kScales == StepScales::kColumns) {
+      for_each_product<kValues>(first, add);
+    } else {
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) {
-      if constexpr (kScales == StepScales::kNone) {
-        sums[first + i] += fresh[i];
-      } else if constexpr (kScales == StepScales::kStrips) {
-        add(i, rows_[i / 2 % 2] * strips_[2 * (first + i) / kStripColumns]);
-      } else {
-        add(i, products_[first + i]);
+      for (int i = 0; i < kValues; ++i) {
+        if constexpr (kScales == StepScales::kNone) {
+          sums[first + i] += fresh[i];
+        } else {
+          add(i, rows_[i / 2 % 2] * strips_[2 * (first + i) / kStripColumns]);
+        }
       }
     }
   }
@@ -148,7 +140,7 @@ class Promoter {
     }
   }
 
-  float rows_[2], products_[kColumns / 2];
+  float rows_[2];
   Pack<float> strips_;
   const float* columns_;
 };
@@ -176,7 +168,7 @@ __device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& r
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     before(step);
-    Promoter<kScales, 2 * kValues, 3 * kValues <= 2 * kMostFresh> promoter;
+    Promoter<kScales, 2 * kValues> promoter;
     start(0);
     promoter.load(scale_ring, warp);
     if constexpr (kFresh < kValues) {
@@ -188,9 +180,9 @@ __device__ __forceinline__ void sum_promoted(float (&sums)[kValues], Pipeline& r
     ring.advance();
     if (step + 1 < steps) ring.await_full();
     await_sums<0>(fresh);
-    if (!promoter.kReadsLate) ring.release_previous();
+    if (kScales != StepScales::kColumns) ring.release_previous();
     promoter.promote(fresh, kValues - kFresh, sums);
-    if (promoter.kReadsLate) {
+    if (kScales == StepScales::kColumns) {
       __syncwarp();
       ring.release_previous();
     }

@@ -17,7 +17,6 @@ struct TilesParams {
   Tiling tiling;       // With no split.
   int buffers;         // Of each warp, for the output: 1, 2 or 4.
   bool is_fast;
-  int hints;
 };
 
 // Compiled once for each way to sum.

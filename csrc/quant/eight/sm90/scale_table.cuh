@@ -9,8 +9,7 @@
 
 namespace hpc::quant::eight {
 
-// A line for each step, of quads: the rows' scales, then the columns' as `Promoter` reads them. Or
-// each strip has a quad, with its own scale and the next three strips'.
+// A line for each step, of quads: the rows' scales, then the columns' as `Promoter` reads them.
 // hpc_ops/quant/routes/eight/tiles.py knows the size.
 struct ScaleTable {
   static constexpr int kWidestTile = 256;
@@ -18,26 +17,24 @@ struct ScaleTable {
   float4* quads;  // Null if there is no table.
   int row_quads, line_quads;
 
-  ScaleTable(float* memory, const Product& product, StepScales scales)
+  ScaleTable(float* memory, const Product& product)
       : quads(reinterpret_cast<float4*>(memory)),
         row_quads(quads_of(product.m())),
-        line_quads(row_quads + (scales == StepScales::kStrips ? ceil_div(product.n(), kStripColumns)
-                                                              : quads_of(product.n()))) {}
+        line_quads(row_quads + quads_of(product.n())) {}
 
-  void write(const Context& context, const Product& product, StepScales scales) const;
+  void write(const Context& context, const Product& product) const;
 
   // For one thread, in place of `fill_scales`.
-  template <StepScales kScales, int kColumns>
+  template <int kColumns>
   __device__ __forceinline__ void fill(Pipeline& ring, ScaleRing& scale_ring, int row, int column,
                                        int steps) const {
-    constexpr bool kByStrips = kScales == StepScales::kStrips;
     constexpr int kRowBytes = kMostRows * sizeof(float);
-    constexpr int kColumnBytes = (kByStrips ? 4 : kColumns) * sizeof(float);
-    const int first_column = row_quads + column / (kByStrips ? kStripColumns : 4);
+    constexpr int kColumnBytes = kColumns * sizeof(float);
+    const int first_column = row_quads + column / 4;
     const float4* line = quads;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance(), scale_ring.advance()) {
-      float* scales = scale_ring.step(ScaleRing::step_floats(kScales, kColumns));
+      float* scales = scale_ring.step(ScaleRing::step_floats(StepScales::kColumns, kColumns));
       uint64_t* barrier = ring.acquire(kRowBytes + kColumnBytes);
       cute::SM90_BULK_COPY_G2S::copy(line + row / 4, barrier, scales, kRowBytes);
       cute::SM90_BULK_COPY_G2S::copy(line + first_column, barrier, scales + kMostRows,

@@ -23,7 +23,6 @@ struct TilesArguments {
   Product product;
   StepScales scales;
   ScaleTable table;
-  sm90::CacheHint hints[2];
   // From the first stage. The extras are the steps' scales, or the terms of zero points.
   int a_bytes, stage_bytes, buffers_offset, extras_offset;
 };
@@ -106,12 +105,9 @@ class TilesBlock : sm90::PatchWalk {
     const ByteSource& source = kIsX ? arguments_.x : arguments_.weight;
     const sm90::Share share = kIsX ? a_share() : b_share();
     for_each_tile([&](const Work& work) {
-      source.stream<kMostRows>(
-          0, kIsX ? work.row : work.column, share,
-          [&](auto load) {
-            fill_tiles(ring_, stages_, kIsX, source.tile_bytes(), 0, work.steps, load);
-          },
-          arguments_.hints[!kIsX]);
+      source.stream<kMostRows>(0, kIsX ? work.row : work.column, share, [&](auto load) {
+        fill_tiles(ring_, stages_, kIsX, source.tile_bytes(), 0, work.steps, load);
+      });
     });
     ring_.retire();
   }
@@ -131,11 +127,10 @@ class TilesBlock : sm90::PatchWalk {
   __device__ __forceinline__ void load_scales() {
     with_step_scales([&]<StepScales kScales>() {
       if constexpr (kScales != StepScales::kNone) {
-        if (arguments_.table.quads) {
+        if (kScales == StepScales::kColumns && arguments_.table.quads) {
           if (!cute::elect_one_sync()) return;
           return for_each_tile([&](const Work& work) {
-            arguments_.table.fill<kScales, kTileN>(ring_, scale_ring_, work.row, work.column,
-                                                   work.steps);
+            arguments_.table.fill<kTileN>(ring_, scale_ring_, work.row, work.column, work.steps);
           });
         }
         for_each_tile([&](const Work& work) {
@@ -224,11 +219,12 @@ inline StepScales step_scales(const Product& product) {
 
 template <Summing kSumming, int kTileN>
 void launch_tiles(const Context& context, const TilesParams& params) {
-  const auto& [product, scale_table, tiling, buffers, is_fast, hints] = params;
+  const auto& [product, scale_table, tiling, buffers, is_fast] = params;
   const int m = product.m(), n = product.n(), k = product.depth;
   const StepScales scales = step_scales(product);
   require(tiling.stages >= 2 && tiling.stages <= sm90::kMaxStages, "from 2 to 12 stages");
   require(takes_step_scales(kSumming, kTileN) || !product.is_stepwise(), "a tile for step scales");
+  require(!scale_table || scales == StepScales::kColumns, "column scales for a table");
   // A tile that moves back from an edge must keep to whole packs, and to its scales' strips.
   const int grain = scales == StepScales::kStrips ? kStripColumns : 16;
   const Scheduler scheduler({1, m, ceil_div(n, grain) * grain, k}, tiling, kStepDepth);
@@ -239,24 +235,21 @@ void launch_tiles(const Context& context, const TilesParams& params) {
   const int extra_bytes = product.has_zero_points()
                               ? sizeof(ZeroTerms<kMostRows, kTileN>)
                               : ScaleRing::bytes(scales, kTileN, tiling.stages);
-  const TilesArguments arguments{
-      {product.x.matrices(), 1, m, k, tiling.tile_m, tiling.cluster_n},
-      {product.weight.matrices(), 1, n, k, kTileN, tiling.cluster_m},
-      {product, buffers},
-      scheduler,
-      product,
-      scales,
-      {scale_table, product, scales},
-      {hints & 1 ? sm90::CacheHint::EVICT_LAST : sm90::CacheHint::EVICT_NORMAL,
-       hints & 2 ? sm90::CacheHint::EVICT_FIRST : sm90::CacheHint::EVICT_NORMAL},
-      tiling.tile_m * kBoxBytes,
-      stage_bytes,
-      buffers_offset,
-      extras_offset};
+  const TilesArguments arguments{{product.x.matrices(), 1, m, k, tiling.tile_m, tiling.cluster_n},
+                                 {product.weight.matrices(), 1, n, k, kTileN, tiling.cluster_m},
+                                 {product, buffers},
+                                 scheduler,
+                                 product,
+                                 scales,
+                                 {scale_table, product},
+                                 tiling.tile_m * kBoxBytes,
+                                 stage_bytes,
+                                 buffers_offset,
+                                 extras_offset};
   const LaunchShape shape{
       tiling.clusters * scheduler.cluster_size(), (warps + kGroupWarps) * kWarpSize,
       int{sizeof(TilesShared<kTileN>)} + extras_offset + extra_bytes, scheduler.cluster_size()};
-  if (scale_table) arguments.table.write(context, product, scales);
+  if (scale_table) arguments.table.write(context, product);
   launch<tiles_kernel<TilesBlock<kSumming, kTileN>>>(context, shape, arguments);
 }
 

@@ -28,7 +28,7 @@ def offers(card: Card, problem: Problem) -> Iterator[Offer]:
         accurate += kernels
         yield from (_offer(module.ALGORITHM, factors, kernel) for kernel in kernels)
     if accurate and not factors.is_integer:
-        yield from vendor.offers(card, problem)
+        yield from vendor.offers(card, factors)
         rough = [] if factors.is_stepwise else tiles.kernels(card, factors, is_fast=True)
         yield from (_offer(FAST, factors, kernel) for kernel in _fastest([*rough, *accurate]))
 

@@ -26,19 +26,19 @@ class _Step(NamedTuple):
 
 
 # For a plain sum, and a promoted one with no scales of its steps, those of strips, or of columns.
+# The last is for those of columns from a table.
 _TILE_STEPS = (
     _Step(0.473, 0.0472, 0.231),
     _Step(0.495, 0.0422, 0.4),
     _Step(0.59, 0.101, 0.313),
-    _Step(0.992, 0.137, 0.446),
-    _Step(0.54, 0.06, 0.35),
-    _Step(0.72, 0.1, 0.4),
+    _Step(0.55, 0.0969, 0.818),
+    _Step(0.828, 0.0331, 0.563),
 )
 _FEW_ROWS_STEPS = (
     _Step(0.252, 0.132, 0.0129),
     _Step(0.286, 0.119, 0.242),
-    _Step(0.562, 0.171, 0.193),
-    _Step(0.562, 0.108, 0.413),
+    _Step(0.595, 0.156, 0.25),
+    _Step(0.558, 0.155, 0.357),
 )
 
 
@@ -71,26 +71,25 @@ def traits_of(factors: Factors, has_strips: bool, is_fast: bool = False) -> Trai
 def tiles_time(traits: Traits, grid: Grid, has_table: bool) -> float:
     m, n, steps, summing, is_stepwise, straddling, reading, writing = traits
     tile_m, tile_n, cluster_m, cluster_n, stages, resident, patches = grid
-    costs, cluster, area = (
-        _TILE_STEPS[summing + 2 * has_table],
-        cluster_m * cluster_n,
-        tile_m * tile_n / _AREA,
-    )
+    costs = _TILE_STEPS[summing + has_table]
+    cluster, area = cluster_m * cluster_n, tile_m * tile_n / _AREA
     x, weight, waves = min(tile_m, m) / _ROWS, min(tile_n, n) / _ROWS, ceil_div(patches, resident)
     busy = patches / waves * cluster / _BLOCKS
-    traffic = busy * (x / cluster_n + weight / cluster_m) * (1 + 1.05 * straddling)
+    fetched = x / cluster_n + weight / cluster_m
+    traffic = busy * fetched * (1 + 0.923 * straddling)
     longest = overlapped(
         5.97,
         costs.tensor_cores * area,
         costs.latency + costs.width_latency * tile_n / _WIDTH,
-        0.165 * (x + weight) * (1 + 1.59 * straddling),
+        0.165 * (x + weight) + 0.33 * fetched * straddling,
         0.332 * traffic,
         (0.498 + 0.855 * (cluster > 1)) / stages,
     )
     # Traffic costs time even below L2's limit: it draws power, which lowers the clock.
     loop = waves * steps * (longest + 0.168 * traffic) + (waves - 1) * (0.952 + 0.646 * area)
     memory = 0.957 * reading * (1 + 0.109 * straddling) + 1.27 * writing
-    ends = 1.84 + 2.8 * area + 0.0776 * (cluster > 1) + 0.583 * is_stepwise + 1.5 * has_table
+    ends = 1.84 + 2.8 * area + 0.0776 * (cluster > 1) + 0.583 * is_stepwise
+    ends += 0.173 * (cluster > 2) + 2.91 * has_table
     return ends + overlapped(3.18, loop, memory)
 
 

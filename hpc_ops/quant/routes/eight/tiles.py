@@ -11,7 +11,9 @@ from hpc_ops.runtime.layout import ceil_div, round_up
 
 ALGORITHM = "wgmma"
 
-_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+# These leave some multiprocessors idle, which pays only if rows straddle cache lines.
+_LARGE_CLUSTERS = ((2, 2), (4, 1), (1, 4))
 # These mirror csrc/quant/eight/sm90.
 _TILES = ((64, 64), (64, 128), (64, 256), *((128, n) for n in (64, 128, 160, 192, 224, 256)))
 _FAST_WIDTHS = (128, 256)
@@ -29,7 +31,10 @@ def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]
     # The 16-bit product with the same bytes, whose tiles are dealt out alike.
     size = Size(1, m, n, ceil_div(k, 2))
     traits = traits_of(factors, _has_strips(factors), is_fast)
-    tables = (0, _table_floats(factors)) if factors.is_stepwise else (0,)
+    tables = (
+        (0, _table_floats(factors)) if factors.is_stepwise and not _has_strips(factors) else (0,)
+    )
+    clusters = _CLUSTERS + _LARGE_CLUSTERS if traits.straddling else _CLUSTERS
     found = []
     for tile_m, tile_n in _TILES:
         if not _takes(factors, tile_n, is_fast):
@@ -37,14 +42,14 @@ def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]
         stages, buffers, shared_bytes = _memory(
             card.shared_bytes, tile_m, tile_n, *_extras(factors, tile_n)
         )
-        for cluster_m, cluster_n in _CLUSTERS:
+        for cluster_m, cluster_n in clusters:
             if m <= tile_m * (cluster_m - 1) or n <= tile_n * (cluster_n - 1):
                 continue
             patches = ceil_div(m, tile_m * cluster_m) * ceil_div(n, tile_n * cluster_n)
             resident = card.clusters(cluster_m * cluster_n)
             grid = Grid(tile_m, tile_n, cluster_m, cluster_n, stages, resident, patches)
             tiling = unsplit(grid, size)
-            fields = tiling, buffers, is_fast, 0
+            fields = tiling, buffers, is_fast
             for table in tables:
                 time = tiles_time(traits, grid, has_table=table > 0)
                 label = f"{tiling}{'/fast' * is_fast}{'/table' * (table > 0)}"
@@ -55,8 +60,7 @@ def kernels(card: Card, factors: Factors, is_fast: bool = False) -> list[Kernel]
 def _table_floats(factors: Factors) -> int:
     """Of a `ScaleTable`."""
     m, n, k = factors.problem[:3]
-    rows, columns = (round_up(side, _WIDEST_TILE) + _WIDEST_TILE for side in (m, n))
-    line = rows + (4 * ceil_div(n, _STRIP) if _has_strips(factors) else columns)
+    line = sum(round_up(side, _WIDEST_TILE) + _WIDEST_TILE for side in (m, n))
     return line * ceil_div(k, STEP_DEPTH)
 
 
