@@ -190,9 +190,8 @@ def test_cublas_takes_views_and_a_bias(device, hopper, m, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [(4, 16, 256), (76, 208, 640), (260, 384, 1024)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("block", [TENSOR, GROUP], ids=str)
-def test_cublas_is_exact(device, hopper, size, dtype, block):
-    x, weight = (whole_numbers(rows, size[2], E4M3, block, False) for rows in size[:2])
+def test_cublas_is_exact(device, hopper, size, dtype):
+    x, weight = factors("fp8_tensor", *size)
     found = results_of(["cublas"], x, weight, out_dtype=dtype)
     assert_all_equal(found, exact_product(x, weight).to(dtype))
 

@@ -30,15 +30,15 @@ class _Step(NamedTuple):
 _TILE_STEPS = (
     _Step(0.473, 0.0472, 0.231),
     _Step(0.495, 0.0422, 0.4),
-    _Step(0.59, 0.101, 0.313),
-    _Step(0.55, 0.0969, 0.818),
-    _Step(0.828, 0.0331, 0.563),
+    _Step(0.574, 0.0949, 0.354),
+    _Step(0.888, 0.0946, 0.653),
+    _Step(0.861, 0.0693, 0.53),
 )
 _FEW_ROWS_STEPS = (
     _Step(0.252, 0.132, 0.0129),
     _Step(0.286, 0.119, 0.242),
-    _Step(0.595, 0.156, 0.25),
-    _Step(0.558, 0.155, 0.357),
+    _Step(0.595, 0.156, 0.259),
+    _Step(0.549, 0.155, 0.362),
 )
 
 
@@ -88,8 +88,8 @@ def tiles_time(traits: Traits, grid: Grid, has_table: bool) -> float:
     # Traffic costs time even below L2's limit: it draws power, which lowers the clock.
     loop = waves * steps * (longest + 0.168 * traffic) + (waves - 1) * (0.952 + 0.646 * area)
     memory = 0.957 * reading * (1 + 0.109 * straddling) + 1.27 * writing
-    ends = 1.84 + 2.8 * area + 0.0776 * (cluster > 1) + 0.583 * is_stepwise
-    ends += 0.173 * (cluster > 2) + 2.91 * has_table
+    ends = 1.84 + 2.8 * area + 0.0776 * (cluster > 1) + 0.481 * is_stepwise
+    ends += 0.173 * (cluster > 2) + 2.13 * has_table + 0.369 * (is_stepwise and cluster > 1)
     return ends + overlapped(3.18, loop, memory)
 
 
