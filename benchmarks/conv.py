@@ -45,6 +45,11 @@ def _to_tf32(tensor: Tensor) -> Tensor:
     return bits.view(torch.float32).requires_grad_(tensor.requires_grad)
 
 
+def _upstream(make: Callable[[], Tensor], inputs: Args) -> list[Tensor]:
+    with inputs[0].device:
+        return [make()]
+
+
 def _in_nchw(stock: Function, x: Tensor, weight: Tensor, *rest: Tensor) -> Tensor:
     """Reads the same memory as if it were NCHW, so that the time includes no conversion."""
     out = stock(*(t.permute(0, 2, 3, 1).flatten().view(t.shape) for t in (x, weight)), *rest)
@@ -103,7 +108,7 @@ def conv2d(
         flops=2 * torch.Size(y_shape).numel() * depth * (3 if backward else 1),
         peak_scale=_PEAK_SCALES.get(dtype, 1),
         check=partial(_check, stock, dtype, backward),
-        upstream=lambda _: [make(*y_shape)],
+        upstream=partial(_upstream, partial(make, *y_shape)),
         context=_cudnn(dtype),
     )
 
@@ -131,7 +136,7 @@ def causal(batch: int, channels: int, length: int, taps: int, layout: str, backw
         stock,
         backward=backward,
         check=partial(_check, stock, "bf16", backward),
-        upstream=lambda _: [make()],
+        upstream=partial(_upstream, make),
         context=_cudnn("bf16"),
     )
 

@@ -1,7 +1,7 @@
 import torch
 from expecttest import assert_expected_inline
 
-from benchmarks.conv import conv2d
+from benchmarks.conv import CASES, UNTUNED, conv2d
 from benchmarks.runner.steps import make_args, peer_steps, plain_step
 from benchmarks.sweeps import conv
 from benchmarks.sweeps.conv_layers import LAYERS, NETWORKS, Layer
@@ -17,6 +17,12 @@ def test_a_network_is_the_sum_of_its_layers():
         conv.summary({(1, False): times}).splitlines()[2],
         """| ResNet-50 | 1 | fwd | 60 | 1.80x | 1 of 23 | 0.50x at C3 K64 224x224 7x7 s2 g1 |""",
     )
+
+
+def test_incoming_gradients_are_made_on_the_inputs_device():
+    for case in (*CASES, *UNTUNED):
+        if case.backward:
+            assert make_args(case, torch.device("meta"))[-1][0].is_meta
 
 
 def test_a_layer_is_timed():
