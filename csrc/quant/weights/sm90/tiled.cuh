@@ -2,6 +2,8 @@
 // the blocks of a cluster share their loads of the tokens.
 #pragma once
 
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "core/launch.cuh"
@@ -212,7 +214,7 @@ void tiled_product(const Context& context, const TiledParams& params) {
       {size, tiling, step_depth},
       {partials, partial_tiles * kGroups * kGroupWarps, kWarpRows * tiling.tile_m},
       is_plain};
-  dispatch_value<128, 192, 256>(tiling.tile_m, [&]<int kTokens>() {
+  dispatch_value<160, 192, 224, 256>(tiling.tile_m, [&]<int kTokens>() {
     launch<tiled_kernel<T, kTokens>>(
         context,
         {params.tiling.clusters * params.tiling.cluster_n, (kGroups + 1) * kGroupThreads,

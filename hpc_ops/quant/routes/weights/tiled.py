@@ -17,7 +17,7 @@ _PART_UNITS = 2.0, 2.0
 # The scheduler counts in 32 bits.
 _MOST_PATCHES = 2**30
 # These mirror csrc/quant/weights/sm90/tiled.cuh.
-_TILE_TOKENS = 128, 192, 256
+_TILE_TOKENS = 160, 192, 224, 256
 _TILE_ROWS = 128
 _LINE_BYTES = 128
 _BARRIER_BYTES = 1024
