@@ -19,11 +19,10 @@ __device__ __forceinline__ void unrolled(Body body) {
   }(std::make_integer_sequence<int, kCount>());
 }
 
-// A lane's codes for a unit. They are read from shared memory a few fragments ahead of their use.
-template <Coding kCoding>
+// A lane's codes for a unit. They are read from shared memory kLead fragments ahead of their use.
+template <Coding kCoding, int kLead>
 class UnitCodes {
   static constexpr bool kIsInt4 = kCoding == Coding::kInt4;
-  static constexpr int kLead = kIsInt4 ? kUnitFragments : 3;
 
  public:
   static constexpr int kLineUnits = kIsInt4 ? 2 : 1;
@@ -35,15 +34,22 @@ class UnitCodes {
     return lane / 4 * (kBoxBytes + 16) + lane % 4 * 2;
   }
 
-  __device__ __forceinline__ void begin(uint32_t line, int unit_in_line) {
+  __device__ __forceinline__ void move_to(uint32_t line, int unit_in_line) {
     address_ = line ^ unit_in_line * (kBoxBytes / 2);
+  }
+
+  __device__ __forceinline__ void begin(uint32_t line, int unit_in_line) {
+    move_to(line, unit_in_line);
     unrolled<kLead>([&]<int kFragment>() { read<kFragment>(); });
   }
 
-  // `decode(word, pair, row)` makes each register.
-  template <int kFragment, class Decode>
+  // `decode(word, pair, row)` makes each register. If it kReadsOn, the last kLead fragments read the
+  // start of the unit that it has moved to.
+  template <int kFragment, bool kReadsOn, class Decode>
   __device__ __forceinline__ sm80::Fragment next(Decode decode) {
-    if constexpr (kFragment + kLead < kUnitFragments) read<kFragment + kLead>();
+    if constexpr (kReadsOn || kFragment + kLead < kUnitFragments) {
+      read<(kFragment + kLead) % kUnitFragments>();
+    }
     sm80::Fragment fragment;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -74,8 +80,39 @@ class UnitCodes {
   uint32_t words_[4 * kUnitFragments];
 };
 
+// Gives two warpgroups the tensor cores in alternation. Left to themselves, both decode at the same
+// time, and then both multiply.
+class Relay {
+ public:
+  __device__ __forceinline__ Relay(int group, bool is_used) : group_(group), is_used_(is_used) {
+    if (group_) pass();
+  }
+
+  __device__ __forceinline__ void take() const {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p bar.sync %0, %2; }" ::"r"(kFirst + group_),
+                 "r"(int{is_used_}), "n"(kThreads));
+  }
+
+  __device__ __forceinline__ void pass() const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p bar.arrive %0, %2; }" ::"r"(kFirst + 1 - group_),
+        "r"(int{is_used_}), "n"(kThreads));
+  }
+
+  __device__ __forceinline__ void end() const {
+    if (!group_) take();
+  }
+
+ private:
+  static constexpr int kFirst = 2, kThreads = 2 * kGroupWarps * kWarpSize;
+  const int group_;
+  const bool is_used_;
+};
+
 template <class T, int kTokens, int kSquares>
 class MainLoop {
+  static constexpr int kShortLead = 3;
+
  public:
   using Sums = float[kTokens / 2];
 
@@ -93,20 +130,23 @@ class MainLoop {
   // less work for few tokens. Calls `before(unit)` for each line.
   template <Coding kCoding, int kParts, class Stream, class Before>
   __device__ __forceinline__ void scale_sums(Sums& sums, Stream& stream, Format format, int units,
-                                             Before before) {
+                                             const Relay& relay, Before before) {
     static_assert(kSquares == 2);
-    constexpr int kLineUnits = UnitCodes<kCoding>::kLineUnits;
+    using Codes = UnitCodes<kCoding, kCoding == Coding::kInt4 ? kUnitFragments : kShortLead>;
+    constexpr int kLineUnits = Codes::kLineUnits;
     constexpr int kPartFragments = kUnitFragments / kParts;
-    // A warp stalls on an instruction until the one before has run, so long ones go singly.
-    constexpr int kAtOnce = kTokens > 32 ? 1 : kTokens * kParts > 16 ? 2 : 4;
+    // A warp stalls on an instruction until the one before has run, so it cannot decode beside long
+    // ones. The other warpgroup can.
+    constexpr bool kRelays = kTokens > 32;
+    constexpr int kAtOnce = kRelays ? kUnitFragments : kTokens * kParts > 16 ? 2 : 4;
     const Decoder<T, kCoding> decoder(format);
-    const uint32_t own_line = first_line_ + UnitCodes<kCoding>::offset();
+    const uint32_t own_line = first_line_ + Codes::offset();
 #pragma unroll 1
     for (int first = 0; first < units; first += kLineUnits) {
       __builtin_assume(first % kLineUnits == 0);
       before(first);
       const uint32_t line = await_line(own_line);
-      UnitCodes<kCoding> codes;
+      Codes codes;
       codes.begin(line, 0);
       unrolled<kLineUnits>([&]<int kUnit>() {
         if (kUnit == 0 || kParts > 1) {
@@ -118,7 +158,7 @@ class MainLoop {
         unrolled<kParts>([&]<int kPart>() { terms[kPart] = stream.of(first + kUnit, kPart); });
         x_ring_.await_full();
         unrolled<kUnitFragments>([&]<int kLast>() {
-          fragments[kLast] = codes.template next<kLast>([&](uint32_t word, int pair, int row) {
+          fragments[kLast] = codes.template next<kLast, false>([&](uint32_t word, int pair, int row) {
             return decoder.exact(word, pair, terms[kLast / kPartFragments].zeros, row);
           });
           if constexpr ((kLast + 1) % kAtOnce == 0) {
@@ -128,8 +168,11 @@ class MainLoop {
             unrolled<kAtOnce>([&]<int kIndex>() {
               constexpr int kOwn = kFirst + kIndex;
               multiply(parts[kOwn / kPartFragments], fragments[kOwn], kOwn, kOwn % kPartFragments);
+              // Any sooner, and ptxas would move it ahead of the decoding.
+              if (kRelays && kOwn == 0) relay.take();
             });
             cute::warpgroup_commit_batch();
+            if (kRelays) relay.pass();
             // This frees the fragments' registers.
             if constexpr (kAtOnce == 2 && kLast + 1 < kUnitFragments) cute::warpgroup_wait<1>();
           }
@@ -152,44 +195,54 @@ class MainLoop {
     }
   }
 
-  // Decodes each fragment while the two before it are multiplied.
+  // Decodes each fragment while the one before it is multiplied. The tensor cores idle in any long
+  // gap between two fragments, so each gap takes a share of the next unit's preparation.
   template <Coding kCoding, class Stream, class Before>
   __device__ __forceinline__ void scale_weights(Sums& sums, Stream& stream, Format format,
                                                 int units, Before before) {
-    constexpr int kLineUnits = UnitCodes<kCoding>::kLineUnits;
+    using Codes = UnitCodes<kCoding, kShortLead>;
     constexpr int kStageFragments = kSquares * kSquareFragments;
     const Decoder<T, kCoding> decoder(format);
-    const uint32_t own_line = first_line_ + UnitCodes<kCoding>::offset();
+    const uint32_t own_line = first_line_ + Codes::offset();
+    Codes codes;
+    codes.begin(await_line(own_line), 0);
+    stream.template begin_unit<false, Decoder<T, kCoding>>(0);
+    ReadyTerms terms[kUnitRuns];
+    terms[0] = stream.of(0, 0);
+    stream.look_ahead(0, decoder.kMiddle);
     pin(sums);
     int unit = 0;
     // A way around the loop would make ptxas wait for each instruction.
 #pragma unroll 1
     do {
       before(unit);
-      UnitCodes<kCoding> codes;
-      codes.begin(await_line(own_line), unit % kLineUnits);
-      stream.template begin_unit<false, Decoder<T, kCoding>>(unit);
-      ReadyTerms terms[kUnitRuns];
-      terms[0] = stream.of(unit, 0);
+      const int next = unit + 1;
       unrolled<kUnitFragments>([&]<int kFragment>() {
         constexpr int kRun = kFragment / kRunFragments, kInStage = kFragment % kStageFragments;
-        if constexpr (kFragment % kRunFragments == 0 && kRun + 1 < kUnitRuns) {
-          terms[kRun + 1] = stream.of(unit, kRun + 1);
-        }
-        if (kInStage == 0) x_ring_.await_full();
-        auto fragment = codes.template next<kFragment>([&](uint32_t word, int pair, int row) {
+        auto fragment = codes.template next<kFragment, true>([&](uint32_t word, int pair, int row) {
           return decoder.scaled(word, pair, terms[kRun].zeros, row, terms[kRun].scales[row]);
         });
+        if (kInStage == 0) x_ring_.await_full();
         pin(fragment.words);
         cute::warpgroup_arrive();
         multiply(sums, fragment, kInStage, true);
         cute::warpgroup_commit_batch();
-        if (kFragment == 1) stream.look_ahead(unit, decoder.kMiddle);
-        cute::warpgroup_wait<2>();
-        if (kInStage == 1) x_ring_.release_previous(kFragment > 1 || unit > 0);
+        if constexpr (kFragment < kUnitRuns - 1) terms[kFragment + 1] = stream.of(unit, kFragment + 1);
+        if (kFragment == 2) stream.template begin_unit<false, Decoder<T, kCoding>>(next);
+        if (kFragment + kShortLead + 1 == kUnitFragments) {
+          const int in_line = next % Codes::kLineUnits;
+          release_line(in_line == 0);
+          // After the last unit, whatever the stage holds is read and left unused.
+          if (in_line == 0 && next < units) weight_ring_.await_full();
+          codes.move_to(in_stage(own_line), in_line);
+        }
+        if (kFragment == 5) terms[0] = stream.of(next, 0);
+        if (kFragment == 6) stream.look_ahead(next, decoder.kMiddle);
+        // With two in flight and so many branches, ptxas would wait for each instruction.
+        cute::warpgroup_wait<1>();
+        if (kInStage == 0) x_ring_.release_previous(kFragment > 0 || unit > 0);
         if (kInStage + 1 == kStageFragments) x_ring_.advance();
       });
-      release_line(unit % kLineUnits == kLineUnits - 1);
     } while (++unit < units);
     cute::warpgroup_wait<0>();
     pin(sums);
@@ -199,6 +252,10 @@ class MainLoop {
  private:
   __device__ __forceinline__ uint32_t await_line(uint32_t in_first_stage) {
     weight_ring_.await_full();
+    return in_stage(in_first_stage);
+  }
+
+  __device__ __forceinline__ uint32_t in_stage(uint32_t in_first_stage) const {
     return in_first_stage + weight_ring_.stage() * rings_.weight_stage_bytes;
   }
 

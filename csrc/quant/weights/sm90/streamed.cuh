@@ -80,7 +80,10 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
     start_sums(sums, split.product, piece.row + upper, turn == 0 && piece.rank == 0);
     with_coding(format, [&]<Coding kCoding>() {
       if constexpr (kScaledParts > 0) {
-        loop.template scale_sums<kCoding, kScaledParts>(sums, terms, format, course.units(), admit);
+        const Relay relay(group, kTokens > 32 && flow.relays && consumer_warps == 2 * kGroupWarps);
+        loop.template scale_sums<kCoding, kScaledParts>(sums, terms, format, course.units(), relay,
+                                                        admit);
+        relay.end();
       } else {
         loop.template scale_weights<kCoding>(sums, terms, format, course.units(), admit);
       }

@@ -117,8 +117,10 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
   const int producer = warp - kConsumerWarps;
   if (producer == 0) rings.weight.prefetch_map();
   if (producer == 1) rings.x.prefetch_map();
-  auto& shared = *reinterpret_cast<TiledShared<kTokens>*>(tiled_shared);
-  char* memory = tiled_shared + sizeof(shared);
+  // Through a shuffle, or ptxas reads a slow special register for it in each trip of the main loop.
+  const uint32_t address = __shfl_sync(kFullWarp, sm80::shared_address(tiled_shared), 0);
+  auto& shared = *static_cast<TiledShared<kTokens>*>(__cvta_shared_to_generic(address));
+  char* memory = reinterpret_cast<char*>(&shared + 1);
   const Seat seat = scheduler.seat_of(blockIdx.x);
   Pipeline weight_ring(shared.weight, kWeightStages, 1, seat.rank);
   Pipeline x_ring(shared.x, scheduler.tiling().stages, scheduler.cluster_size());

@@ -35,6 +35,7 @@ class Flow(NamedTuple):
     notice: int
     ordered: int
     evicts: bool
+    relays: bool = True
 
 
 def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
