@@ -77,6 +77,17 @@ def test_blocks_take_several_tiles(device, scheme, out_dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_every_width_of_tile(device, monkeypatch, dtype):
+    monkeypatch.setattr(weights, "_OFFERED", 40)
+    for m in range(2 * 128 - 3, 2 * 256, 2 * 16):
+        x, weight = factors("int4", m, 136, 2080, dtype)
+        for out_dtype in dtype, FP32:
+            found = results_of(["weights_tiled"], x, weight, out_dtype=out_dtype, every_config=True)
+            assert_all_equal(found, exact_product(x, weight).to(out_dtype))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("size", [(200, 250, 8192), (1100, 4104, 2080)], ids=str)
 def test_a_split_sum_has_one_bias(device, monkeypatch, size):
     monkeypatch.setattr(weights, "_OFFERED", 12)

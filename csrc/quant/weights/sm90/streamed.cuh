@@ -149,7 +149,7 @@ void streamed_product(const Context& context, const StreamedParams& params) {
   };
   if (scaled_parts == 1) return start.template operator()<1, 8, 16, 32, 64>();
   if (scaled_parts == kUnitRuns) return start.template operator()<kUnitRuns, 8, 16>();
-  start.template operator()<0, 64, 128>();
+  start.template operator()<0, 64, 96, 128>();
 }
 
 }  // namespace hpc::quant::weights

@@ -16,6 +16,9 @@ namespace hpc::quant::weights {
 
 constexpr int kGroups = 2, kGroupThreads = kGroupWarps * kWarpSize, kWeightStages = 2;
 
+// INT4 has more widths of tile than the 8-bit codings, so that fewer tokens are padding.
+__host__ __device__ constexpr bool takes_bytes(int tokens) { return tokens % 64 == 0; }
+
 // The rings follow.
 template <int kTokens>
 struct alignas(1024) TiledShared {
@@ -84,7 +87,7 @@ struct GroupStore {
                                           int row) const {
     constexpr int kLines = 32, kLine = kSquareSide + thin::kQuad;
     constexpr int kLineRuns = kSquareSide / kRunLength;
-    static_assert(kLines * kLine * sizeof(float) <= kTokens * kBoxBytes && kTokens % kLines == 0);
+    static_assert(kLines * kLine * sizeof(float) <= kTokens * kBoxBytes);
     const ProductSize& size = arguments.product.shape.size;
     const RunWriter writer(arguments.product.output);
     const int thread = thread_in_group(), column = thread % kLineRuns * kRunLength;
@@ -94,10 +97,16 @@ struct GroupStore {
       meet();
 #pragma unroll
       for (int part = 0; part < kTokens; part += kLines) {
-        if (part == first) stage_sums<kLines>(tile, kLine, sums + part / 2, upper(), INT_MAX);
+        if (part != first) continue;
+        if (part + kLines <= kTokens) {
+          stage_sums<kLines>(tile, kLine, sums + part / 2, upper(), INT_MAX);
+        } else {
+          stage_sums<kTokens % kLines>(tile, kLine, sums + part / 2, upper(), INT_MAX);
+        }
       }
       meet();
-      const int lines = row + column < size.n ? min(size.m - token - first, kLines) : 0;
+      const int left = min(size.m - token, kTokens) - first;
+      const int lines = row + column < size.n ? min(left, kLines) : 0;
 #pragma unroll 1
       for (int line = thread / kLineRuns; line < lines; line += kGroupThreads / kLineRuns) {
         const auto* quads = reinterpret_cast<const float4*>(tile + line * kLine + column);
@@ -132,7 +141,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     sm80::compute_now(block);
     return scheduler.first_unit(block);
   };
-  const Format format = product.shape.format;
+  const Format format = takes_bytes(kTokens) ? product.shape.format : Format::kInt4;
   const auto course = [&](const Work& work) {
     return Course{work.first_step, work.steps, 1, line_shift(format)};
   };
@@ -173,7 +182,10 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
       start_sums(sums, product, work.column + group * kSquareSide + store.upper(),
                  work.partial < 0);
       with_coding(format, [&]<Coding kCoding>() {
-        loop.template scale_weights<kCoding>(sums, terms, format, course(work).units(), [](int) {});
+        if constexpr (takes_bytes(kTokens) || kCoding == Coding::kInt4) {
+          loop.template scale_weights<kCoding>(sums, terms, format, course(work).units(),
+                                               [](int) {});
+        }
       });
       // Worked out again, for want of registers.
       sm80::compute_now(unit);
@@ -201,6 +213,7 @@ void tiled_product(const Context& context, const TiledParams& params) {
   const ProductSize& size = product.shape.size;
   const Output& output = product.output;
   require(tiling.tile_n == kGroups * kSquareSide && tiling.cluster_m == 1, "tiles of 128 rows");
+  require(takes_bytes(tiling.tile_m) || product.shape.format == Format::kInt4, "a width for bytes");
   require(tiling.splits <= SplitSums::kMaxParts + 1, "a sum in at most 33 parts");
   const int partial_tiles = tiling.split_patches * (tiling.splits - 1) * tiling.cluster_n;
   const bool is_plain = output.type == (std::is_same_v<T, bf16> ? Type::kBf16 : Type::kFp16) &&
@@ -216,7 +229,7 @@ void tiled_product(const Context& context, const TiledParams& params) {
       {size, tiling, step_depth},
       {partials, partial_tiles * kGroups * kGroupWarps, kWarpRows * tiling.tile_m},
       is_plain};
-  dispatch_value<160, 192, 224, 256>(tiling.tile_m, [&]<int kTokens>() {
+  dispatch_value<128, 144, 160, 176, 192, 208, 224, 240, 256>(tiling.tile_m, [&]<int kTokens>() {
     launch<tiled_kernel<T, kTokens>>(
         context,
         {params.tiling.clusters * params.tiling.cluster_n, (kGroups + 1) * kGroupThreads,

@@ -22,8 +22,8 @@ _BARRIER_BYTES = 1024
 _MOST_STAGES = 12
 _TOKENS_OF_OWN_INBOX = 32
 # For each tile of tokens, the parts of a unit whose sums are scaled: none if the weights are.
-_COARSE_LOOPS = {8: 1, 16: 1, 32: 1, 64: 1, 128: 0}
-_FINE_LOOPS = {8: 4, 16: 4, 64: 0, 128: 0}
+_COARSE_LOOPS = {8: 1, 16: 1, 32: 1, 64: 1, 96: 0, 128: 0}
+_FINE_LOOPS = {8: 4, 16: 4, 64: 0, 96: 0, 128: 0}
 
 
 class Flow(NamedTuple):

@@ -17,7 +17,8 @@ _PART_UNITS = 2.0, 2.0
 # The scheduler counts in 32 bits.
 _MOST_PATCHES = 2**30
 # These mirror csrc/quant/weights/sm90/tiled.cuh.
-_TILE_TOKENS = 160, 192, 224, 256
+_INT4_TOKENS = range(128, 257, 16)
+_BYTE_TOKENS = 128, 192, 256
 _TILE_ROWS = 128
 _LINE_BYTES = 128
 _BARRIER_BYTES = 1024
@@ -26,7 +27,10 @@ _MOST_STAGES = 8
 
 def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
     m, n, _ = factors.problem[:3]
-    for tokens in _TILE_TOKENS if m >= _LEAST_TOKENS else ():
+    widths = _INT4_TOKENS if factors.is_int4 else _BYTE_TOKENS
+    # Of the widths that make as many tiles, the narrowest.
+    narrowest = {ceil_div(m, tokens): tokens for tokens in reversed(widths)}
+    for tokens in narrowest.values() if m >= _LEAST_TOKENS else ():
         fixed = _BARRIER_BYTES + 2 * (tokens + _TILE_ROWS) * _LINE_BYTES
         stages = min((card.shared_bytes - fixed) // (tokens * _LINE_BYTES), _MOST_STAGES)
         shared_bytes = fixed + stages * tokens * _LINE_BYTES
