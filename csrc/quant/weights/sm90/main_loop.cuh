@@ -43,8 +43,8 @@ class UnitCodes {
     unrolled<kLead>([&]<int kFragment>() { read<kFragment>(); });
   }
 
-  // `decode(word, pair, row)` makes each register. If it kReadsOn, the last kLead fragments read the
-  // start of the unit that it has moved to.
+  // `decode(word, pair, row)` makes each register. If it kReadsOn, the last kLead fragments read
+  // the start of the unit that it has moved to.
   template <int kFragment, bool kReadsOn, class Decode>
   __device__ __forceinline__ sm80::Fragment next(Decode decode) {
     if constexpr (kReadsOn || kFragment + kLead < kUnitFragments) {
@@ -89,8 +89,9 @@ class Relay {
   }
 
   __device__ __forceinline__ void take() const {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p bar.sync %0, %2; }" ::"r"(kFirst + group_),
-                 "r"(int{is_used_}), "n"(kThreads));
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p bar.sync %0, %2; }" ::"r"(kFirst + group_),
+        "r"(int{is_used_}), "n"(kThreads));
   }
 
   __device__ __forceinline__ void pass() const {
@@ -158,9 +159,10 @@ class MainLoop {
         unrolled<kParts>([&]<int kPart>() { terms[kPart] = stream.of(first + kUnit, kPart); });
         x_ring_.await_full();
         unrolled<kUnitFragments>([&]<int kLast>() {
-          fragments[kLast] = codes.template next<kLast, false>([&](uint32_t word, int pair, int row) {
-            return decoder.exact(word, pair, terms[kLast / kPartFragments].zeros, row);
-          });
+          fragments[kLast] =
+              codes.template next<kLast, false>([&](uint32_t word, int pair, int row) {
+                return decoder.exact(word, pair, terms[kLast / kPartFragments].zeros, row);
+              });
           if constexpr ((kLast + 1) % kAtOnce == 0) {
             constexpr int kFirst = kLast + 1 - kAtOnce;
             unrolled<kAtOnce>([&]<int kIndex>() { pin(fragments[kFirst + kIndex].words); });
@@ -227,7 +229,8 @@ class MainLoop {
         cute::warpgroup_arrive();
         multiply(sums, fragment, kInStage, true);
         cute::warpgroup_commit_batch();
-        if constexpr (kFragment < kUnitRuns - 1) terms[kFragment + 1] = stream.of(unit, kFragment + 1);
+        if constexpr (kFragment < kUnitRuns - 1)
+          terms[kFragment + 1] = stream.of(unit, kFragment + 1);
         if (kFragment == 2) stream.template begin_unit<false, Decoder<T, kCoding>>(next);
         if (kFragment + kShortLead + 1 == kUnitFragments) {
           const int in_line = next % Codes::kLineUnits;

@@ -62,7 +62,16 @@ struct Rings {
                                          : shape.size.k;
   }
 
-  // This and the next are each for a lone thread.
+  // This and the next two are each for a lone thread. L2 may be asked before the prior kernel ends.
+  __device__ __forceinline__ void prefetch_weight(const Course& course, int row, int steps) const {
+    __builtin_assume(weight.k_major());
+#pragma unroll 1
+    for (int line = 0; line < min(steps, course.steps) * course.turns; ++line) {
+      weight.template prefetch<kSquareSide>(0, row,
+                                            (course.first_step * course.turns + line) * kBoxBytes);
+    }
+  }
+
   __device__ __forceinline__ void feed_weight(Pipeline& ring, char* memory, const Course& course,
                                               int row, bool evicts) const {
     const auto loop = [&](auto load) {

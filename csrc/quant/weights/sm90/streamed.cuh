@@ -98,14 +98,8 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
     const int ordered = min(flow.ordered, course.steps);
     const Course rest = course.part(ordered, course.steps - ordered);
     if (producer == 0 && cute::elect_one_sync()) {
-      __builtin_assume(rings.weight.k_major());
       // Of the blocks that share these rows, one asks for them.
-      const int lines = piece.token ? 0 : min(flow.prefetched, course.steps) * course.turns;
-#pragma unroll 1
-      for (int line = 0; line < lines; ++line) {
-        rings.weight.template prefetch<kSquareSide>(
-            0, piece.row, (course.first_step * course.turns + line) * kBoxBytes);
-      }
+      rings.prefetch_weight(course, piece.row, piece.token ? 0 : flow.prefetched);
       await_prior_kernels(false);
       // The copy engine works in order, and the first tokens must not wait behind a full ring.
 #pragma unroll 1

@@ -145,20 +145,24 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
   const auto course = [&](const Work& work) {
     return Course{work.first_step, work.steps, 1, line_shift(format)};
   };
-  await_prior_kernels();
 
   if (producer >= 0) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
     int unit = first_unit();
     if (producer == 0 && cute::elect_one_sync()) {
-      for (Work work = scheduler.work(unit, seat); work.steps; work = scheduler.next(unit, seat)) {
+      Work work = scheduler.work(unit, seat);
+      rings.prefetch_weight(course(work), work.column, kWeightStages);
+      await_prior_kernels();
+      for (; work.steps; work = scheduler.next(unit, seat)) {
         rings.feed_weight(weight_ring, memory, course(work), work.column, false);
       }
     }
     if (producer == 1 && cute::elect_one_sync()) {
       const sm90::Share share{seat.rank,
                               static_cast<uint16_t>((1 << scheduler.cluster_size()) - 1)};
-      for (Work work = scheduler.work(unit, seat); work.steps; work = scheduler.next(unit, seat)) {
+      Work work = scheduler.work(unit, seat);
+      await_prior_kernels();
+      for (; work.steps; work = scheduler.next(unit, seat)) {
         rings.template feed_x<kTokens, 1>(x_ring, memory, course(work), work.row, share);
       }
       x_ring.retire();
@@ -171,12 +175,14 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     int unit = first_unit();
     Work work = scheduler.work(unit, seat);
     const auto first_terms = [&] {
-      TermStream<1> terms(table, course(work), 0, work.column + group * kSquareSide + store.upper(),
-                          table.is_fine());
-      terms.request(0, 8 * (format == Format::kInt4));
-      return terms;
+      const int upper = work.column + group * kSquareSide + store.upper();
+      return TermStream<1>(table, course(work), 0, upper, table.is_fine());
     };
+    const int middle = 8 * (format == Format::kInt4);
     auto terms = first_terms();
+    terms.prefetch();
+    await_prior_kernels();
+    terms.request(0, middle);
     while (work.steps) {
       float sums[kTokens / 2];
       start_sums(sums, product, work.column + group * kSquareSide + store.upper(),
@@ -196,6 +202,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
       }
       work = scheduler.next(unit, seat);
       terms = first_terms();
+      terms.request(0, middle);
       const int row = done.column + group * kSquareSide;
       if (done.partial >= 0) {
         splits.publish(sums, done.partial * kConsumerWarps + warp);
