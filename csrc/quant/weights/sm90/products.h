@@ -12,7 +12,6 @@ struct Flow {
   int notice;      // How many units before its end a block admits the next kernel.
   int ordered;     // The first steps, for which one thread loads both factors in the order of use.
   bool evicts;     // Whether the weight is read about once, and should be the first to leave L2.
-  bool relays;
 };
 
 struct StreamedParams {

@@ -35,7 +35,6 @@ class Flow(NamedTuple):
     notice: int
     ordered: int
     evicts: bool
-    relays: bool = True
 
 
 def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
