@@ -9,12 +9,12 @@ from torch import Tensor
 from hpc_ops.gemm import planning as dense_planning
 from hpc_ops.gemm.execution import run_product
 from hpc_ops.quant import launches
-from hpc_ops.quant.formats import PER_TENSOR, stored_width
+from hpc_ops.quant.formats import PER_TENSOR
 from hpc_ops.quant.problem import Factor, Offer, Problem, Product, Stored
 from hpc_ops.runtime.cards import Card
 from hpc_ops.runtime.plans import Plan
 
-_LAUNCH_US = 2.0
+_LAUNCH_US = 3.0
 _BYTES_PER_US = 2_700_000
 
 
@@ -53,9 +53,9 @@ def _factor_dtype(problem: Problem) -> torch.dtype:
 def offers(card: Card, problem: Problem) -> Iterator[Offer]:
     m, n, k, x, weight, _, out_dtype, biased, activated = problem
     dtype = _factor_dtype(problem)
-    # The bytes that each pass reads and writes.
+    # The bytes that each pass reads and writes. Four bits take as long as a byte.
     passes = [
-        (rows * stored_width(factor.dtype, k), rows * k * dtype.itemsize)
+        (rows * k, rows * k * dtype.itemsize)
         for rows, factor in ((m, x), (n, weight))
         if factor.dtype.itemsize == 1
     ]

@@ -18,25 +18,29 @@ def streamed_time(card: Card, factors: Factors, cut: Cut, turns: int, parts: int
     units = ceil_div(k, (UNIT << factors.is_int4) * turns * cluster) << factors.is_int4
     waves = ceil_div(ceil_div(m, tokens) * ceil_div(n, rows), resident_clusters(card, cluster))
     groups, area = ceil_div(rows, 64) * turns, rows * min(m, tokens)
-    # Decoding and the tensor cores hardly overlap, so their times add up.
-    work = 0.105 + 0.0813 * (not factors.is_int4) + 0.077 * (parts == 0) + 0.0387 * (parts > 1)
-    work += 1.37e-3 * tokens
-    unit = overlapped(1.56, 0.0491 + work, groups * work, 0.0303 * turns)
-    end = 0.962 + 1.02e-4 * area + 0.233 * groups + 0.261 * (turns > 1) + 5.89e-3 * tokens * turns
-    end += (cluster > 1) * (0.111 + 0.0765 * cluster + 3.35e-5 * area)
+    decoding = 0.117 + 0.0785 * (not factors.is_int4) + 0.0691 * (parts == 0) + 0.037 * (parts > 1)
+    products, loads = 0.00148 * tokens, 0.00231 * turns * tokens
+    unit = overlapped(1.32, 0.0186 + decoding, groups * decoding, groups * products, loads)
+    end = 1.1 + 8.07e-05 * area + 0.207 * groups + 0.171 * (turns > 1) + 0.00455 * tokens * turns
+    end += (cluster > 1) * (0.175 + 0.0767 * cluster + 7.27e-05 * area)
     memory = 0.9 * factors.moved_bytes / _BYTES_PER_US
-    return 1.2 + waves * end + overlapped(3.77, waves * units * unit, memory)
+    return 1.2 + waves * end + overlapped(3.29, waves * units * unit, memory)
 
 
-def tiled_time(factors: Factors, tiling: Tiling, patches: int) -> float:
+def tiled_time(card: Card, factors: Factors, tiling: Tiling, patches: int) -> float:
+    m, _, k = factors.problem[:3]
     line_units, width = 1 + factors.is_int4, tiling.tile_m / 256
-    steps, shares = ceil_div(factors.problem.k, UNIT * line_units), tiling.cluster_n > 1
+    steps, shares = ceil_div(k, UNIT * line_units), tiling.cluster_n > 1
     waves = ceil_div(patches - tiling.split_patches, tiling.clusters)
-    unit = 0.365 + 0.888 * width + 0.143 * (not factors.is_int4) + 0.0674 * factors.is_fine
-    step = line_units * (unit - 4.95e-3 * shares)
-    time = 2.44 + 0.26 * shares + 0.751 * width + waves * (1.32 + steps * step)
+    # The more of the card is at work, the slower its tensor cores run.
+    busy = tiling.clusters * tiling.cluster_n / card.multiprocessors
+    decoding = 0.664 + 0.219 * (not factors.is_int4) + 0.143 * factors.is_fine
+    step = line_units * overlapped(2.37, decoding, width * (0.66 + 0.488 * busy))
+    step *= 1 - 0.00766 * shares + 0.0424 * (m < tiling.tile_m)
+    time = 1.5 + 0.253 * shares + 2.4 * width + waves * (0.739 + 0.548 * width + steps * step)
     if tiling.split_patches:
-        time += tiling.first_steps * step + 1.71 + width * (0.818 + 1.25 * (tiling.splits - 1))
+        parts = 1.39 * (tiling.splits - 1) + 3.51 * tiling.split_patches / tiling.clusters
+        time += tiling.first_steps * step + 1.02 + width * parts
     return time
 
 
@@ -46,9 +50,9 @@ def direct_time(
     m, _, k = factors.problem[:3]
     trips, tokens, is_bytes = ceil_div(k, UNIT * turns), cut.tile_tokens, not factors.is_int4
     crowd = ceil_div(blocks, card.multiprocessors) * warps
-    trip = 0.0517 * (1 + (tokens > 8)) * (1 + 0.166 * is_bytes) + 1.34e-3 * min(m, tokens)
-    issue = crowd * (trips * trip + 0.01 * tokens)
+    trip = 0.0492 * (1 + (tokens > 8)) * (1 + 0.36 * is_bytes) + 0.00274 * min(m, tokens)
+    issue = crowd * (trips * trip + 0.00717 * tokens)
     waves = ceil_div(crowd, _RESIDENT_WARPS[tokens])
-    latency = waves * (0.676 + trips * (0.357 + 0.0332 * tokens + 0.16 * is_bytes))
-    memory = 1.07 * factors.moved_bytes / _BYTES_PER_US
-    return 0.928 + 0.0468 * turns + overlapped(2, issue, latency, memory)
+    latency = waves * (0.397 + trips * (0.468 + 0.031 * tokens + 0.0347 * is_bytes))
+    memory = 0.95 * factors.moved_bytes / _BYTES_PER_US
+    return 1.48 + 0.0216 * turns + overlapped(2, issue, latency, memory)

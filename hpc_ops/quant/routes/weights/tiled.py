@@ -38,7 +38,7 @@ def kernels(card: Card, factors: Factors) -> Iterator[Kernel]:
             patches = ceil_div(m, tokens) * ceil_div(n, _TILE_ROWS * cluster)
             grid = Grid(tokens, _TILE_ROWS, 1, cluster, stages, card.clusters(cluster), patches)
             for tiling in _tilings(factors, grid) if patches <= _MOST_PATCHES else ():
-                time, label = tiled_time(factors, tiling, patches), str(tiling)
+                time, label = tiled_time(card, factors, tiling, patches), str(tiling)
                 yield Kernel(time, "tiled", label, (tiling,), shared_bytes, tiling.partial_sums)
 
 
