@@ -19,11 +19,10 @@ __device__ __forceinline__ void unrolled(Body body) {
   }(std::make_integer_sequence<int, kCount>());
 }
 
-// A lane's codes for a unit. They are read from shared memory a few fragments ahead of their use.
-template <Coding kCoding>
+// A lane's codes for a unit. They are read from shared memory kLead fragments ahead of their use.
+template <Coding kCoding, int kLead>
 class UnitCodes {
   static constexpr bool kIsInt4 = kCoding == Coding::kInt4;
-  static constexpr int kLead = kIsInt4 ? kUnitFragments : 3;
 
  public:
   static constexpr int kLineUnits = kIsInt4 ? 2 : 1;
@@ -35,15 +34,22 @@ class UnitCodes {
     return lane / 4 * (kBoxBytes + 16) + lane % 4 * 2;
   }
 
-  __device__ __forceinline__ void begin(uint32_t line, int unit_in_line) {
+  __device__ __forceinline__ void move_to(uint32_t line, int unit_in_line) {
     address_ = line ^ unit_in_line * (kBoxBytes / 2);
+  }
+
+  __device__ __forceinline__ void begin(uint32_t line, int unit_in_line) {
+    move_to(line, unit_in_line);
     unrolled<kLead>([&]<int kFragment>() { read<kFragment>(); });
   }
 
-  // `decode(word, pair, row)` makes each register.
-  template <int kFragment, class Decode>
+  // `decode(word, pair, row)` makes each register. If it kReadsOn, the last kLead fragments read
+  // the start of the unit that it has moved to.
+  template <int kFragment, bool kReadsOn, class Decode>
   __device__ __forceinline__ sm80::Fragment next(Decode decode) {
-    if constexpr (kFragment + kLead < kUnitFragments) read<kFragment + kLead>();
+    if constexpr (kReadsOn || kFragment + kLead < kUnitFragments) {
+      read<(kFragment + kLead) % kUnitFragments>();
+    }
     sm80::Fragment fragment;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -82,7 +88,6 @@ class Relay {
     if (group_) pass();
   }
 
-  // Follows the first product, or ptxas would move it ahead of the decoding.
   __device__ __forceinline__ void take() const {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p bar.sync %0, %2; }" ::"r"(kFirst + group_),
@@ -100,13 +105,15 @@ class Relay {
   }
 
  private:
-  static constexpr int kFirst = 3, kThreads = 2 * kGroupWarps * kWarpSize;
+  static constexpr int kFirst = 2, kThreads = 2 * kGroupWarps * kWarpSize;
   const int group_;
   const bool is_used_;
 };
 
 template <class T, int kTokens, int kSquares>
 class MainLoop {
+  static constexpr int kShortLead = 3;
+
  public:
   using Sums = float[kTokens / 2];
 
@@ -126,7 +133,7 @@ class MainLoop {
   __device__ __forceinline__ void scale_sums(Sums& sums, Stream& stream, Format format, int units,
                                              const Relay& relay, Before before) {
     static_assert(kSquares == 2);
-    using Codes = UnitCodes<kCoding>;
+    using Codes = UnitCodes<kCoding, kCoding == Coding::kInt4 ? kUnitFragments : kShortLead>;
     constexpr int kLineUnits = Codes::kLineUnits;
     constexpr int kPartFragments = kUnitFragments / kParts;
     // A warp stalls on an instruction until the one before has run, so it cannot decode beside long
@@ -152,9 +159,10 @@ class MainLoop {
         unrolled<kParts>([&]<int kPart>() { terms[kPart] = stream.of(first + kUnit, kPart); });
         x_ring_.await_full();
         unrolled<kUnitFragments>([&]<int kLast>() {
-          fragments[kLast] = codes.template next<kLast>([&](uint32_t word, int pair, int row) {
-            return decoder.exact(word, pair, terms[kLast / kPartFragments].zeros, row);
-          });
+          fragments[kLast] =
+              codes.template next<kLast, false>([&](uint32_t word, int pair, int row) {
+                return decoder.exact(word, pair, terms[kLast / kPartFragments].zeros, row);
+              });
           if constexpr ((kLast + 1) % kAtOnce == 0) {
             constexpr int kFirst = kLast + 1 - kAtOnce;
             unrolled<kAtOnce>([&]<int kIndex>() { pin(fragments[kFirst + kIndex].words); });
@@ -162,6 +170,7 @@ class MainLoop {
             unrolled<kAtOnce>([&]<int kIndex>() {
               constexpr int kOwn = kFirst + kIndex;
               multiply(parts[kOwn / kPartFragments], fragments[kOwn], kOwn, kOwn % kPartFragments);
+              // Any sooner, and ptxas would move it ahead of the decoding.
               if (kRelays && kOwn == 0) relay.take();
             });
             cute::warpgroup_commit_batch();
@@ -188,64 +197,59 @@ class MainLoop {
     }
   }
 
-  // Decodes a unit while the other warpgroup multiplies, and then multiplies it.
+  // Decodes each fragment while the one before it is multiplied. The tensor cores idle in any long
+  // gap between two fragments, so each gap takes a share of the next unit's preparation.
   template <Coding kCoding, class Stream, class Before>
   __device__ __forceinline__ void scale_weights(Sums& sums, Stream& stream, Format format,
-                                                int units, const Relay& relay, Before before) {
-    static_assert(kSquares == 1);
-    using Codes = UnitCodes<kCoding>;
+                                                int units, Before before) {
+    using Codes = UnitCodes<kCoding, kShortLead>;
+    constexpr int kStageFragments = kSquares * kSquareFragments;
     const Decoder<T, kCoding> decoder(format);
     const uint32_t own_line = first_line_ + Codes::offset();
     Codes codes;
+    codes.begin(await_line(own_line), 0);
+    stream.template begin_unit<false, Decoder<T, kCoding>>(0);
     ReadyTerms terms[kUnitRuns];
-    // After the last unit, whatever the stage holds is read and left unused.
-    const auto prepare = [&](int unit) {
-      const int in_line = unit % Codes::kLineUnits;
-      if (in_line == 0 && unit < units) weight_ring_.await_full();
-      codes.begin(in_stage(own_line), in_line);
-      stream.template begin_unit<false, Decoder<T, kCoding>>(unit);
-      unrolled<kUnitRuns>([&]<int kRun>() { terms[kRun] = stream.of(unit, kRun); });
-    };
-    prepare(0);
+    terms[0] = stream.of(0, 0);
+    stream.look_ahead(0, decoder.kMiddle);
     pin(sums);
     int unit = 0;
     // A way around the loop would make ptxas wait for each instruction.
 #pragma unroll 1
     do {
       before(unit);
-      stream.look_ahead(unit, decoder.kMiddle);
-      Pipeline second = x_ring_;
-      second.advance();
-      x_ring_.await_full();
-      second.await_full();
-      sm80::Fragment fragments[kUnitFragments];
+      const int next = unit + 1;
       unrolled<kUnitFragments>([&]<int kFragment>() {
-        const ReadyTerms& own = terms[kFragment / kRunFragments];
-        fragments[kFragment] =
-            codes.template next<kFragment>([&](uint32_t word, int pair, int row) {
-              return decoder.scaled(word, pair, own.zeros, row, own.scales[row]);
-            });
+        constexpr int kRun = kFragment / kRunFragments, kInStage = kFragment % kStageFragments;
+        auto fragment = codes.template next<kFragment, true>([&](uint32_t word, int pair, int row) {
+          return decoder.scaled(word, pair, terms[kRun].zeros, row, terms[kRun].scales[row]);
+        });
+        if (kInStage == 0) x_ring_.await_full();
+        pin(fragment.words);
+        cute::warpgroup_arrive();
+        multiply(sums, fragment, kInStage, true);
+        cute::warpgroup_commit_batch();
+        if constexpr (kFragment < kUnitRuns - 1)
+          terms[kFragment + 1] = stream.of(unit, kFragment + 1);
+        if (kFragment == 2) stream.template begin_unit<false, Decoder<T, kCoding>>(next);
+        if (kFragment + kShortLead + 1 == kUnitFragments) {
+          const int in_line = next % Codes::kLineUnits;
+          release_line(in_line == 0);
+          // After the last unit, whatever the stage holds is read and left unused.
+          if (in_line == 0 && next < units) weight_ring_.await_full();
+          codes.move_to(in_stage(own_line), in_line);
+        }
+        if (kFragment == 5) terms[0] = stream.of(next, 0);
+        if (kFragment == 6) stream.look_ahead(next, decoder.kMiddle);
+        // With two in flight and so many branches, ptxas would wait for each instruction.
+        cute::warpgroup_wait<1>();
+        if (kInStage == 0) x_ring_.release_previous(kFragment > 0 || unit > 0);
+        if (kInStage + 1 == kStageFragments) x_ring_.advance();
       });
-      unrolled<kUnitFragments>([&]<int kFragment>() { pin(fragments[kFragment].words); });
-      cute::warpgroup_arrive();
-      // With a branch among the products, ptxas would move the decoding between them.
-      unrolled<kUnitFragments>([&]<int kFragment>() {
-        constexpr int kInStage = kFragment % kSquareFragments;
-        if (kFragment == kSquareFragments) x_ring_.advance();
-        multiply(sums, fragments[kFragment], kInStage, true);
-        if (kInStage + 1 == kSquareFragments) cute::warpgroup_commit_batch();
-        if (kFragment == 0) relay.take();
-        if (kFragment == 1) release_line(unit % Codes::kLineUnits == Codes::kLineUnits - 1);
-      });
-      relay.pass();
-      cute::warpgroup_wait<1>();
-      x_ring_.release_previous();
-      x_ring_.advance();
-      prepare(unit + 1);
-      cute::warpgroup_wait<0>();
-      x_ring_.release_previous();
     } while (++unit < units);
+    cute::warpgroup_wait<0>();
     pin(sums);
+    x_ring_.release_previous();
   }
 
  private:

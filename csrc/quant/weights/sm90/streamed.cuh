@@ -78,16 +78,16 @@ __global__ void __launch_bounds__(most_threads(kTokens, kScaledParts), 1)
     terms.request(0, 8 * (format == Format::kInt4));
     float sums[kTokens / 2];
     start_sums(sums, split.product, piece.row + upper, turn == 0 && piece.rank == 0);
-    const Relay relay(group, kTokens > 32 && consumer_warps == 2 * kGroupWarps);
     with_coding(format, [&]<Coding kCoding>() {
       if constexpr (kScaledParts > 0) {
+        const Relay relay(group, kTokens > 32 && consumer_warps == 2 * kGroupWarps);
         loop.template scale_sums<kCoding, kScaledParts>(sums, terms, format, course.units(), relay,
                                                         admit);
+        relay.end();
       } else {
-        loop.template scale_weights<kCoding>(sums, terms, format, course.units(), relay, admit);
+        loop.template scale_weights<kCoding>(sums, terms, format, course.units(), admit);
       }
     });
-    relay.end();
     if (kTokens > kTokensOfOwnInbox) cluster.open();
     // The other warps may still be reading the rings.
     asm volatile("bar.sync 1, %0;" ::"r"(consumer_warps * kWarpSize) : "memory");

@@ -183,14 +183,13 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     terms.prefetch();
     await_prior_kernels();
     terms.request(0, middle);
-    const Relay relay(group, true);
     while (work.steps) {
       float sums[kTokens / 2];
       start_sums(sums, product, work.column + group * kSquareSide + store.upper(),
                  work.partial < 0);
       with_coding(format, [&]<Coding kCoding>() {
         if constexpr (takes_bytes(kTokens) || kCoding == Coding::kInt4) {
-          loop.template scale_weights<kCoding>(sums, terms, format, course(work).units(), relay,
+          loop.template scale_weights<kCoding>(sums, terms, format, course(work).units(),
                                                [](int) {});
         }
       });
@@ -211,7 +210,6 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
         is_plain ? store.plain(sums, done.row, row) : store.general(sums, done.row, row);
       }
     }
-    relay.end();
     cute::tma_store_wait<0>();
   }
 }
