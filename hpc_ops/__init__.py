@@ -1,7 +1,7 @@
 """CUDA kernels for PyTorch, as drop-in functions and modules."""
 
 # ruff: noqa: F401, F403
-from hpc_ops import nn, profiling, quant, random, sparse
+from hpc_ops import linalg, nn, profiling, quant, random, sparse
 from hpc_ops._version import __version__
 from hpc_ops.attention import *
 from hpc_ops.channel_norm import *

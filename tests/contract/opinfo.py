@@ -30,6 +30,14 @@ def _call(sample):
     return Call(sample.input, *sample.args, **sample.kwargs)
 
 
+def calls_of(name, device, dtype):
+    """The OpInfo's samples, for a test that judges them in its own way."""
+    samples = _opinfo(name, "").sample_inputs(device, dtype, requires_grad=True)
+    calls = [_call(sample) for sample in samples]
+    assert calls
+    return calls
+
+
 def check_samples(name, ours, device, dtype, *, variant="", keep=None, **case_options):
     """Judges values and gradients on each sample of the OpInfo, such as "nn.functional.gelu".
 

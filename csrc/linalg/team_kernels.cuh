@@ -1,0 +1,127 @@
+// Kernels in which a team works on a matrix in shared memory.
+#pragma once
+
+#include "core/launch.cuh"
+#include "linalg/cholesky.cuh"
+#include "linalg/lu.cuh"
+#include "linalg/transfer.cuh"
+
+namespace hpc::linalg {
+
+constexpr int kMostThreads = kMostWarps * kWarpSize;
+// Left to itself, ptxas trades resident warps for loads that it need not hoist.
+template <class T>
+constexpr int kLeastTeamBlocks = sizeof(T) == 4 ? 6 : 3;
+
+template <class T>
+struct Seat {
+  Team team;
+  int64_t job;
+  Tile<T> matrix, sides;
+  int* pivots;
+};
+
+// A team past the end repeats the last job, since it must keep step with its warp.
+template <class T>
+__device__ __forceinline__ Seat<T> take_seat(const Work& work) {
+  extern __shared__ __align__(16) unsigned char shared[];
+  const Tiling& tiling = work.tiling;
+  const int index = thread_quotient(threadIdx.x, tiling.team);
+  T* own = reinterpret_cast<T*>(shared) + index * tiling.footprint;
+  return {{tiling.team, int(threadIdx.x) - index * tiling.team},
+          min(int64_t{blockIdx.x} * work.teams + index, work.jobs - 1),
+          {own, tiling.pitch},
+          {own + tiling.sides_offset, tiling.sides_pitch},
+          reinterpret_cast<int*>(own + tiling.pivots_offset)};
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<T>) team_cholesky(const Work work) {
+  const Seat<T> seat = take_seat<T>(work);
+  const Job<T> job = job_at<T, false>(work, seat.job);
+  await_prior_kernels();
+  start_load(seat.team, job.matrix, Part::kLower, seat.matrix);
+  await_loads(seat.team);
+  const int info = cholesky(seat.team, seat.matrix, job.matrix.rows);
+  if (seat.team.rank == 0) work.info[job.item] = info;
+  store<true>(seat.team, seat.matrix, job.result);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<T>) team_lu(const Work work) {
+  const Seat<T> seat = take_seat<T>(work);
+  const Job<T> job = job_at<T, false>(work, seat.job);
+  const int rows = job.matrix.rows, columns = job.matrix.columns, rank = seat.team.rank;
+  await_prior_kernels();
+  start_load(seat.team, job.matrix, Part::kWhole, seat.matrix);
+  await_loads(seat.team);
+  const bool pivoting = work.problem.task == Task::kLu;
+  const int info = lu(seat.team, seat.matrix, rows, columns, pivoting, seat.pivots);
+  if (rank == 0) work.info[job.item] = info;
+  const int steps = min(rows, columns);
+  if (rank < steps) work.pivots[job.item * steps + rank] = seat.pivots[rank] + 1;
+  store<false>(seat.team, seat.matrix, job.result);
+}
+
+// A pivot outside the matrix turns the column into NaN.
+template <class T>
+__device__ __forceinline__ void swap_rows(Tile<T> tile, int column, const int* pivots, int n,
+                                          bool backwards) {
+  bool valid = true;
+#pragma unroll 2
+  for (int step = 0; step < n; ++step) {
+    const int row = backwards ? n - 1 - step : step;
+    const unsigned other = pivots[row];
+    valid &= other < n;
+    exchange(tile(row, column), tile(other < n ? other : row, column));
+  }
+#pragma unroll 1
+  for (int row = 0; !valid && row < n; ++row) tile(row, column) = T{NAN};
+}
+
+template <class T, bool kFactors>
+__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<T>) team_solve(const Work work) {
+  const Seat<T> seat = take_seat<T>(work);
+  const Job<T> job = job_at<T, true>(work, seat.job);
+  const Steps& steps = work.steps;
+  const Tile<T> matrix = seat.matrix;
+  const int n = job.matrix.rows, rank = seat.team.rank;
+  await_prior_kernels();
+  start_load(seat.team, job.matrix, steps.stored, matrix);
+  start_load(seat.team, job.sides, Part::kWhole, seat.sides);
+  if (!kFactors && work.pivots && rank < n) seat.pivots[rank] = work.pivots[job.item * n + rank] - 1u;
+  await_loads(seat.team);
+
+  if constexpr (kFactors) {
+    const int info = lu(seat.team, matrix, n, n, true, seat.pivots);
+    if (rank == 0) work.info[job.item] = info;
+  } else if (steps.mirrors && rank < n) {
+    const bool from_lower = steps.stored == Part::kLower;
+    const int begin = from_lower ? rank + 1 : 0, end = from_lower ? n : rank;
+#pragma unroll 4
+    for (int k = begin; k < end; ++k) matrix(rank, k) = conjugate(matrix(k, rank));
+    if constexpr (kIsComplex<T>) {
+      if (!from_lower) matrix(rank, rank) = conjugate(matrix(rank, rank));
+    }
+  }
+  if (steps.backward && rank < n) {
+#pragma unroll 1
+    for (int k = n; k % kPanel != 0; ++k) matrix(rank, k) = T{};
+  }
+  seat.team.sync();
+
+  const bool has_side = rank < job.sides.columns;
+  if (has_side && steps.swaps_before) swap_rows(seat.sides, rank, seat.pivots, n, false);
+  if (has_side && steps.forward) substitute<false>(matrix, n, steps.unit_lower, seat.sides, rank);
+  if (kIsComplex<T> && steps.mirrors) {  // The two triangles share the diagonal.
+    seat.team.sync();
+    if (rank < n) matrix(rank, rank) = conjugate(matrix(rank, rank));
+    seat.team.sync();
+  }
+  if (has_side && steps.backward) substitute<true>(matrix, n, steps.unit_upper, seat.sides, rank);
+  if (has_side && steps.swaps_after) swap_rows(seat.sides, rank, seat.pivots, n, true);
+  seat.team.sync();
+  store<false>(seat.team, seat.sides, job.result);
+}
+
+}  // namespace hpc::linalg
