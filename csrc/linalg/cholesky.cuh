@@ -10,6 +10,21 @@
 
 namespace hpc::linalg {
 
+__device__ __forceinline__ double root_and_reciprocal(double square, double& reciprocal) {
+  const double root = sqrt(square);
+  reciprocal = 1 / root;
+  return root;
+}
+
+// A step of Newton's method for each, which has none of the branches of sqrtf and of division.
+__device__ __forceinline__ float root_and_reciprocal(float square, float& reciprocal) {
+  const float guess = rsqrtf(square), rough = square * guess;
+  const float root = fmaf(fmaf(-rough, rough, square), 0.5f * guess, rough);
+  const bool is_infinite = guess == 0;
+  reciprocal = is_infinite ? 0 : fmaf(fmaf(-root, guess, 1), guess, guess);
+  return is_infinite ? square : root;
+}
+
 // Factors the first `count` rows of a thread's own lower triangle, and gives the reciprocals of the
 // factor's diagonal. Returns the order of the first minor that is not positive definite, or 0.
 template <class T, int kSize>
@@ -20,9 +35,7 @@ __device__ __forceinline__ int cholesky(T (&a)[kSize][kSize], Real<T> (&reciproc
   for (int j = 0; j < kSize; ++j) {
     const Real<T> square = j < count ? real_part(a[j][j]) : 1;
     if (info == 0 && !(square > 0)) info = j + 1;
-    const Real<T> root = sqrt(square);
-    a[j][j] = T{root};
-    reciprocals[j] = 1 / root;
+    a[j][j] = T{root_and_reciprocal(square, reciprocals[j])};
 #pragma unroll
     for (int i = j + 1; i < kSize; ++i) {
       a[i][j] = a[i][j] * reciprocals[j];

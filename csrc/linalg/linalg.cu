@@ -1,3 +1,4 @@
+#include "core/dtype.h"
 #include "linalg/team_kernels.cuh"
 #include "linalg/thread_kernels.cuh"
 
@@ -19,10 +20,17 @@ void run_as(const Context& context, const Params& params) {
     if (task == Task::kCholesky) return launch<thread_cholesky<T>>(context, shape, work);
     return launch<thread_lu<T>>(context, shape, work);
   }
-  if (task == Task::kSolve) return launch<team_solve<T, true>>(context, shape, work);
-  if (solves) return launch<team_solve<T, false>>(context, shape, work);
-  if (task == Task::kCholesky) return launch<team_cholesky<T>>(context, shape, work);
-  launch<team_lu<T>>(context, shape, work);
+  const auto launch_teams = [&]<int kTeam>() {
+  if (task == Task::kSolve) return launch<team_solve<T, kTeam, true>>(context, shape, work);
+  if (solves) return launch<team_solve<T, kTeam, false>>(context, shape, work);
+  if (task == Task::kCholesky) return launch<team_cholesky<T, kTeam>>(context, shape, work);
+  launch<team_lu<T, kTeam>>(context, shape, work);
+  };
+  if constexpr (std::is_same_v<T, float>) {
+    dispatch_value<8, 16, 32, 64, 96, 128>(tiling.team, launch_teams);
+  } else {
+    launch_teams.template operator()<0>();
+  }
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ __device__ __forceinline__ void exchange(T& a, T& b, bool wanted = true) {
 // Clears element j of a row with the pivot's row, and leaves the multiplier in its place.
 template <class T, int kSize>
 __device__ __forceinline__ void eliminate(T (&row)[kSize], const T (&pivot_row)[kSize], int j) {
-  if (magnitude(pivot_row[j]) != 0) row[j] = row[j] / pivot_row[j];
+  if (magnitude(pivot_row[j]) != 0) row[j] = quotient(row[j], pivot_row[j]);
 #pragma unroll
   for (int k = 0; k < kSize; ++k) {
     if (k > j) row[k] = minus_product(row[k], row[j], pivot_row[k]);
@@ -116,11 +116,11 @@ __device__ __forceinline__ int lu(Team team, Tile<T> tile, int rows, int columns
     if (has_row) {
       tile.read(rank, first, own);
 #pragma unroll 1
-      for (int done = 0; done < first; done += kPanel) {
-        T multipliers[kPanel];
+      for (int done = 0; done < first; done += Run<T>::kSize) {
+        T multipliers[Run<T>::kSize];
         tile.read(rank, done, multipliers);
 #pragma unroll
-        for (int k = 0; k < kPanel; ++k) {
+        for (int k = 0; k < Run<T>::kSize; ++k) {
           T above[kPanel];
           tile.read(done + k, first, above);
 #pragma unroll

@@ -13,15 +13,29 @@ __device__ __forceinline__ Complex operator+(Complex a, Complex b) {
 
 __device__ __forceinline__ Complex operator*(Complex a, float b) { return {a.re * b, a.im * b}; }
 
+__device__ __forceinline__ double quotient(double a, double b) { return a / b; }
+
+// A rough quotient of full range, corrected by its remainder. Exact quotients stay exact, and there
+// is no call to the slow path of `/`, which costs registers and is taken for every zero.
+__device__ __forceinline__ float quotient(float a, float b) {
+  const auto rough_quotient = [b](float x) {
+    asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(b));
+    return x;
+  };
+  const float rough = rough_quotient(a);
+  const float corrected = rough + rough_quotient(fmaf(-b, rough, a));
+  return corrected == corrected ? corrected : rough;
+}
+
 // Scaled by a power of two, so that no square overflows and a / a is exactly 1.
-__device__ __forceinline__ Complex operator/(Complex a, Complex b) {
+__device__ __forceinline__ Complex quotient(Complex a, Complex b) {
   const int exponent = __float_as_int(fmaxf(fabsf(b.re), fabsf(b.im))) & 0x7f800000;
   const float scale = __int_as_float(max(0x7e800000 - exponent, 0x00800000));
   a = a * scale;
   b = b * scale;
   const float norm = fmaf(b.re, b.re, b.im * b.im);
-  return {fmaf(a.re, b.re, a.im * b.im) / norm,
-          (__fmul_rn(a.im, b.re) - __fmul_rn(a.re, b.im)) / norm};
+  return {quotient(fmaf(a.re, b.re, a.im * b.im), norm),
+          quotient(__fmul_rn(a.im, b.re) - __fmul_rn(a.re, b.im), norm)};
 }
 
 template <class T>

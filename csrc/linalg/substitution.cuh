@@ -22,7 +22,7 @@ __device__ __forceinline__ void substitute(T (&x)[kSize], int count, bool unit, 
     if (i >= count) {
       x[i] = T{};
     } else if (!unit) {
-      x[i] = x[i] / row[i];
+      x[i] = quotient(x[i], row[i]);
     }
   }
 }

@@ -10,8 +10,8 @@ namespace hpc::linalg {
 
 constexpr int kMostThreads = kMostWarps * kWarpSize;
 // Left to itself, ptxas trades resident warps for loads that it need not hoist.
-template <class T>
-constexpr int kLeastTeamBlocks = sizeof(T) == 4 ? 6 : 3;
+template <int kTeam>
+constexpr int kLeastTeamBlocks = kTeam == 0 || kTeam > 64 ? 3 : 6;
 
 template <class T>
 struct Seat {
@@ -21,23 +21,27 @@ struct Seat {
   int* pivots;
 };
 
-// A team past the end repeats the last job, since it must keep step with its warp.
-template <class T>
+// A team past the end repeats the last job, since it must keep step with its warp. A kTeam
+// of 0 leaves the size and the pitch to run time.
+template <class T, int kTeam>
 __device__ __forceinline__ Seat<T> take_seat(const Work& work) {
   extern __shared__ __align__(16) unsigned char shared[];
   const Tiling& tiling = work.tiling;
-  const int index = thread_quotient(threadIdx.x, tiling.team);
-  T* own = reinterpret_cast<T*>(shared) + index * tiling.footprint;
-  return {{tiling.team, int(threadIdx.x) - index * tiling.team},
+  const int size = kTeam ? kTeam : tiling.team;
+  const int index = kTeam > kWarpSize ? 0 : kTeam ? threadIdx.x / size : thread_quotient(threadIdx.x, size);
+  uint32_t address = sm80::shared_address(shared) + index * tiling.footprint * sizeof(T);
+  sm80::compute_now(address);
+  T* own = static_cast<T*>(__cvta_shared_to_generic(address));
+  return {{size, int(threadIdx.x) - index * size},
           min(int64_t{blockIdx.x} * work.teams + index, work.jobs - 1),
-          {own, tiling.pitch},
+          {own, kTeam ? kTeam + Run<T>::kSize : tiling.pitch},
           {own + tiling.sides_offset, tiling.sides_pitch},
           reinterpret_cast<int*>(own + tiling.pivots_offset)};
 }
 
-template <class T>
-__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<T>) team_cholesky(const Work work) {
-  const Seat<T> seat = take_seat<T>(work);
+template <class T, int kTeam>
+__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam>) team_cholesky(const Work work) {
+  const Seat<T> seat = take_seat<T, kTeam>(work);
   const Job<T> job = job_at<T, false>(work, seat.job);
   await_prior_kernels();
   start_load(seat.team, job.matrix, Part::kLower, seat.matrix);
@@ -47,9 +51,9 @@ __global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<T>) team_choles
   store<true>(seat.team, seat.matrix, job.result);
 }
 
-template <class T>
-__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<T>) team_lu(const Work work) {
-  const Seat<T> seat = take_seat<T>(work);
+template <class T, int kTeam>
+__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam>) team_lu(const Work work) {
+  const Seat<T> seat = take_seat<T, kTeam>(work);
   const Job<T> job = job_at<T, false>(work, seat.job);
   const int rows = job.matrix.rows, columns = job.matrix.columns, rank = seat.team.rank;
   await_prior_kernels();
@@ -79,9 +83,9 @@ __device__ __forceinline__ void swap_rows(Tile<T> tile, int column, const int* p
   for (int row = 0; !valid && row < n; ++row) tile(row, column) = T{NAN};
 }
 
-template <class T, bool kFactors>
-__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<T>) team_solve(const Work work) {
-  const Seat<T> seat = take_seat<T>(work);
+template <class T, int kTeam, bool kFactors>
+__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam>) team_solve(const Work work) {
+  const Seat<T> seat = take_seat<T, kTeam>(work);
   const Job<T> job = job_at<T, true>(work, seat.job);
   const Steps& steps = work.steps;
   const Tile<T> matrix = seat.matrix;

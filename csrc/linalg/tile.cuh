@@ -57,7 +57,12 @@ struct Tile {
       Run<T> run;
 #pragma unroll
       for (int j = 0; j < Run<T>::kSize; ++j) run.values[j] = values[i + j];
-      *reinterpret_cast<Run<T>*>(&(*this)(row, column) + i) = run;
+      // The compiler would split a plain assignment into a store for each element.
+      unsigned words[4];
+      memcpy(words, &run, sizeof(run));
+      const unsigned address = __cvta_generic_to_shared(&(*this)(row, column) + i);
+      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+                   "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
     }
   }
 };
@@ -69,19 +74,16 @@ __device__ __forceinline__ void subtract_row_products(T (&sums)[kPanel], Tile<T>
                                                       int begin, int end, Fetch fetch) {
   constexpr int kRun = Run<T>::kSize;
 #pragma unroll 1
-  for (int panel = begin; panel < end; panel += kPanel) {
-#pragma unroll
-    for (int offset = 0; offset < kPanel; offset += kRun) {
+  for (int column = begin; column < end; column += kRun) {
       T vector[kRun];
-      fetch(panel + offset, vector);
+      fetch(column, vector);
 #pragma unroll
       for (int i = 0; i < kPanel; ++i) {
         T row[kRun];
-        tile.read(first + i, panel + offset, row);
+        tile.read(first + i, column, row);
 #pragma unroll
         for (int k = 0; k < kRun; ++k) {
           sums[i] = minus_product(sums[i], kConjugates ? conjugate(row[k]) : row[k], vector[k]);
-        }
       }
     }
   }

@@ -72,10 +72,10 @@ def _team_tiling(problem: Problem, sides: int, threads: int) -> Tiling:
     run, rows = PACK_BYTES // itemsize, round_up(problem.rows, _PANEL)
     width = max(problem.rows, problem.columns, sides, _PANEL)
     team = next_power_of_two(width) if width < _WARP else round_up(width, _WARP)
+    # The fp32 kernels are compiled for each team, and so for its pitch.
+    columns = team if itemsize == 4 else round_up(problem.columns, _PANEL)
     # An odd number of runs spreads a column over the banks.
-    pitch, sides_pitch = (
-        (ceil_div(count, run) | 1) * run for count in (round_up(problem.columns, _PANEL), sides)
-    )
+    pitch, sides_pitch = ((ceil_div(count, run) | 1) * run for count in (columns, sides))
     sides_offset = rows * pitch
     pivots_offset = sides_offset + (rows * sides_pitch if sides else 0)
     footprint = pivots_offset + rows * 4 // itemsize

@@ -43,10 +43,8 @@ def case(name, function, inputs, dtypes=FP32, **options):
     return Case(name, inputs, getattr(linalg, function), stock, dtypes=dtypes, **options)
 
 
-# The plain forms read `info` on the host, which a graph cannot capture. A matrix whose rows are
-# all one row is singular, so `layouts` has no answer to compare with.
-SINGULAR = {"skip": ("layouts",)}
-WAITS = {"skip": ("graph", "layouts")}
+# The plain forms read `info` on the host, which a graph cannot capture.
+WAITS = {"skip": ("graph",)}
 
 CASES = [
     case("cholesky", "cholesky", lambda make: Call(definite(make, 24, 13, 13)), BOTH, **WAITS),
@@ -55,21 +53,20 @@ CASES = [
         "cholesky_ex",
         lambda make: Call(definite(make, 3, 4, 40, 40), upper=True),
         BOTH,
-        **SINGULAR,
     ),
     case("lu_factor", "lu_factor", lambda make: Call(shuffled(make, 50, 4, 4)), BOTH, **WAITS),
-    case("lu_factor_ex_wide", "lu_factor_ex", lambda m: Call(shuffled(m, 24, 11, 19)), **SINGULAR),
+    case("lu_factor_ex_wide", "lu_factor_ex", lambda m: Call(shuffled(m, 24, 11, 19)),),
     case(
         "lu_factor_ex_tall",
         "lu_factor_ex",
         lambda make: Call(shuffled(make, 24, 35, 10)),
         BOTH,
-        **SINGULAR,
     ),
     case(
         "solve_vectors",
         "solve",
         lambda make: Call(shuffled(make, 24, 20, 20), noise(make, 24, 20)),
+        same_strides=False,  # Ours are contiguous, where torch puts the batch innermost.
         **WAITS,
     ),
     case(
@@ -77,14 +74,12 @@ CASES = [
         "solve_ex",
         lambda make: Call(shuffled(make, 9, 1, 7, 7), noise(make, 2, 1, 3, 5, 7), left=False),
         BOTH,
-        **SINGULAR,
     ),
     case(
         "solve_triangular",
         "solve_triangular",
         lambda make: Call(dominant(make, 24, 12, 12), noise(make, 24, 12, 40), upper=True),
         BOTH,
-        **SINGULAR,
     ),
     case(
         "solve_triangular_right_unit",
@@ -102,14 +97,12 @@ CASES = [
         "cholesky_solve",
         lambda make: Call(noise(make, 24, 10, 3), dominant(make, 24, 10, 10).tril()),
         BOTH,
-        **SINGULAR,
     ),
-    case("lu_solve", "lu_solve", lambda make: factored(make, 9, (24, 9, 5)), BOTH, **SINGULAR),
+    case("lu_solve", "lu_solve", lambda make: factored(make, 9, (24, 9, 5)), BOTH,),
     case(
         "lu_solve_adjoint",
         "lu_solve",
         lambda make: factored(make, 9, (9, 5), adjoint=True),
         BOTH,
-        **SINGULAR,
     ),
 ]

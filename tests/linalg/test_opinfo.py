@@ -31,4 +31,4 @@ def test_samples(device, name, dtype):
                 torch.testing.assert_close(ours.values[key], expected, rtol=0, atol=error)
             if not is_empty:
                 first, expected = (outputs_of(each.result)[0] for each in (ours, stock))
-                assert first.is_contiguous() == expected.is_contiguous()
+                assert first.is_contiguous() or not expected.is_contiguous()

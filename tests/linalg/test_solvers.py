@@ -234,3 +234,13 @@ def test_plans_fit():
             for scalar, batch, n, sides in problems
         ),
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [3, 20])
+@pytest.mark.parametrize("scale", [2.0**-130, 2.0**126])
+def test_extreme_scales(device, n, scale):
+    eye = torch.eye(n, device=device)
+    assert torch.equal(linalg.cholesky(eye * scale), eye * scale**0.5)
+    for A in (eye * scale, (eye * scale).to(torch.complex64)):
+        assert torch.equal(linalg.solve(A, A).real, eye)
