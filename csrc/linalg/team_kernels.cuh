@@ -11,7 +11,7 @@ namespace hpc::linalg {
 constexpr int kMostThreads = kMostWarps * kWarpSize;
 // Left to itself, ptxas trades resident warps for loads that it need not hoist.
 template <int kTeam>
-constexpr int kLeastTeamBlocks = kTeam == 0 || kTeam > 64 ? 3 : 6;
+constexpr int kLeastTeamBlocks = kTeam == 0 || kTeam > 64 ? 3 : 5;
 
 template <class T>
 struct Seat {
