@@ -71,7 +71,8 @@ __device__ __forceinline__ Job<T> job_at(const Work& work, int64_t index) {
   const Problem& problem = work.problem;
   const int64_t item = kSolves && work.shares > 1 ? index / work.shares : index;
   const int64_t first = kSolves ? (index - item * work.shares) * work.tiling.sides : 0;
-  const int width = kSolves ? min(problem.sides - first, int64_t{work.tiling.sides}) : problem.columns;
+  const int width =
+      kSolves ? min(problem.sides - first, int64_t{work.tiling.sides}) : problem.columns;
   const auto view = [&]<class E>(E* data, const Strides& strides, int64_t column, int columns) {
     return Matrix<E>{data + item * strides.batch + column * strides.column, strides.row,
                      strides.column, problem.rows, columns};

@@ -21,10 +21,10 @@ void run_as(const Context& context, const Params& params) {
     return launch<thread_lu<T>>(context, shape, work);
   }
   const auto launch_teams = [&]<int kTeam>() {
-  if (task == Task::kSolve) return launch<team_solve<T, kTeam, true>>(context, shape, work);
-  if (solves) return launch<team_solve<T, kTeam, false>>(context, shape, work);
-  if (task == Task::kCholesky) return launch<team_cholesky<T, kTeam>>(context, shape, work);
-  launch<team_lu<T, kTeam>>(context, shape, work);
+    if (task == Task::kSolve) return launch<team_solve<T, kTeam, true>>(context, shape, work);
+    if (solves) return launch<team_solve<T, kTeam, false>>(context, shape, work);
+    if (task == Task::kCholesky) return launch<team_cholesky<T, kTeam>>(context, shape, work);
+    launch<team_lu<T, kTeam>>(context, shape, work);
   };
   if constexpr (std::is_same_v<T, float>) {
     dispatch_value<8, 16, 32, 64, 96, 128>(tiling.team, launch_teams);

@@ -10,8 +10,8 @@ namespace hpc::linalg {
 
 constexpr int kMostThreads = kMostWarps * kWarpSize;
 // Left to itself, ptxas trades resident warps for loads that it need not hoist.
-template <int kTeam>
-constexpr int kLeastTeamBlocks = kTeam == 0 || kTeam > 64 ? 3 : 5;
+template <int kTeam, bool kSolves = false>
+constexpr int kLeastTeamBlocks = kTeam == 0 || kTeam > 64 ? 3 : 5 - kSolves;
 
 template <class T>
 struct Seat {
@@ -28,7 +28,9 @@ __device__ __forceinline__ Seat<T> take_seat(const Work& work) {
   extern __shared__ __align__(16) unsigned char shared[];
   const Tiling& tiling = work.tiling;
   const int size = kTeam ? kTeam : tiling.team;
-  const int index = kTeam > kWarpSize ? 0 : kTeam ? threadIdx.x / size : thread_quotient(threadIdx.x, size);
+  const int index = kTeam > kWarpSize ? 0
+                    : kTeam           ? threadIdx.x / size
+                                      : thread_quotient(threadIdx.x, size);
   uint32_t address = sm80::shared_address(shared) + index * tiling.footprint * sizeof(T);
   sm80::compute_now(address);
   T* own = static_cast<T*>(__cvta_shared_to_generic(address));
@@ -40,7 +42,8 @@ __device__ __forceinline__ Seat<T> take_seat(const Work& work) {
 }
 
 template <class T, int kTeam>
-__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam>) team_cholesky(const Work work) {
+__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam>)
+    team_cholesky(const Work work) {
   const Seat<T> seat = take_seat<T, kTeam>(work);
   const Job<T> job = job_at<T, false>(work, seat.job);
   await_prior_kernels();
@@ -84,7 +87,8 @@ __device__ __forceinline__ void swap_rows(Tile<T> tile, int column, const int* p
 }
 
 template <class T, int kTeam, bool kFactors>
-__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam>) team_solve(const Work work) {
+__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam, true>)
+    team_solve(const Work work) {
   const Seat<T> seat = take_seat<T, kTeam>(work);
   const Job<T> job = job_at<T, true>(work, seat.job);
   const Steps& steps = work.steps;
@@ -93,7 +97,8 @@ __global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam>) team_so
   await_prior_kernels();
   start_load(seat.team, job.matrix, steps.stored, matrix);
   start_load(seat.team, job.sides, Part::kWhole, seat.sides);
-  if (!kFactors && work.pivots && rank < n) seat.pivots[rank] = work.pivots[job.item * n + rank] - 1u;
+  if (!kFactors && work.pivots && rank < n)
+    seat.pivots[rank] = work.pivots[job.item * n + rank] - 1u;
   await_loads(seat.team);
 
   if constexpr (kFactors) {

@@ -62,7 +62,8 @@ struct Tile {
       memcpy(words, &run, sizeof(run));
       const unsigned address = __cvta_generic_to_shared(&(*this)(row, column) + i);
       asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
-                   "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+                   "r"(words[1]), "r"(words[2]), "r"(words[3])
+                   : "memory");
     }
   }
 };
@@ -75,15 +76,15 @@ __device__ __forceinline__ void subtract_row_products(T (&sums)[kPanel], Tile<T>
   constexpr int kRun = Run<T>::kSize;
 #pragma unroll 1
   for (int column = begin; column < end; column += kRun) {
-      T vector[kRun];
-      fetch(column, vector);
+    T vector[kRun];
+    fetch(column, vector);
 #pragma unroll
-      for (int i = 0; i < kPanel; ++i) {
-        T row[kRun];
-        tile.read(first + i, column, row);
+    for (int i = 0; i < kPanel; ++i) {
+      T row[kRun];
+      tile.read(first + i, column, row);
 #pragma unroll
-        for (int k = 0; k < kRun; ++k) {
-          sums[i] = minus_product(sums[i], kConjugates ? conjugate(row[k]) : row[k], vector[k]);
+      for (int k = 0; k < kRun; ++k) {
+        sums[i] = minus_product(sums[i], kConjugates ? conjugate(row[k]) : row[k], vector[k]);
       }
     }
   }

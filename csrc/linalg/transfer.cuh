@@ -41,7 +41,8 @@ __device__ __forceinline__ void copy_rows(Team team, Matrix<const T> source, Par
 template <class T>
 __device__ __forceinline__ void start_load(Team team, Matrix<const T> source, Part part,
                                            Tile<T> tile) {
-  if (source.has_runs()) return copy_rows<Run<T>::kSize>(team, source, part, tile.data, tile.pitch, 1);
+  if (source.has_runs())
+    return copy_rows<Run<T>::kSize>(team, source, part, tile.data, tile.pitch, 1);
   const bool turns = source.row_stride < source.column_stride;
   if (turns && part != Part::kWhole) part = part == Part::kLower ? Part::kUpper : Part::kLower;
   copy_rows<1>(team, turns ? source.transposed() : source, part, tile.data, turns ? 1 : tile.pitch,

@@ -55,7 +55,11 @@ CASES = [
         BOTH,
     ),
     case("lu_factor", "lu_factor", lambda make: Call(shuffled(make, 50, 4, 4)), BOTH, **WAITS),
-    case("lu_factor_ex_wide", "lu_factor_ex", lambda m: Call(shuffled(m, 24, 11, 19)),),
+    case(
+        "lu_factor_ex_wide",
+        "lu_factor_ex",
+        lambda m: Call(shuffled(m, 24, 11, 19)),
+    ),
     case(
         "lu_factor_ex_tall",
         "lu_factor_ex",
@@ -98,7 +102,12 @@ CASES = [
         lambda make: Call(noise(make, 24, 10, 3), dominant(make, 24, 10, 10).tril()),
         BOTH,
     ),
-    case("lu_solve", "lu_solve", lambda make: factored(make, 9, (24, 9, 5)), BOTH,),
+    case(
+        "lu_solve",
+        "lu_solve",
+        lambda make: factored(make, 9, (24, 9, 5)),
+        BOTH,
+    ),
     case(
         "lu_solve_adjoint",
         "lu_solve",

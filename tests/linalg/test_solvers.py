@@ -61,7 +61,9 @@ def test_lu_and_solve_residuals(anywhere, dtype, condition):
         stock = torch.linalg.lu_factor(A)
         stock_residual = residual(A, torch.linalg.solve(A, B), B)
         for matrix, sides in zip(layouts(A), layouts(B), strict=True):
-            assert_as_small(lu_residual(A, *linalg.lu_factor(matrix)), lu_residual(A, *stock), dtype)
+            assert_as_small(
+                lu_residual(A, *linalg.lu_factor(matrix)), lu_residual(A, *stock), dtype
+            )
             assert_as_small(residual(A, linalg.solve(matrix, sides), B), stock_residual, dtype)
         for left, adjoint in itertools.product(FLAGS, FLAGS):
             sides, M = B if left else B.mT, A.mH if adjoint else A
@@ -91,7 +93,17 @@ def test_triangular_residuals_and_the_unused_triangle(anywhere, dtype):
 
 @every_dtype
 def test_pivots_are_lapacks(anywhere, dtype):
-    for shape in [(4, 4), (3, 2), (1, 9), (9, 1), (16, 16), (30, 21), (21, 70), (100, 40), (64, 64)]:
+    for shape in [
+        (4, 4),
+        (3, 2),
+        (1, 9),
+        (9, 1),
+        (16, 16),
+        (30, 21),
+        (21, 70),
+        (100, 40),
+        (64, 64),
+    ]:
         A = torch.randn(5, *shape, dtype=dtype)
         A[0, :, 0] = 1  # A tie goes to the first row.
         ours, stock = linalg.lu_factor(A.to(anywhere)), torch.linalg.lu_factor(A)
