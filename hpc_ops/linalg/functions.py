@@ -1,4 +1,4 @@
-"""The public solvers. A call that the kernels cannot take goes to torch, which also words errors."""
+"""The public solvers. What the kernels cannot take goes to torch, which also words the errors."""
 
 from collections.abc import Callable
 from typing import Any

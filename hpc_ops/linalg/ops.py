@@ -1,4 +1,4 @@
-"""The solvers' ops and their backward formulas. Operands have one batch shape, and are not empty."""
+"""The solvers' ops and backward formulas. Operands have one batch shape, and are not empty."""
 
 import math
 from collections.abc import Callable
