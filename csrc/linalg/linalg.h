@@ -46,6 +46,7 @@ struct Tiling {
   int pitch, sides_pitch;
   int sides_offset, pivots_offset;  // In the team's shared memory, which starts with the matrix.
   int footprint;
+  bool by_rows;  // Whether a thread of a solve has a row, or else a right-hand side.
 };
 
 struct Layout {

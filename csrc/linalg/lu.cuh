@@ -1,5 +1,4 @@
-// LU factorisation with partial pivoting. Every element is rounded as in plain elimination, so
-// equal rows cancel exactly and are reported as singular.
+// LU factorisation with partial pivoting.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +18,7 @@ __device__ __forceinline__ void exchange(T& a, T& b, bool wanted = true) {
 // Clears element j of a row with the pivot's row, and leaves the multiplier in its place.
 template <class T, int kSize>
 __device__ __forceinline__ void eliminate(T (&row)[kSize], const T (&pivot_row)[kSize], int j) {
-  if (magnitude(pivot_row[j]) != 0) row[j] = quotient(row[j], pivot_row[j]);
+  row[j] = quotient(row[j], magnitude(pivot_row[j]) == 0 ? T{1} : pivot_row[j]);
 #pragma unroll
   for (int k = 0; k < kSize; ++k) {
     if (k > j) row[k] = minus_product(row[k], row[j], pivot_row[k]);
@@ -108,13 +107,16 @@ template <class T>
 __device__ __forceinline__ int lu(Team team, Tile<T> tile, int rows, int columns, bool pivoting,
                                   int* pivots) {
   const int steps = min(rows, columns), rank = team.rank;
+  // Rounding as plain elimination does, equal rows cancel exactly and are reported as singular.
+  // Long sums are more accurate when kept apart.
+  const bool in_order = team.size <= kWarpSize;
   int info = 0;
 #pragma unroll 1
   for (int first = 0; first < steps; first += kPanel) {
     T own[kPanel] = {};
     const bool has_row = rank >= first && rank < rows;
     if (has_row) {
-      tile.read(rank, first, own);
+      if (in_order) tile.read(rank, first, own);
 #pragma unroll 1
       for (int done = 0; done < first; done += Run<T>::kSize) {
         T multipliers[Run<T>::kSize];
@@ -127,18 +129,22 @@ __device__ __forceinline__ int lu(Team team, Tile<T> tile, int rows, int columns
           for (int j = 0; j < kPanel; ++j) own[j] = minus_product(own[j], multipliers[k], above[j]);
         }
       }
+      if (!in_order) {
+        T given[kPanel];
+        tile.read(rank, first, given);
+#pragma unroll
+        for (int j = 0; j < kPanel; ++j) own[j] = own[j] + given[j];
+      }
     }
 
-    int chosen[kPanel];
 #pragma unroll
     for (int j = 0; j < kPanel; ++j) {
       const int step = first + j;
-      chosen[j] = step;
       if (step >= steps) continue;
-      if (pivoting) chosen[j] = find_pivot(team, own[j], has_row && rank >= step);
+      const int chosen = pivoting ? find_pivot(team, own[j], has_row && rank >= step) : step;
       // The two rows change places through the tile, where the pivot's is then final.
-      const bool is_pivot = rank == chosen[j];
-      if (is_pivot || rank == step) tile.write(is_pivot ? step : chosen[j], first, own);
+      const bool is_pivot = rank == chosen;
+      if (is_pivot || rank == step) tile.write(is_pivot ? step : chosen, first, own);
       if (is_pivot) pivots[step] = rank;
       team.sync();
       T pivot_row[kPanel];
@@ -151,11 +157,15 @@ __device__ __forceinline__ int lu(Team team, Tile<T> tile, int rows, int columns
 
     const bool is_right = rank >= first + kPanel && rank < columns;
     if (pivoting && (rank < first || is_right)) {
+      int chosen[kPanel];
+      Tile<int>{pivots}.read(0, first, chosen);
 #pragma unroll
-      for (int j = 0; j < kPanel; ++j) exchange(tile(first + j, rank), tile(chosen[j], rank));
+      for (int j = 0; j < kPanel; ++j) {
+        if (first + j < steps) exchange(tile(first + j, rank), tile(chosen[j], rank));
+      }
     }
     team.sync();
-    if (is_right) substitute_panel<false, true>(tile, steps, true, first, tile, rank);
+    if (is_right) substitute_panel<false, 1>(tile, steps, true, first, tile, rank, in_order);
     team.sync();
   }
   return info;

@@ -11,7 +11,7 @@ namespace hpc::linalg {
 constexpr int kMostThreads = kMostWarps * kWarpSize;
 // Left to itself, ptxas trades resident warps for loads that it need not hoist.
 template <int kTeam, bool kSolves = false>
-constexpr int kLeastTeamBlocks = kTeam == 0 || kTeam > 64 ? 3 : 5 - kSolves;
+constexpr int kLeastTeamBlocks = kTeam == 0 || kTeam > 64 ? 3 : kSolves ? 4 : 6;
 
 template <class T>
 struct Seat {
@@ -86,6 +86,22 @@ __device__ __forceinline__ void swap_rows(Tile<T> tile, int column, const int* p
   for (int row = 0; !valid && row < n; ++row) tile(row, column) = T{NAN};
 }
 
+// Every thread of the team calls this.
+template <bool kUpper, int kTeam, class T>
+__device__ __forceinline__ void substitute(const Seat<T>& seat, int n, int sides, bool unit, bool by_rows) {
+  // Large matrices leave few warps, which must then hide their own latency.
+  constexpr int kUnroll = kTeam == 0 || kTeam > 64 ? 4 : 1;
+  if ((kTeam == 0 || kTeam > kWarpSize) && by_rows) {
+    seat.team.sync();
+#pragma unroll 1
+    for (int side = 0; side < sides; ++side) {
+      substitute_by_rows<kUpper>(seat.team, seat.matrix, n, unit, seat.sides, side);
+    }
+  } else if (seat.team.rank < sides) {
+    substitute<kUpper, kUnroll>(seat.matrix, n, unit, seat.sides, seat.team.rank);
+  }
+}
+
 template <class T, int kTeam, bool kFactors>
 __global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam, true>)
     team_solve(const Work work) {
@@ -119,15 +135,16 @@ __global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam, true>)
   }
   seat.team.sync();
 
-  const bool has_side = rank < job.sides.columns;
+  const int sides = job.sides.columns;
+  const bool has_side = rank < sides, by_rows = work.tiling.by_rows;
   if (has_side && steps.swaps_before) swap_rows(seat.sides, rank, seat.pivots, n, false);
-  if (has_side && steps.forward) substitute<false>(matrix, n, steps.unit_lower, seat.sides, rank);
+  if (steps.forward) substitute<false, kTeam>(seat, n, sides, steps.unit_lower, by_rows);
   if (kIsComplex<T> && steps.mirrors) {  // The two triangles share the diagonal.
     seat.team.sync();
     if (rank < n) matrix(rank, rank) = conjugate(matrix(rank, rank));
     seat.team.sync();
   }
-  if (has_side && steps.backward) substitute<true>(matrix, n, steps.unit_upper, seat.sides, rank);
+  if (steps.backward) substitute<true, kTeam>(seat, n, sides, steps.unit_upper, by_rows);
   if (has_side && steps.swaps_after) swap_rows(seat.sides, rank, seat.pivots, n, true);
   seat.team.sync();
   store<false>(seat.team, seat.sides, job.result);

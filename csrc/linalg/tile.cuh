@@ -70,11 +70,11 @@ struct Tile {
 
 // Takes from sums[i] the product of row `first + i` and a vector, over the columns [begin, end).
 // `fetch(column, values)` gives a Run's worth of the vector.
-template <bool kConjugates, class T, class Fetch>
+template <bool kConjugates, int kUnroll = 1, class T, class Fetch>
 __device__ __forceinline__ void subtract_row_products(T (&sums)[kPanel], Tile<T> tile, int first,
                                                       int begin, int end, Fetch fetch) {
   constexpr int kRun = Run<T>::kSize;
-#pragma unroll 1
+#pragma unroll kUnroll
   for (int column = begin; column < end; column += kRun) {
     T vector[kRun];
     fetch(column, vector);

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, return_types
+from torch import Tensor
 
 from hpc_ops.linalg import ops
 from hpc_ops.linalg.planning import ALGORITHMS, MAX_SIZE, SCALARS
 from hpc_ops.runtime.routing import Unsupported, public
 
+_results: Any = torch.return_types  # Its stubs lack the types of torch.linalg.
 _MISMATCH = Unsupported("the operands are empty, or their shapes or dtypes do not match")
 
 
@@ -60,7 +61,7 @@ def cholesky_ex(
     L, info = ops.cholesky(input, bool(upper), algorithm)
     if check_errors:
         _check(info, "linalg.cholesky_ex")
-    return return_types.linalg_cholesky_ex((L, info))
+    return _results.linalg_cholesky_ex((L, info))
 
 
 @_drop_in(torch.linalg.cholesky)
@@ -106,7 +107,7 @@ def lu_factor_ex(
     LU, pivots, info = ops.lu_factor(A, bool(pivot), algorithm)
     if check_errors:
         _check(info, "torch.linalg.lu_factor_ex")
-    return return_types.linalg_lu_factor_ex((LU, pivots, info))
+    return _results.linalg_lu_factor_ex((LU, pivots, info))
 
 
 @_drop_in(torch.linalg.lu_factor)
@@ -118,7 +119,7 @@ def lu_factor(
         return refusal
     LU, pivots, info = ops.lu_factor(A, bool(pivot), algorithm)
     _check(info, "torch.linalg.lu_factor")
-    return return_types.linalg_lu_factor((LU, pivots))
+    return _results.linalg_lu_factor((LU, pivots))
 
 
 @_drop_in(torch.linalg.lu_solve)
@@ -181,7 +182,7 @@ def solve_ex(
         return result
     if check_errors:
         _check(result[1], "torch.linalg.solve_ex")
-    return return_types.linalg_solve_ex(result)
+    return _results.linalg_solve_ex(result)
 
 
 @_drop_in(torch.linalg.solve)

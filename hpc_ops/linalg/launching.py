@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hpc_ops.linalg.planning import SCALARS, Problem, Task, planner
@@ -22,7 +23,7 @@ class _Operand:
         *batch, rows, columns = tensor.shape
         *outer, row_stride, column_stride = tensor.stride()
         batch_stride = merged_stride(batch, outer, 0)
-        self.is_copied = batch_stride is None
+        self.transposed, self.is_copied = transposed, batch_stride is None
         if batch_stride is None:
             batch_stride, row_stride, column_stride = rows * columns, columns, 1
         # The stride of a dimension of size 1 means nothing, and the kernels look for a stride of 1.
@@ -32,8 +33,12 @@ class _Operand:
         self.rows, self.columns = sizes[::order]
         self.strides = (batch_stride, *strides[::order])
 
-    def stored(self, tensor: Tensor) -> Tensor:
-        return (tensor.contiguous() if self.is_copied else tensor).resolve_conj()
+    def stored(self, tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """The values in memory, and their strides."""
+        if tensor.is_conj():  # It is no part of a signature, and resolving it may change strides.
+            tensor = tensor.resolve_conj()
+            return _Operand(tensor, self.transposed).stored(tensor)
+        return tensor.contiguous() if self.is_copied else tensor, self.strides
 
 
 def kernel_for(
@@ -51,19 +56,17 @@ def kernel_for(
     b = x if sides is None else _Operand(sides, transposed[1])
     batch, side_count = math.prod(matrix.shape[:-2]), 0 if sides is None else x.columns
     problem = Problem(SCALARS.index(matrix.dtype), int(task), batch, a.rows, a.columns, side_count)
-    layout = a.strides, b.strides, x.strides
 
     def kernel(outputs: Any, args: tuple[Any, ...]) -> None:
         plan = planner(device, algorithm, problem)
         if plan.vendor:
-            results = reference(*args)
-            if isinstance(outputs, Tensor):
-                outputs, results = (outputs,), (results,)
-            for output, values in zip(outputs, results, strict=True):
-                output.copy_(values)
+            with torch.no_grad():
+                reference(*args, out=outputs)
             return
         matrix, sides, *rest = pointers(outputs, args)
-        operands = a.stored(matrix), None if sides is None else b.stored(sides)
-        launch("linalg", device, *operands, *rest, problem, layout, plan.config)
+        matrix, a_strides = a.stored(matrix)
+        sides, b_strides = (None, b.strides) if sides is None else b.stored(sides)
+        layout = a_strides, b_strides, x.strides
+        launch("linalg", device, matrix, sides, *rest, problem, layout, plan.config)
 
     return kernel

@@ -62,12 +62,14 @@ class Tiling(NamedTuple):
     sides_offset: int = 0
     pivots_offset: int = 0
     footprint: int = 0
+    by_rows: bool = False
 
     def __str__(self) -> str:
-        return f"threads{self.threads}" + (f"_sides{self.sides}" if self.sides else "")
+        sides = f"_sides{self.sides}" if self.sides else ""
+        return f"threads{self.threads}{sides}" + "_rows" * self.by_rows
 
 
-def _team_tiling(problem: Problem, sides: int, threads: int) -> Tiling:
+def _team_tiling(problem: Problem, sides: int) -> Tiling:
     itemsize = SCALARS[problem.scalar].itemsize
     run, rows = PACK_BYTES // itemsize, round_up(problem.rows, _PANEL)
     width = max(problem.rows, problem.columns, sides, _PANEL)
@@ -81,7 +83,7 @@ def _team_tiling(problem: Problem, sides: int, threads: int) -> Tiling:
     footprint = pivots_offset + rows * 4 // itemsize
     if team < _WARP:  # The teams of a warp start in different banks.
         footprint += (team - footprint) % (_BANKS_BYTES // itemsize)
-    threads = threads if team <= _WARP else team
+    threads = max(team, 2 * _WARP)
     return Tiling(team, threads, sides, pitch, sides_pitch, sides_offset, pivots_offset, footprint)
 
 
@@ -93,13 +95,16 @@ def _shares_of_sides(problem: Problem) -> Iterator[int]:
         yield min(round_up(ceil_div(problem.sides, count), _TINY), problem.sides)
 
 
+def _team_tilings(problem: Problem) -> Iterator[Tiling]:
+    tilings = [_team_tiling(problem, sides) for sides in _shares_of_sides(problem)]
+    if problem.rows > _WARP and 0 < problem.sides <= _PANEL:
+        position = 0 if problem.sides <= problem.rows // 64 else 1
+        tilings.insert(position, tilings[0]._replace(by_rows=True))
+    yield from dict.fromkeys(tilings)
+
+
 def _team_plans(card: Card, problem: Problem) -> Iterator[Plan]:
-    tilings = (
-        _team_tiling(problem, sides, threads)
-        for sides in _shares_of_sides(problem)
-        for threads in (64, 128, 32)
-    )
-    for tiling in dict.fromkeys(tilings):
+    for tiling in _team_tilings(problem):
         elements = tiling.threads // tiling.team * tiling.footprint
         shared = elements * SCALARS[problem.scalar].itemsize + _STATIC_BYTES
         if shared <= card.shared_bytes:
@@ -107,12 +112,22 @@ def _team_plans(card: Card, problem: Problem) -> Iterator[Plan]:
             yield Plan("team", reason, tiling, shared_bytes=shared)
 
 
+def _torch_is_faster(problem: Problem) -> bool:
+    """cuBLAS spreads one large triangle over several multiprocessors."""
+    is_triangular = Task.LOWER <= problem.task <= Task.UNIT_UPPER
+    is_large = problem.rows > (96 if SCALARS[problem.scalar].itemsize == 4 else 56)
+    return is_triangular and is_large and problem.batch == 1 and 1 < problem.sides <= 4096
+
+
 def _propose(card: Card, problem: Problem) -> Iterator[Plan]:
+    if prefers_torch := _torch_is_faster(problem):
+        yield Plan("aten", "torch is faster for a single large matrix", vendor=True)
     if problem.rows == problem.columns <= _TINY:
         tiling = Tiling(1, 128, min(problem.sides, _TINY))
         yield Plan("thread", "a matrix fits one thread's registers", tiling)
     yield from _team_plans(card, problem)
-    yield Plan("aten", "the matrix does not fit in shared memory", vendor=True)
+    if not prefers_torch:
+        yield Plan("aten", "the matrix does not fit in shared memory", vendor=True)
 
 
 planner = Planner("linalg", _propose)

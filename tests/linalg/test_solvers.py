@@ -152,7 +152,8 @@ def test_cholesky_ignores_the_unused_triangle(device, n):
 def test_lu_reports_each_singular_matrix_and_spoils_no_other(device, dtype, n):
     A, B = (torch.randn(6, n, k, dtype=dtype, device=device) for k in (n, 2))
     clean = linalg.solve(A, B)
-    A[1, :, 1], A[2, -1], A[3], A[4] = 0, A[2, 0], 0, torch.nan
+    # As in torch, equal rows cancel exactly only in small matrices.
+    A[1, :, 1], A[2, -1], A[3], A[4] = 0, A[2, 0] * (n <= 32), 0, torch.nan
     X, info = linalg.solve_ex(A, B)
     LU, pivots, lu_info = linalg.lu_factor_ex(A)
     assert info.tolist() == lu_info.tolist() == [0, 2, n, 1, 0, 0]
@@ -256,3 +257,26 @@ def test_extreme_scales(device, n, scale):
     assert torch.equal(linalg.cholesky(eye * scale), eye * scale**0.5)
     for A in (eye * scale, (eye * scale).to(torch.complex64)):
         assert torch.equal(linalg.solve(A, A).real, eye)
+
+
+@pytest.mark.gpu
+@every_dtype
+@pytest.mark.parametrize("n", [4, 45, 104])
+def test_every_plan_agrees_with_torch_on_conjugate_slices(device, dtype, n):
+    noise = torch.randn(3, n + 2, n + 5, dtype=dtype, device=device)
+    A = (noise / (4 * n) + torch.eye(n + 2, n + 5, device=device))[:, :n, :n].mH
+    B, pivots = noise[:, :n, :2].conj(), torch.randint(1, n + 1, (3, n), device=device).int()
+    for name, args, options in (
+        ("cholesky", (A @ A.mH,), {"upper": True}),
+        ("lu_factor", (A,), {}),
+        ("solve", (A.flip(1), B), {}),
+        ("solve_triangular", (A, B), {"upper": True}),
+        ("solve_triangular", (A, B.mT), {"upper": True, "left": False}),
+        ("cholesky_solve", (B, A.tril()), {}),
+        ("lu_solve", (A, pivots, B), {"adjoint": True}),
+    ):
+        ours, stock = getattr(linalg, name), getattr(torch.linalg, name, torch.cholesky_solve)
+        with hpc_ops.settings(strict=False):
+            for plan in hpc_ops.candidates(ours, *args, **options):
+                actual = ours(*args, **options, algorithm=plan.name)
+                torch.testing.assert_close(actual, stock(*args, **options), msg=f"{name} {plan}")
