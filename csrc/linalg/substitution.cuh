@@ -35,13 +35,13 @@ __device__ __forceinline__ void substitute_panel(Tile<T> triangle, int n, bool u
   T x[kPanel];
 #pragma unroll
   for (int i = 0; i < kPanel; ++i) x[i] = in_order ? sides(first + i, column) : T{};
-  subtract_row_products<false, kUnroll>(x, triangle, first, kUpper ? first + kPanel : 0, kUpper ? n : first,
-                               [&](int row, auto& run) {
+  subtract_row_products<false, kUnroll>(x, triangle, first, kUpper ? first + kPanel : 0,
+                                        kUpper ? n : first, [&](int row, auto& run) {
 #pragma unroll
-                                 for (int k = 0; k < Run<T>::kSize; ++k) {
-                                   run[k] = sides(row + k, column);
-                                 }
-                               });
+                                          for (int k = 0; k < Run<T>::kSize; ++k) {
+                                            run[k] = sides(row + k, column);
+                                          }
+                                        });
   if (!in_order) {
 #pragma unroll
     for (int i = 0; i < kPanel; ++i) x[i] = x[i] + sides(first + i, column);
@@ -59,7 +59,8 @@ __device__ __forceinline__ void substitute(Tile<T> triangle, int n, bool unit, T
   const int last = (n - 1) / kPanel * kPanel;
 #pragma unroll 1
   for (int done = 0; done <= last; done += kPanel) {
-    substitute_panel<kUpper, kUnroll>(triangle, n, unit, kUpper ? last - done : done, sides, column, false);
+    substitute_panel<kUpper, kUnroll>(triangle, n, unit, kUpper ? last - done : done, sides, column,
+                                      false);
   }
 }
 

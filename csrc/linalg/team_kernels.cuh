@@ -9,9 +9,9 @@
 namespace hpc::linalg {
 
 constexpr int kMostThreads = kMostWarps * kWarpSize;
-// Left to itself, ptxas trades resident warps for loads that it need not hoist.
-template <int kTeam, bool kSolves = false>
-constexpr int kLeastTeamBlocks = kTeam == 0 || kTeam > 64 ? 3 : kSolves ? 4 : 6;
+// Where shared memory limits the resident warps, ptxas may spend registers on loading early.
+template <int kTeam>
+constexpr int kLeastTeamBlocks = kTeam == 0 || kTeam > 64 ? 3 : 0;
 
 template <class T>
 struct Seat {
@@ -88,7 +88,8 @@ __device__ __forceinline__ void swap_rows(Tile<T> tile, int column, const int* p
 
 // Every thread of the team calls this.
 template <bool kUpper, int kTeam, class T>
-__device__ __forceinline__ void substitute(const Seat<T>& seat, int n, int sides, bool unit, bool by_rows) {
+__device__ __forceinline__ void substitute(const Seat<T>& seat, int n, int sides, bool unit,
+                                           bool by_rows) {
   // Large matrices leave few warps, which must then hide their own latency.
   constexpr int kUnroll = kTeam == 0 || kTeam > 64 ? 4 : 1;
   if ((kTeam == 0 || kTeam > kWarpSize) && by_rows) {
@@ -103,7 +104,7 @@ __device__ __forceinline__ void substitute(const Seat<T>& seat, int n, int sides
 }
 
 template <class T, int kTeam, bool kFactors>
-__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam, true>)
+__global__ void __launch_bounds__(kMostThreads, kLeastTeamBlocks<kTeam>)
     team_solve(const Work work) {
   const Seat<T> seat = take_seat<T, kTeam>(work);
   const Job<T> job = job_at<T, true>(work, seat.job);

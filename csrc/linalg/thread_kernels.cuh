@@ -84,11 +84,46 @@ __device__ __forceinline__ int64_t thread_job() {
   return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
+// A warp's factors are neighbours in memory, and leave through shared memory in whole lines.
+// All lanes call this, so one past the end repeats the last job. Leaves `a` in any order.
+template <class T>
+__device__ __forceinline__ void store_factors(Square<T>& a, const Work& work) {
+  constexpr int kFull = kTiny * kTiny, kRun = Run<T>::kSize, kPitch = kFull + kRun;
+  __shared__ Run<T> staged[kTinyThreads * kPitch / kRun];
+  const int lane = threadIdx.x % kWarpSize, n = work.problem.rows;
+  const Tile<T> tile{reinterpret_cast<T*>(staged) + (threadIdx.x - lane) * kPitch, kPitch};
+  const int64_t first = thread_job() - lane;
+  const int count = max(min(work.jobs - first, int64_t{kWarpSize}), int64_t{0}) * n * n;
+  T* target = static_cast<T*>(work.result) + first * n * n;
+  if (work.layout.result.row == 1) transpose(a);
+  if (n == kTiny) {
+#pragma unroll
+    for (int i = 0; i < kTiny; ++i) tile.write(lane, i * kTiny, a[i]);
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < kFull / kRun; ++step) {
+      const int at = (step * kWarpSize + lane) * kRun;
+      const uint4 run = *reinterpret_cast<const uint4*>(&tile(at / kFull, at % kFull));
+      if (at < count) __stwb(reinterpret_cast<uint4*>(target + at), run);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kTiny - 1; ++i) {
+#pragma unroll
+      for (int j = 0; j < kTiny - 1; ++j) {
+        if (i < n && j < n) tile.data[(lane * n + i) * n + j] = a[i][j];
+      }
+    }
+    __syncwarp();
+#pragma unroll 3
+    for (int at = lane; at < count; at += kWarpSize) target[at] = tile.data[at];
+  }
+}
+
 template <class T>
 __global__ void __launch_bounds__(kTinyThreads, 1) thread_cholesky(const Work work) {
   await_prior_kernels();
-  if (thread_job() >= work.jobs) return;
-  const Job<T> job = job_at<T, false>(work, thread_job());
+  const Job<T> job = job_at<T, false>(work, min(thread_job(), work.jobs - 1));
   Square<T> a;
   load(job.matrix, a);
   Real<T> reciprocals[kTiny];
@@ -98,14 +133,13 @@ __global__ void __launch_bounds__(kTinyThreads, 1) thread_cholesky(const Work wo
 #pragma unroll
     for (int j = i + 1; j < kTiny; ++j) a[i][j] = T{};
   }
-  store(a, job.result);
+  store_factors(a, work);
 }
 
 template <class T>
 __global__ void __launch_bounds__(kTinyThreads, 1) thread_lu(const Work work) {
   await_prior_kernels();
-  if (thread_job() >= work.jobs) return;
-  const Job<T> job = job_at<T, false>(work, thread_job());
+  const Job<T> job = job_at<T, false>(work, min(thread_job(), work.jobs - 1));
   const int n = job.matrix.rows;
   Square<T> a;
   load(job.matrix, a);
@@ -121,7 +155,7 @@ __global__ void __launch_bounds__(kTinyThreads, 1) thread_lu(const Work work) {
       if (i < n) target[i] = pivots[i] + 1;
     }
   }
-  store(a, job.result);
+  store_factors(a, work);
 }
 
 template <bool kBackwards, class T>
