@@ -98,7 +98,7 @@ def _shares_of_sides(problem: Problem) -> Iterator[int]:
 def _team_tilings(problem: Problem) -> Iterator[Tiling]:
     tilings = [_team_tiling(problem, sides) for sides in _shares_of_sides(problem)]
     if problem.rows > _WARP and 0 < problem.sides <= _PANEL:
-        position = 0 if problem.sides <= problem.rows // 64 else 1
+        position = 0 if problem.sides == 1 else 1
         tilings.insert(position, tilings[0]._replace(by_rows=True))
     yield from dict.fromkeys(tilings)
 
@@ -113,15 +113,20 @@ def _team_plans(card: Card, problem: Problem) -> Iterator[Plan]:
 
 
 def _torch_is_faster(problem: Problem) -> bool:
-    """cuBLAS spreads one large triangle over several multiprocessors."""
-    is_triangular = Task.LOWER <= problem.task <= Task.UNIT_UPPER
-    is_large = problem.rows > (96 if SCALARS[problem.scalar].itemsize == 4 else 56)
-    return is_triangular and is_large and problem.batch == 1 and 1 < problem.sides <= 4096
+    """Large triangles of 8-byte elements leave a multiprocessor few warps, if sides are few too."""
+    scalar, task, batch, rows, _, sides = problem
+    if not Task.LOWER <= task <= Task.UNIT_UPPER or SCALARS[scalar].itemsize == 4 or rows <= _WARP:
+        return False
+    if batch == 1:
+        return rows > 96 and sides <= 4096
+    return batch > 256 and (2 if rows > 80 else 5) <= sides <= max(16, rows // 5)
 
 
 def _propose(card: Card, problem: Problem) -> Iterator[Plan]:
     if prefers_torch := _torch_is_faster(problem):
-        yield Plan("aten", "torch is faster for a single large matrix", vendor=True)
+        yield Plan(
+            "aten", "torch is faster for large triangles with little else to do", vendor=True
+        )
     if problem.rows == problem.columns <= _TINY:
         tiling = Tiling(1, 128, min(problem.sides, _TINY))
         yield Plan("thread", "a matrix fits one thread's registers", tiling)

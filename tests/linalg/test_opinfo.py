@@ -11,6 +11,14 @@ from tests.contract.trial import noting, outputs_of, run
 from tests.linalg.matrices import DTYPES
 
 
+def on_cpu(function):
+    def moved(A, *, pivot=True):
+        result = function(A.cpu() if pivot else A, pivot=pivot)
+        return type(result)([value.to(A.device) for value in result])
+
+    return moved
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", linalg.__all__)
@@ -18,8 +26,11 @@ def test_samples(device, name, dtype):
     module = torch if name == "cholesky_solve" else torch.linalg
     calls = calls_of(name if module is torch else f"linalg.{name}", device, dtype)
     tolerance = torch.finfo(dtype).eps ** 0.5
+    function = getattr(module, name)
+    if dtype.is_complex and name.startswith("lu_factor"):
+        function = on_cpu(function)  # On CUDA, torch's complex pivots are not always LAPACK's.
     for call in calls:
-        stock = run(getattr(module, name), call.map(twin))
+        stock = run(function, call.map(twin))
         is_empty = any(tensor.numel() == 0 for tensor in call.tensors().values())
         shapes = [list(tensor.shape) for tensor in call.tensors().values()]
         with noting((shapes, call.kwargs)), hpc_ops.settings(strict=not is_empty):
