@@ -13,9 +13,9 @@ from hpc_ops import sparse
 
 @cache
 def _best_algorithm(m: int, n: int, k: int, dtype: torch.dtype) -> dict[str, Any]:
-    x, dense = torch.randn(m, k, dtype=dtype), sparse.prune(torch.randn(n, k, dtype=dtype))
+    x, dense = (torch.randn(rows, k, dtype=dtype, device="cuda") for rows in (m, n))
     search = torch._C._cusparselt.mm_search  # type: ignore[attr-defined]
-    found = search(torch._cslt_compress(dense), x.T, None, None, None, False)
+    found = search(torch._cslt_compress(sparse.prune(dense)), x.T, None, None, None, False)
     return dict(zip(("alg_id", "split_k", "split_k_mode"), found, strict=False))
 
 

@@ -54,6 +54,10 @@ def test_blocks_that_take_several_tiles(k):
     x, weight, exact = factors("cuda", BF16, (3000, k), (4104, k))
     assert_every_plan_gives(exact, x, weight)
     assert_every_plan_gives(exact, x, weight, out_dtype=torch.float32)
+    residual = whole("cuda", BF16, *exact.shape)
+    assert_every_plan_gives(exact + residual, x, weight, residual=residual)
+    gelu = F.gelu(exact.to(BF16).float())
+    assert_every_plan_gives(gelu, x, weight, activation="gelu", tolerance=2**-7)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -79,6 +83,8 @@ def test_gelu_with_a_scale(approximate, device):
     options = {"activation": activation, "gelu_scale": 3.0, "out_dtype": torch.float32}
     exact = 3 * F.gelu(sums / 16, approximate=approximate)
     assert_every_plan_gives(exact, x, weight, alpha=1 / 16, tolerance=1e-5, **options)
+    options["out_dtype"] = BF16
+    assert_every_plan_gives(exact, x, weight, alpha=1 / 16, tolerance=2**-7, **options)
 
 
 def test_int8_output_rounds_to_even_and_saturates(device):
@@ -152,7 +158,7 @@ def test_fp32_keeps_its_precision_by_default(pattern, device):
 
 def test_tf32_needs_both_the_pattern_and_the_switch():
     def best(pattern, tf32):
-        return propose(H100, (1, 4096, 4096, 4096), torch.float32, pattern, False, tf32)[
+        return propose(H100, (1, 4096, 4096, 4096), torch.float32, pattern, False, tf32, 128)[
             0
         ].algorithm
 
@@ -162,12 +168,22 @@ def test_tf32_needs_both_the_pattern_and_the_switch():
 @pytest.mark.parametrize("dtype", [BF16, torch.int8])
 @pytest.mark.parametrize("size", [(1, 1, 1, 1), (1, 16, 14336, 4096), (3, 5000, 700, 90)])
 def test_plans_fit_the_card_and_differ_in_name(size, dtype):
-    plans = propose(H100, size, dtype, "2:4", False, False)
+    plans = propose(H100, size, dtype, "2:4", False, False, 16)
     assert len({plan.name for plan in plans}) == len(plans)
     assert max(plan.shared_bytes for plan in plans) <= H100.shared_bytes
-    assert {p.algorithm for p in propose(H100.portable(), size, dtype, "2:4", False, False)} == {
-        "mma"
-    }
+    assert {
+        p.algorithm for p in propose(H100.portable(), size, dtype, "2:4", False, False, 16)
+    } == {"mma"}
+
+
+@pytest.mark.gpu
+def test_the_autotuner_chooses_among_the_plans(tmp_path):
+    x, weight, exact = factors("cuda", BF16, (40, 512), (256, 512))
+    with hpc_ops.settings(tuning_dir=tmp_path):
+        (result,) = hpc_ops.autotune(sparse.linear, x, weight)
+        plan = hpc_ops.plan(sparse.linear, x, weight)
+        assert plan.tuned and plan.name == result.winner.plan
+        assert torch.equal(sparse.linear(x, weight), exact.to(BF16))
 
 
 def test_flops_count_the_kept_half(device):

@@ -41,7 +41,29 @@ __device__ __forceinline__ float as_float(uint32_t sum) { return static_cast<int
 
 // NaN passes.
 __device__ __forceinline__ float bounded_relu(const Product& product, float x) {
-  return x <= product.threshold ? 0.0f : x > product.upper_bound ? product.upper_bound : x;
+  // Written as a choice, it becomes a branch for each value.
+  asm("{ .reg .pred low; setp.le.f32 low, %0, %1; min.NaN.f32 %0, %0, %2;\n"
+      "selp.f32 %0, 0f00000000, %0, low; }"
+      : "+f"(x)
+      : "f"(product.threshold), "f"(product.upper_bound));
+  return x;
+}
+
+__device__ __forceinline__ void activate_run(const Product& product, RunValues& values) {
+  with_activation(product.activation, [&]<Activation kKind>() {
+#pragma unroll
+    for (float& value : values) {
+      if constexpr (kKind == Activation::kRelu) {
+        value = bounded_relu(product, value);
+      } else if constexpr (kKind != Activation::kNone) {
+        value = product.scale * activate<kKind, fp16>(value);
+      }
+    }
+  });
+}
+
+__device__ __forceinline__ int bytes_of(Type type) {
+  return type == Type::kFp32 ? 4 : type == Type::kInt8 ? 1 : 2;
 }
 
 // Takes neighbouring channels of a token, already with `alpha` and the bias. The first is inside.
@@ -67,16 +89,7 @@ __device__ __forceinline__ void finish_run(const Product& product, int batch, in
       }
     });
   }
-  with_activation(product.activation, [&]<Activation kKind>() {
-#pragma unroll
-    for (float& value : values) {
-      if constexpr (kKind == Activation::kRelu) {
-        value = bounded_relu(product, value);
-      } else if constexpr (kKind != Activation::kNone) {
-        value = product.scale * activate<kKind, fp16>(value);
-      }
-    }
-  });
+  activate_run(product, values);
   const Type type = product.out_type < Type::kInt8 ? product.out_type : Type::kInt8;
   const quant::Output output{product.out, nullptr, nullptr, Activation::kNone, type, type};
   quant::RunWriter(output).write(run, values);

@@ -58,6 +58,7 @@ struct TilesParams {
   Product product;
   Tiling tiling;
   int buffers;
+  int store_period;  // The steps between two pieces of the tile before: 2, 4 or 8.
 };
 
 void portable_product(const Context& context, const PortableParams& params);

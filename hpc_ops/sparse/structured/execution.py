@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hpc_ops.gemm.execution import run_product
-from hpc_ops.gemm.operands import allows_tf32
+from hpc_ops.gemm.operands import CACHE_LINE_BYTES, Operand, allows_tf32, describe, repacked
 from hpc_ops.gemm.product import product as dense_product
 from hpc_ops.quant.problem import TYPE_CODES
 from hpc_ops.runtime.activations import ACTIVATIONS
@@ -46,8 +46,15 @@ def prepare(out: Tensor, *args: Any) -> Kernel:
     check_sides(NAME, batch, m, n, k)
     problem = (batch, m, n, k), x.dtype, stored_layout(call.values).pattern, call.has_many_weights
     words = round_up(k * x.itemsize, PACK_BYTES) // _WORD_BYTES
-    dense_layout = words, m * words, True
-    own_layout = _layout_in_words(x, batch, m)
+    own, copied = (
+        describe(
+            x.shape, x.stride(), aligned, (batch, m, k), itemsize=x.itemsize, transposable=False
+        )
+        for aligned in (k * x.itemsize % PACK_BYTES == 0, False)
+    )
+    own_layout, copied_layout = _in_words(own, x.itemsize), _in_words(copied, x.itemsize)
+    stride_bytes = (own.layout.stride | own.layout.batch_stride) * x.itemsize | CACHE_LINE_BYTES
+    alignment = 0 if own.copied_elements else stride_bytes & -stride_bytes
     alpha_form, bias_form, beta_form = map(_form, terms.values())
     upper_bound = math.inf if call.upper_bound is None else call.upper_bound
     rest = (
@@ -58,13 +65,14 @@ def prepare(out: Tensor, *args: Any) -> Kernel:
 
     def kernel(out: Tensor, args: tuple[Any, ...]) -> None:
         x, values, metadata, bias, residual, alphas, betas, _, _, alpha, beta = args[:11]
-        chosen = planner(device, algorithm, *problem, is_fp32 and allows_tf32()).config
+        readable = 0 if x.data_ptr() % PACK_BYTES else alignment
+        chosen = planner(device, algorithm, *problem, is_fp32 and allows_tf32(), readable).config
         if chosen is None:
             return _as_dense(out, Call(*args))
-        if own_layout and not x.data_ptr() % PACK_BYTES:
-            rows = x, own_layout
+        if chosen.repacks:
+            rows = repacked(device, (x.detach(), copied))[0], copied_layout
         else:
-            rows = _in_whole_packs(x), dense_layout
+            rows = x, own_layout
         if residual is not None:
             residual = aligned_copy(residual) if betas is not None or beta else None
         product = (
@@ -82,27 +90,9 @@ def _form(term: Tensor | None) -> tuple[int, ...]:
     return (0, 0, 0) if term is None else (TYPE_CODES[term.dtype], *(0, *term.stride())[-2:])
 
 
-def _layout_in_words(x: Tensor, batch: int, m: int) -> tuple[int, int, bool] | None:
-    """A `MatrixLayout`, if the kernels can read the rows where they are."""
-    k, view = x.shape[-1], torch.empty_strided(x.shape, x.stride(), device="meta")
-    try:
-        batch_stride, stride, step = view.view(batch, m, k).stride()
-    except RuntimeError:
-        return None
-    stride, batch_stride = stride if m > 1 else k, batch_stride if batch > 1 else 0
-    if step != 1 or stride < k or (k | stride | batch_stride) * x.itemsize % PACK_BYTES:
-        return None
-    return stride * x.itemsize // _WORD_BYTES, batch_stride * x.itemsize // _WORD_BYTES, True
-
-
-def _in_whole_packs(x: Tensor) -> Tensor:
-    k = x.shape[-1]
-    width = round_up(k, PACK_BYTES // x.itemsize)
-    if width == k:
-        return aligned_copy(x.detach())
-    copy = x.new_zeros(*x.shape[:-1], width)
-    copy[..., :k] = x.detach()
-    return copy
+def _in_words(operand: Operand, itemsize: int) -> tuple[int, int, bool]:
+    stride, batch_stride, _ = operand.layout
+    return stride * itemsize // _WORD_BYTES, batch_stride * itemsize // _WORD_BYTES, True
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """The plans of a sparse product, ranked by their modelled microseconds on an H100."""
 
 from collections.abc import Iterator
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +35,9 @@ _BAND_ROWS = 2048
 _PREFETCHED_BYTES = 2**22
 # A smaller weight may well be wanted from L2 again.
 _LEAST_EVICTED_BYTES = 2**23
+# Fitted, as the other rates are. By the alignment of x's rows, and in bytes a microsecond.
+_TOKEN_BYTES = {16: 205, 32: 160, 64: 160, 128: 128}
+_CACHE_RATE = 8.89e6
 
 
 class Kernel(NamedTuple):
@@ -43,9 +45,11 @@ class Kernel(NamedTuple):
     # They follow the `Product` in the launcher's parameters.
     fields: tuple[Any, ...]
     label: str
+    # Whether x is first copied into rows that start on cache lines.
+    repacks: bool = False
 
     def __str__(self) -> str:
-        return self.label
+        return self.label + "/repacked" * self.repacks
 
 
 class _Problem(NamedTuple):
@@ -56,6 +60,8 @@ class _Problem(NamedTuple):
     # The values and the metadata of one row for one step.
     row_bytes: int
     has_many_weights: bool
+    # What a row of x costs to load for one step, which is more if it straddles cache lines.
+    token_bytes: float
 
     @property
     def weight_bytes(self) -> int:
@@ -68,24 +74,22 @@ class _Problem(NamedTuple):
     def tiles(self, rows: int, tokens: int) -> int:
         return self.batch * ceil_div(self.rows, rows) * ceil_div(self.tokens, tokens)
 
-    def memory_time(self) -> float:
+    def time(self, busy: float, blocks: int, block_bytes: float) -> float:
+        """The multiprocessors, L2 and memory overlap, though not perfectly."""
         moved = self.batch * self.tokens * (self.steps * STEP_BYTES + 2 * self.rows)
-        return (self.weight_bytes + moved) / 2.9e6
+        memory, cache = (self.weight_bytes + moved) / 2.9e6, blocks * block_bytes / _CACHE_RATE
+        return (busy**4 + memory**4 + cache**4) ** 0.25
 
 
-Offer = tuple[float, Plan]
+class _Offer(NamedTuple):
+    microseconds: float
+    algorithm: str
+    kernel: Kernel
+    shared_bytes: int = 0
 
 
-def _offer(time: float, algorithm: str, kernel: Kernel, shared_bytes: int = 0) -> Offer:
-    return time, Plan(algorithm, f"modelled at {time:.1f} us", kernel, shared_bytes=shared_bytes)
-
-
-def _step_time(rows: int, tokens: int, loaded_bytes: float) -> float:
-    """The slower of the tensor cores' reading of shared memory, and its filling."""
-    return max(rows // SLAB_ROWS * (tokens + 40) / 1650, loaded_bytes / 88e3)
-
-
-def _tiled(card: Card, problem: _Problem) -> Iterator[Offer]:
+def _tiled(card: Card, problem: _Problem) -> Iterator[_Offer]:
+    store_period = 8 if problem.steps >= 64 else 4 if problem.steps >= 32 else 2
     for rows, tokens in _TILES:
         stage, pair = problem.stage_bytes(rows, tokens), _BUFFER_PAIR_BYTES
         room = card.shared_bytes - _FIXED_TILES_BYTES
@@ -99,11 +103,13 @@ def _tiled(card: Card, problem: _Problem) -> Iterator[Offer]:
             clusters = min(patches, card.clusters(down * across))
             band = _BAND_ROWS // (rows * down)
             tiling = Tiling(rows, tokens, down, across, stages, clusters, band, 0, 1, problem.steps)
-            loaded = rows * problem.row_bytes / across + tokens * STEP_BYTES / down
-            tile_time = problem.steps * _step_time(rows, tokens, loaded) + rows * tokens / 16e3
-            time = 3 + max(waves * tile_time, problem.memory_time())
-            kernel = Kernel("sparse24_tiles", (tiling, 2 * pairs), str(tiling))
-            yield _offer(time, "wgmma", kernel, _FIXED_TILES_BYTES + stages * stage + pairs * pair)
+            x_bytes = min(tokens, problem.tokens) * problem.token_bytes
+            loaded = rows * problem.row_bytes / across + x_bytes / down
+            step = max(rows // SLAB_ROWS * (tokens + 32.7) / 1610, loaded / 116e3)
+            busy = waves * (problem.steps * step + rows * tokens / 10.3e3)
+            time = 1.9 + problem.time(busy, patches * down * across, problem.steps * loaded)
+            kernel = Kernel("sparse24_tiles", (tiling, 2 * pairs, store_period), str(tiling))
+            yield _Offer(time, "wgmma", kernel, _FIXED_TILES_BYTES + stages * stage + pairs * pair)
 
 
 def _cuts(card: Card, problem: _Problem) -> Iterator[Cut]:
@@ -119,7 +125,7 @@ def _cuts(card: Card, problem: _Problem) -> Iterator[Cut]:
                     yield Cut(False, rows, tokens, cluster, 1)
 
 
-def _streamed(card: Card, problem: _Problem) -> Iterator[Offer]:
+def _streamed(card: Card, problem: _Problem) -> Iterator[_Offer]:
     for cut in _cuts(card, problem):
         _, rows, tokens, cluster, _ = cut
         blocks, steps = problem.tiles(rows, tokens) * cluster, ceil_div(problem.steps, cluster)
@@ -132,19 +138,27 @@ def _streamed(card: Card, problem: _Problem) -> Iterator[Offer]:
         shared_bytes = _FIXED_STREAMED_BYTES + max(max(stages * stage, tile) + apart, tile + inbox)
         ahead = min(ceil_div(_PREFETCHED_BYTES, blocks * rows * problem.row_bytes), _MOST_STAGES)
         evicts = problem.weight_bytes >= _LEAST_EVICTED_BYTES and problem.tokens <= tokens
-        busy = turns * (steps * _step_time(rows, tokens, stage) + rows * tokens / 8e3)
-        time = 2.5 + 0.7 * (cluster > 1) + max(busy, problem.memory_time()) + 0.05 * busy
+        used = min(tokens, problem.tokens)
+        loaded = rows * problem.row_bytes + used * problem.token_bytes
+        step = max(rows // SLAB_ROWS * (tokens + 40.3) / 1590, loaded / 107e3)
+        # Two blocks hide each other's latency.
+        latency = 0.122 * (ceil_div(turns, 2) if is_paired else turns)
+        ending = turns * rows * used / 8.54e3 + (cluster > 1) * (0.347 + rows * used / 15.7e3)
+        busy = steps * max(turns * step, latency)
+        time = 2.11 + ending + problem.time(busy, blocks, steps * loaded)
         kernel = Kernel("sparse24_streamed", (cut, stages, ahead, evicts), str(cut))
-        yield _offer(time, "streamed", kernel, shared_bytes)
+        yield _Offer(time, "streamed", kernel, shared_bytes)
 
 
-def _portable(card: Card, problem: _Problem) -> Iterator[Offer]:
+def _portable(card: Card, problem: _Problem) -> Iterator[_Offer]:
     for rows, tokens in _PORTABLE_TILES:
-        turns = ceil_div(problem.tiles(rows, tokens), card.multiprocessors)
-        step = max(rows * tokens / 45e3, problem.stage_bytes(rows, tokens) / 40e3)
-        time = 4 + max(turns * (problem.steps * step + rows * tokens / 8e3), problem.memory_time())
+        blocks, used = problem.tiles(rows, tokens), min(tokens, problem.tokens)
+        loaded = rows * problem.row_bytes + used * problem.token_bytes
+        step = max(rows * tokens / 30e3, loaded / 70e3)
+        busy = ceil_div(blocks, card.multiprocessors) * (problem.steps * step + rows * used / 8e3)
+        time = 4 + problem.time(busy, blocks, problem.steps * loaded)
         kernel = Kernel("sparse24_portable", (tokens,), f"{tokens}tx{rows}")
-        yield _offer(time, "mma", kernel)
+        yield _Offer(time, "mma", kernel)
 
 
 def _why_dense(dtype: torch.dtype, pattern: str, tf32: bool) -> str | None:
@@ -162,15 +176,31 @@ def propose(
     pattern: str,
     has_many_weights: bool,
     tf32: bool,
+    alignment: int,
 ) -> list[Plan]:
+    """`alignment` is that of x's rows in bytes, or 0 if the kernels cannot read them."""
     if reason := _why_dense(dtype, pattern, tf32):
         return [Plan("dense", reason)]
     batch, m, n, k = size
     steps, row_bytes = ceil_div(k * dtype.itemsize, STEP_BYTES), 80 if dtype == torch.int8 else 72
-    problem = _Problem(batch, m, round_up(n, SLAB_ROWS), steps, row_bytes, has_many_weights)
-    hopper = [*_tiled(card, problem), *_streamed(card, problem)] if card.is_hopper else []
-    ranked = sorted(hopper, key=itemgetter(0)) + sorted(_portable(card, problem), key=itemgetter(0))
-    return [plan for _, plan in ranked]
+    copying = 1.6 + batch * m * steps * STEP_BYTES / 1.5e6
+    ways = [(False, _TOKEN_BYTES[alignment])] if alignment else []
+    ways += [(True, STEP_BYTES)] if alignment < STEP_BYTES else []
+    offers = []
+    for repacks, token_bytes in ways:
+        rows = round_up(n, SLAB_ROWS)
+        problem = _Problem(batch, m, rows, steps, row_bytes, has_many_weights, token_bytes)
+        for route in (_tiled, _streamed, _portable) if card.is_hopper else (_portable,):
+            offers += [
+                _Offer(time + repacks * copying, name, kernel._replace(repacks=repacks), shared)
+                for time, name, kernel, shared in route(card, problem)
+            ]
+    # The model of `mma` is too rough to rank it among Hopper's kernels.
+    offers.sort(key=lambda offer: (offer.algorithm == "mma", offer.microseconds))
+    return [
+        Plan(name, f"modelled at {time:.1f} us", kernel, shared_bytes=shared)
+        for time, name, kernel, shared in offers
+    ]
 
 
 planner = Planner(NAME, propose)

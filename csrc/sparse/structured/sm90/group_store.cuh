@@ -1,5 +1,5 @@
 // Transposes and stores a warpgroup's sums, in pieces of a slab and a few tokens, through buffers
-// in shared memory. 16-bit results with at most a ReLU are held in registers, and drained through
+// in shared memory. 16-bit results without a residual are held in registers, and drained through
 // the copy engine. The rest is read back in fp32 and finished by the threads.
 #pragma once
 
@@ -19,8 +19,7 @@ struct Destination {
 
   Destination(const Product& product, int buffers) : map{}, buffers(buffers) {
     const auto [batch, m, n, _] = product.size;
-    is_copied = product.out_type <= Type::kFp16 && product.activation <= Activation::kRelu &&
-                !product.residual && n % 8 == 0;
+    is_copied = product.out_type <= Type::kFp16 && !product.residual && n % 8 == 0;
     if (!is_copied) return;
     map = tensor_map({product.out, {n, int64_t{m} * n, true}}, 2, batch, m, n, kCopiedTokens);
   }
@@ -57,6 +56,31 @@ class GroupStore {
         destination_(destination),
         buffers_(buffers + warp / kGroupWarps * destination.buffers * kBufferBytes),
         warp_(warp) {}
+
+  // Asks the caches for what `take` will read.
+  __device__ __forceinline__ void prefetch(const Corner& corner) const {
+    const int index = threadIdx.x % kGroupThreads, n = product_.size.n;
+    const auto ask = [&](const Term& term) {
+      const int64_t at = corner.batch * term.batch_stride + (corner.channel + index) * term.stride;
+      if (term.data && corner.channel + index < n) {
+        prefetch_line(static_cast<const char*>(term.data) + at * bytes_of(term.type));
+      }
+    };
+    ask(product_.alpha);
+    ask(product_.bias);
+    if (!product_.residual) return;
+    const int bytes = bytes_of(product_.out_type),
+              width = min(kSlabs * kSlabRows, n - corner.channel);
+#pragma unroll 1
+    for (int line = index; line < min(kTokens, product_.size.m - corner.token);
+         line += kGroupThreads) {
+      const char* first = residual_at(corner.batch, corner.token + line, corner.channel);
+#pragma unroll 1
+      for (int at = 0; at < width * bytes; at += 64) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(first + at));
+      }
+    }
+  }
 
   // Nothing may be held.
   template <class Sum>
@@ -115,6 +139,7 @@ class GroupStore {
             *reinterpret_cast<cute::uint128_t*>(line + 4 * i * kBoxBytes));
       }
     });
+    if (product_.activation > Activation::kRelu) activate_own(line);
     copy_out(buffer, {corner_.batch, corner_.token + piece_ % kSlabPieces * kCopiedTokens,
                       corner_.channel + piece_ / kSlabPieces * kSlabRows});
     ++piece_;
@@ -131,6 +156,41 @@ class GroupStore {
  private:
   __device__ __forceinline__ int own_channel(int half) const {
     return warp_ % kGroupWarps * 16 + lane_ / 4 + 8 * half;
+  }
+
+  static __device__ __forceinline__ void prefetch_line(const char* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  }
+
+  __device__ __forceinline__ const char* residual_at(int batch, int token, int channel) const {
+    const int64_t index = (int64_t{batch} * product_.size.m + token) * product_.size.n + channel;
+    return static_cast<const char*>(product_.residual) + index * bytes_of(product_.out_type);
+  }
+
+  // The longer activations take the rounded values, a piece at a time, while the next tile runs.
+  __device__ __forceinline__ void activate_own(char* line) const {
+    const bool is_bf16 = product_.out_type == Type::kBf16;
+    __syncwarp();
+#pragma unroll 1
+    for (int token = 0; token < kCopiedTokens; token += 16) {
+      auto& run = *reinterpret_cast<Pack<uint32_t, 4>*>(line + token * kBoxBytes);
+      Pack<uint32_t, 4> pairs = run;
+      RunValues values;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t bits = pairs.words[i];
+        const float2 pair = is_bf16 ? unpack_pair<bf16>(bits) : unpack_pair<fp16>(bits);
+        values[2 * i] = pair.x;
+        values[2 * i + 1] = pair.y;
+      }
+      activate_run(product_, values);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float first = values[2 * i], second = values[2 * i + 1];
+        pairs.words[i] = is_bf16 ? pack_pair<bf16>(first, second) : pack_pair<fp16>(first, second);
+      }
+      run = pairs;
+    }
   }
 
   __device__ __forceinline__ char* next_buffer() {
@@ -179,9 +239,12 @@ class GroupStore {
                        : "memory");
         }
       });
-      meet();
       const int token = corner_.token + piece % (2 * kSlabPieces) * 16 + line;
       const int channel = corner_.channel + piece / (2 * kSlabPieces) * kSlabRows + column;
+      if (product_.residual && token + 32 < product_.size.m && channel < product_.size.n) {
+        prefetch_line(residual_at(corner_.batch, token + 32, channel));
+      }
+      meet();
       if (token >= product_.size.m || channel >= product_.size.n) continue;
       auto run = Pack<float, kRunLength>::load(at(buffer, line, column));
       finish_run(product_, corner_.batch, token, channel, run.words);

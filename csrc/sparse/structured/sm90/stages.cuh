@@ -179,11 +179,11 @@ __device__ __forceinline__ void sum_as(Sum (&sums)[kSlabs][kValues], Pipeline& r
     add_half.template operator()<0>();
     add_half.template operator()<1>();
     cute::warpgroup_commit_batch();
-    meanwhile(step);
     cute::warpgroup_wait<1>();
     keep_until_here(earlier, stages);
     ring.release_previous(step > 0);
     ring.advance();
+    meanwhile(step);
   };
   Places even = {}, odd = {};
 #pragma unroll 1

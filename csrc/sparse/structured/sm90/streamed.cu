@@ -46,6 +46,49 @@ __device__ __forceinline__ void load_weight(const StreamedArguments& arguments, 
                      arguments.params.evicts_weight ? EVICT_FIRST : EVICT_NORMAL);
 }
 
+// For all threads. Each keeps to one run of channels.
+template <class Sum>
+__device__ __forceinline__ void finish(const StreamedArguments& arguments, const thin::Piece& piece,
+                                       const StagedEnd& end, const ClusterSum& cluster) {
+  const Product& product = arguments.params.product;
+  const int run_bits = arguments.grid.cut().tile_rows > kSlabRows ? 4 : 3;
+  const int column = (threadIdx.x & (1 << run_bits) - 1) * kRunLength;
+  const int lines = column < piece.rows ? cluster.own_lines() : 0;
+  const int first_line = threadIdx.x >> run_bits, line_step = blockDim.x >> run_bits;
+  const int first_token = piece.token + cluster.first_line(), n = product.size.n;
+  const bool is_plain = product.out_type <= Type::kFp16 && !product.residual &&
+                        product.activation == Activation::kNone && n % kRunLength == 0;
+  const auto sums_of = [&](int line) {
+    const int first = (line * arguments.line + column) / 4;
+    std::conditional_t<std::is_integral_v<Sum>, uint4, float4> quads[2];
+    cluster.sum({first, first + 1}, quads);
+    return bits_as<Pack<Sum, kRunLength>>(quads);
+  };
+  cluster.exchange();
+  if (!is_plain) {
+#pragma unroll 1
+    for (int line = first_line; line < lines; line += line_step) {
+      end.finish(product, piece.batch, first_token + line, piece.row, column, sums_of(line));
+    }
+    return;
+  }
+  using Run = Pack<float, kRunLength>;
+  const Run alpha = Run::load(end.alpha + column), bias = Run::load(end.bias + column);
+  uint16_t* out = static_cast<uint16_t*>(product.out) + piece.row + column +
+                  (int64_t{piece.batch} * product.size.m + first_token) * n;
+  const auto store_all = [&]<class T>() {
+#pragma unroll 1
+    for (int line = first_line; line < lines; line += line_step) {
+      const auto sums = sums_of(line);
+      const auto run =
+          Pack<T>::from([&](int i) { return fmaf(as_float(sums.words[i]), alpha[i], bias[i]); });
+      __stwb(reinterpret_cast<uint4*>(out + int64_t{line} * n), bits_as<uint4>(run));
+    }
+  };
+  if (product.out_type == Type::kBf16) return store_all.template operator()<bf16>();
+  store_all.template operator()<fp16>();
+}
+
 template <class Sum, int kTokens>
 __global__ void __launch_bounds__((2 * kGroupWarps + kProducerWarps) * kWarpSize,
                                   kTokens > 64 ? 1 : 2)
@@ -97,18 +140,7 @@ __global__ void __launch_bounds__((2 * kGroupWarps + kProducerWarps) * kWarpSize
     admit_next_kernel();
   }
 
-  const int run_bits = consumer_warps > kGroupWarps ? 4 : 3;
-  const int column = (threadIdx.x & (1 << run_bits) - 1) * kRunLength;
-  const int lines = column < piece.rows ? cluster.own_lines() : 0;
-  cluster.exchange();
-#pragma unroll 1
-  for (int line = threadIdx.x >> run_bits; line < lines; line += blockDim.x >> run_bits) {
-    const int first = (line * arguments.line + column) / 4;
-    std::conditional_t<std::is_integral_v<Sum>, uint4, float4> quads[2];
-    cluster.sum({first, first + 1}, quads);
-    shared.end.finish(product, piece.batch, piece.token + cluster.first_line() + line, piece.row,
-                      column, bits_as<Pack<Sum, kRunLength>>(quads));
-  }
+  finish<Sum>(arguments, piece, shared.end, cluster);
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ struct TilesArguments {
   Destination destination;
   Scheduler scheduler;
   Product product;
+  int store_period;
 };
 
 // The stages follow, and then the buffers.
@@ -72,13 +73,16 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
     for_each_tile([&](const Span& span) {
       // Left undefined, the last tile's sums would keep their registers while it is stored.
       Sum sums[kSlabs][kTokens / 2] = {};
-      const int pause = span.steps >= 32 ? 3 : 0;
+      const Corner corner{span.batch, span.token, span.row + slab * kSlabRows};
+      store.prefetch(corner);
+      // The warpgroups store in different steps, so that one keeps the tensor cores busy.
+      const int period = arguments.store_period, turn = slab ? period / 4 * 2 : 0;
       sum_steps(product.type, sums, ring, stages, start, slab, span.steps, [&](int step) {
-        if (store.is_holding() && !(step & pause)) store.drain(held);
+        if (store.is_holding() && (step & period - 1) == turn) store.drain(held);
       });
       store.flush(held);
       // What a tile shares with its neighbour is stored twice, with the same bits.
-      store.take(sums, held, {span.batch, span.token, span.row + slab * kSlabRows});
+      store.take(sums, held, corner);
     });
     store.flush(held);
     store.close();
@@ -87,7 +91,7 @@ __global__ void __launch_bounds__((kGroups + 1) * kGroupThreads, 1)
 
 template <class Sum>
 void tiles_product(const Context& context, const TilesParams& params) {
-  const auto& [product, tiling, buffers] = params;
+  const auto& [product, tiling, buffers, store_period] = params;
   const auto [batch, m, n, k] = product.size;
   const int rows = product.slabs() * kSlabRows;
   require(tiling.stages >= 2 && tiling.stages <= sm90::kMaxStages, "from 2 to 12 stages");
@@ -95,7 +99,8 @@ void tiles_product(const Context& context, const TilesParams& params) {
   const TilesArguments arguments{{product, tiling.tile_m, tiling.tile_n, tiling.cluster_m},
                                  {product, buffers},
                                  {{batch, rows, m, k}, tiling, kStepWords},
-                                 product};
+                                 product,
+                                 store_period};
   const int cluster = arguments.scheduler.cluster_size();
   const auto launch_if_chosen = [&]<int kSlabs, int kTokens>() {
     if (tiling.tile_m != kGroups * kSlabs * kSlabRows || tiling.tile_n != kTokens) return false;
