@@ -18,8 +18,11 @@ DTYPES = [BF16, torch.float16, torch.int8, torch.float32]
 
 
 @pytest.fixture
-def tf32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def tf32():
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    yield
+    matmul.fp32_precision = before
 
 
 def whole(device, dtype, *shape):

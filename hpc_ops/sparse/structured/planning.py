@@ -36,8 +36,8 @@ _PREFETCHED_BYTES = 2**22
 # A smaller weight may well be wanted from L2 again.
 _LEAST_EVICTED_BYTES = 2**23
 # Fitted, as the other rates are. By the alignment of x's rows, and in bytes a microsecond.
-_TOKEN_BYTES = {16: 205, 32: 160, 64: 160, 128: 128}
-_CACHE_RATE = 8.89e6
+_TOKEN_BYTES = {16: 182, 32: 164, 64: 164, 128: 128}
+_CACHE_RATE = 11.8e6
 
 
 class Kernel(NamedTuple):
@@ -77,7 +77,9 @@ class _Problem(NamedTuple):
     def time(self, busy: float, blocks: int, block_bytes: float) -> float:
         """The multiprocessors, L2 and memory overlap, though not perfectly."""
         moved = self.batch * self.tokens * (self.steps * STEP_BYTES + 2 * self.rows)
-        memory, cache = (self.weight_bytes + moved) / 2.9e6, blocks * block_bytes / _CACHE_RATE
+        memory = (self.weight_bytes + moved) / 2.9e6
+        # Straddling costs L2 more than it costs a multiprocessor.
+        cache = blocks * block_bytes * self.token_bytes / STEP_BYTES / _CACHE_RATE
         return (busy**4 + memory**4 + cache**4) ** 0.25
 
 
@@ -105,9 +107,9 @@ def _tiled(card: Card, problem: _Problem) -> Iterator[_Offer]:
             tiling = Tiling(rows, tokens, down, across, stages, clusters, band, 0, 1, problem.steps)
             x_bytes = min(tokens, problem.tokens) * problem.token_bytes
             loaded = rows * problem.row_bytes / across + x_bytes / down
-            step = max(rows // SLAB_ROWS * (tokens + 32.7) / 1610, loaded / 116e3)
-            busy = waves * (problem.steps * step + rows * tokens / 10.3e3)
-            time = 1.9 + problem.time(busy, patches * down * across, problem.steps * loaded)
+            step = max(rows // SLAB_ROWS * (tokens + 34.9) / 1450, loaded / 108e3)
+            busy = waves * (problem.steps * step + rows * tokens / 10.9e3)
+            time = 2.81 + problem.time(busy, patches * down * across, problem.steps * loaded)
             kernel = Kernel("sparse24_tiles", (tiling, 2 * pairs, store_period), str(tiling))
             yield _Offer(time, "wgmma", kernel, _FIXED_TILES_BYTES + stages * stage + pairs * pair)
 
@@ -140,12 +142,12 @@ def _streamed(card: Card, problem: _Problem) -> Iterator[_Offer]:
         evicts = problem.weight_bytes >= _LEAST_EVICTED_BYTES and problem.tokens <= tokens
         used = min(tokens, problem.tokens)
         loaded = rows * problem.row_bytes + used * problem.token_bytes
-        step = max(rows // SLAB_ROWS * (tokens + 40.3) / 1590, loaded / 107e3)
+        step = max(rows // SLAB_ROWS * (tokens + 40.2) / 1640, loaded / 97.9e3)
         # Two blocks hide each other's latency.
-        latency = 0.122 * (ceil_div(turns, 2) if is_paired else turns)
-        ending = turns * rows * used / 8.54e3 + (cluster > 1) * (0.347 + rows * used / 15.7e3)
+        latency = 0.0907 * (ceil_div(turns, 2) if is_paired else turns)
+        ending = turns * rows * used / 11.7e3 + (cluster > 1) * (0.546 + rows * used / 16.4e3)
         busy = steps * max(turns * step, latency)
-        time = 2.11 + ending + problem.time(busy, blocks, steps * loaded)
+        time = 1.86 + ending + problem.time(busy, blocks, steps * loaded)
         kernel = Kernel("sparse24_streamed", (cut, stages, ahead, evicts), str(cut))
         yield _Offer(time, "streamed", kernel, shared_bytes)
 
