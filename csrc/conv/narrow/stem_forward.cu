@@ -127,17 +127,23 @@ __global__ void __launch_bounds__(kThreads, 2)
           halo.offset(row * g.stride_h, (column + lane / 8 * 4 + lane / 4 % 2) * g.stride_w);
       const auto* weights =
           reinterpret_cast<const Fragment*>(fragments) + chunk * steps * kStepFragments + lane;
-#pragma unroll 2
-      for (int step = 0; step < steps; ++step) {
+      const auto add_step = [&](int step, auto read) {
         const int tap = first + taps[step * kStepTaps + lane % 4];
         const Fragment low = weights[step * kStepFragments];
         const Fragment high = weights[step * kStepFragments + kWarpSize];
 #pragma unroll
         for (int i = 0; i < 2 * kPatchRows; ++i) {
-          const uint2 pixel = halo.read(memory, tap + (i / 2 * row_bytes + i % 2 * pair_bytes));
+          const uint2 pixel = read(tap + (i / 2 * row_bytes + i % 2 * pair_bytes));
           sm80::multiply_add<T>(sums[i / 2][i % 2][0], low, pixel.x, pixel.y);
           sm80::multiply_add<T>(sums[i / 2][i % 2][1], high, pixel.x, pixel.y);
         }
+      };
+      // Only the last step may lack taps.
+      add_step(steps - 1, [&](int offset) { return halo.read(memory, offset); });
+#pragma unroll 2
+      for (int step = 0; step < steps - 1; ++step) {
+        add_step(step,
+                 [&](int offset) { return *reinterpret_cast<const uint2*>(memory + offset); });
       }
       store<T, kIsPlanar>(job.y, sums, corner + Spot{0, row, column + lane % 4 * 4},
                           first_filter + own_filter);

@@ -18,13 +18,47 @@ from hpc_ops.conv.routes.narrow.tiling import (
 )
 from hpc_ops.runtime.layout import PACK_BYTES, ceil_div, round_up
 
-_IMAGE_PRICES = (1.55, 0, 0.131, 1.47, 0, 0.215, 0, 0.0391, 0, 0, 0.173, 0, 0.0195, 0.689, 0.341)
+_IMAGE_PRICES = (
+    1.59,
+    0,
+    0.143,
+    1.29,
+    0,
+    0.18,
+    0,
+    0.037,
+    0,
+    0,
+    0.176,
+    0,
+    0.00231,
+    1.14,
+    0.361,
+    0.00684,
+)
 _FORWARD = Kernel("conv_groups_forward", 3, _IMAGE_PRICES)
 _INPUT_GRADIENT = Kernel("conv_groups_input_gradient", 3, _IMAGE_PRICES)
 _WEIGHT_GRADIENT = Kernel(
     "conv_groups_weight_gradient",
     2,
-    (2.62, 0, 0.184, 0.987, 0.0245, 0.0847, 0, 0.0137, 0.13, 0, 0, 0, 0, 0.914, 0.514),
+    (
+        2.9,
+        0,
+        0.194,
+        0.841,
+        0,
+        0.0951,
+        0,
+        0.0223,
+        0.181,
+        0.0939,
+        0,
+        0,
+        0.00531,
+        0.961,
+        0.525,
+        0.0111,
+    ),
 )
 
 _SLAB, _STRIP, _STRIP_PRODUCTS, _TEAMS = 64, 16, 72, 2

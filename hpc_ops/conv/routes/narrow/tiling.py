@@ -123,6 +123,8 @@ def choice(
         packed + single,
         longest,
         (g.x_elements + g.y_elements) / 1e6,
+        # A block that has a multiprocessor to itself leaves it idle while it waits for a tile.
+        (room == 1) * own * (packed + single),
     )
     time = sum(map(mul, amounts, kernel.prices))
     yield Choice(time, kernel, Tiling(*tile, slabs, workers, shared_bytes), amounts, parts)
