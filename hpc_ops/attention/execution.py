@@ -136,17 +136,19 @@ def _problem(inputs: Inputs, deterministic: bool = False, wants_mask_grad: bool 
     longest = None
     if inputs.cu_seqlens_q is not None:
         batch, longest = len(inputs.cu_seqlens_q) - 1, (inputs.max_seqlen_q, inputs.max_seqlen_k)
+    alters_scores = mask is not None or bool(inputs.softcap) or not inputs.score_scale > 0
     return Problem(
         Size(batch, heads, kv_heads, queries, keys, *depths),
         q.dtype,
         _band(inputs, queries, keys),
         longest,
         None if mask is None else mask.dtype,
-        mask is not None or bool(inputs.dropout_p or inputs.softcap) or not inputs.score_scale > 0,
+        alters_scores or bool(inputs.dropout_p),
         deterministic,
         wants_mask_grad,
         bool(inputs.dropout_p),
         bool(inputs.softcap),
+        bool(inputs.dropout_p) and not alters_scores,
     )
 
 

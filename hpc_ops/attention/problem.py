@@ -47,6 +47,8 @@ class Problem(NamedTuple):
     # For both passes. They make the problem `general`.
     has_dropout: bool = False
     has_cap: bool = False
+    # Whether dropout alone does.
+    only_drops: bool = False
 
 
 class Call(NamedTuple):

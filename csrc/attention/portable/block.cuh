@@ -13,20 +13,30 @@ using namespace attention::sm80;
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 
-// `kGeneral` adds masks, dropout, a cap and any scale. `kResident` blocks share the registers. A
-// step's copies start `kLead` columns into a product: later hides more, but takes more registers.
-template <class Element, int kHeadDepth, bool kIsGeneral, int kWarpBands, int kStepRows,
+// `kResident` blocks share the registers. A step's copies start `kLead` columns into a product:
+// later hides more, but takes more registers.
+template <class Element, int kHeadDepth, Kind kOwnKind, int kWarpBands, int kStepRows,
           int kResidentBlocks, int kLeadColumns, bool kPadded = false>
 struct BlockShape {
   using T = Element;
   using Rows = SharedRows<kHeadDepth, kPadded>;
   static constexpr int kDepth = kHeadDepth, kBands = kWarpBands, kStep = kStepRows;
   static constexpr int kWarpRows = 16 * kBands, kCount = kStep / 2, kResident = kResidentBlocks;
-  static constexpr bool kGeneral = kIsGeneral;
+  static constexpr Kind kKind = kOwnKind;
+  static constexpr bool kGeneral = kKind == Kind::kGeneral, kMayDrop = kKind != Kind::kPlain;
   static constexpr int kLead = kLeadColumns;
   using Scores = float[kBands][kCount];
   using Rounded = RoundedBand<kCount>[kBands];
   using Sums = float[kBands][kDepth / 2];
+
+  static __device__ __forceinline__ bool drops(const Dropout& dropout) {
+    return kGeneral ? dropout.is_on() : kMayDrop;
+  }
+
+  // Where a walk starts: masks and dropout are read in aligned groups.
+  static __device__ __forceinline__ int aligned(int begin) {
+    return begin - begin % (kGeneral ? kStep : kMayDrop ? 16 : 1);
+  }
 };
 
 template <class Call>

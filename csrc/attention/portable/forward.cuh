@@ -39,7 +39,7 @@ struct Forward : QueryShape<Shape, 1> {
         if (softmax[band].template weigh<false>(scores[band], unit * kLog2E))
           softmax[band].correct(sums[band]);
         weights[band].template round<T>(scores[band]);
-        if (Shape::kGeneral && arguments.dropout.is_on()) {
+        if (Shape::drops(arguments.dropout)) {
           draw_pairs<false, Shape::kCount / 2>(
               arguments.dropout, tile.sequence.batch, walk.place(band),
               [&](int i, uint32_t kept) { weights[band].pair(2 * i) &= kept; });

@@ -148,7 +148,7 @@ struct KeyGradients : Shape {
       } else {
         weigh_pairs<T, false>(scores[band], scoring, gain, statistics.offsets, own, own_factors);
       }
-      if (kGeneral && arguments.dropout.is_on()) {
+      if (Shape::drops(arguments.dropout)) {
         draw_pairs<true, kCount / 2>(
             arguments.dropout, batch, place_of_band<true>(place, band),
             [&](int i, uint32_t kept) { drop_pair(own[i], own_factors[i], kept); });
@@ -161,7 +161,7 @@ struct KeyGradients : Shape {
                                                      const Scores& grads, Rounded& rounded) {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      slope_pairs<T, kGeneral>(grads[band], scoring, statistics.deltas, factors[band].pairs(),
+      slope_pairs<T, Shape::kMayDrop>(grads[band], scoring, statistics.deltas, factors[band].pairs(),
                                rounded[band].pairs());
     }
   }

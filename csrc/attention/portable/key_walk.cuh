@@ -18,7 +18,7 @@ class KeyWalk {
     head_ = lane / row_parts * heads, end_head_ = head_ + heads;
     rows_ = tile.sequence.queries_seeing(call.scoring.band, tile.first, keys().end - 1);
     if (rows_.begin < rows_.end) {
-      const int first = rows_.begin - (Shape::kGeneral ? rows_.begin % kStep : 0);
+      const int first = Shape::aligned(rows_.begin);
       const int length = kStep * ceil_div<unsigned>(rows_.end - first, kStep * row_parts);
       rows_.begin = first + lane % row_parts * length;
       rows_.end = min(rows_.begin + length, rows_.end);

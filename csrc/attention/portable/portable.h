@@ -8,10 +8,13 @@
 
 namespace hpc::attention::portable {
 
+// A general kernel adds masks, dropout, a cap and any scale.
+enum class Kind : int { kPlain, kDropping, kGeneral };
+
 // Filled from `Tiling` in hpc_ops/attention/routes/portable.py.
 struct Tiling {
   int depth;
-  bool general;
+  Kind kind;
   int held, step;  // The rows that a block holds, and those that it streams at a time.
   Dealing dealing;
 };

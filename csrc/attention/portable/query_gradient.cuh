@@ -89,6 +89,11 @@ struct QueryGradient : QueryShape<Shape, 2> {
     const auto weight = [&](int i) {
       return slopes.weight(scores[i], rows[half_of(i)].offset, rows[half_of(i)].peak);
     };
+    if constexpr (Shape::kKind == Kind::kDropping) {
+#pragma unroll
+      for (float& grad : grads) grad *= scoring.dropout.rescale;
+      drop<false>(grads, arguments.dropout, sequence.batch, place, [](float) { return 0.0f; });
+    }
     weigh_and_slope<kGeneral, false>(scores, grads, scoring, arguments.dropout, sequence.batch,
                                      place, weight, [&](int i) { return rows[half_of(i)].delta; });
     const Planes& mask_grad = arguments.call.mask_grad;

@@ -42,7 +42,7 @@ class QueryWalk {
   const Rows keys{shared_address(block_memory())}, values = keys.from(kStep);
 
   __device__ __forceinline__ QueryWalk(const AttentionCall& call, const Tile& tile)
-      : call_(call), tile_(tile), walk_(seen(), states()) {
+      : call_(call), tile_(tile), walk_({Shape::aligned(seen().begin), seen().end}, states()) {
     const Sequence& sequence = tile.sequence;
     const Band& band = call.scoring.band;
     const int first = tile.first + warp_row, last = first + Shape::kWarpRows - 1;

@@ -13,21 +13,24 @@ struct Choice {};
 template <class T, int kDepth>
 struct Shapes {
   template <int kBands, int kStep, int kLead, int kResident = 2, bool kPadded = false>
-  using Plain = BlockShape<T, kDepth, false, kBands, kStep, kResident, kLead, kPadded>;
+  using Plain = BlockShape<T, kDepth, Kind::kPlain, kBands, kStep, kResident, kLead, kPadded>;
+
+  template <int kStep, int kLead, bool kPadded = false>
+  using Dropping = BlockShape<T, kDepth, Kind::kDropping, 2, kStep, 2, kLead, kPadded>;
 
   template <int kStep>
   using General =
-      BlockShape<T, kDepth, true, 1, kStep, (kDepth > 64 ? 2 : 3), (kDepth > 128 ? 0 : 16)>;
+      BlockShape<T, kDepth, Kind::kGeneral, 1, kStep, (kDepth > 64 ? 2 : 3), (kDepth > 128 ? 0 : 16)>;
   using GeneralQueries = General<(kDepth > 128 ? 32 : 64)>;
 
   static auto forward() {
     const auto with = []<class... More>(More...) {
       return Choice<Forward<GeneralQueries>, Forward<More>...>();
     };
-    if constexpr (kDepth == 32) return with(Plain<2, 64, 0, 3>());
-    if constexpr (kDepth == 64) return with(Plain<2, 128, 16, 2, true>());
-    if constexpr (kDepth == 96) return with(Plain<2, 64, 32>());
-    if constexpr (kDepth == 128) return with(Plain<2, 64, 32, 2, true>());
+    if constexpr (kDepth == 32) return with(Plain<2, 64, 0, 3>(), Dropping<128, 16>());
+    if constexpr (kDepth == 64) return with(Plain<2, 128, 16, 2, true>(), Dropping<96, 16, true>());
+    if constexpr (kDepth == 96) return with(Plain<2, 64, 32>(), Dropping<64, 32>());
+    if constexpr (kDepth == 128) return with(Plain<2, 64, 32, 2, true>(), Dropping<48, 32, true>());
     if constexpr (kDepth == 256) return with(Plain<1, 64, 32>());
   }
 
@@ -35,10 +38,10 @@ struct Shapes {
     const auto with = []<class... More>(More...) {
       return Choice<QueryGradient<GeneralQueries>, QueryGradient<More>...>();
     };
-    if constexpr (kDepth == 32) return with(Plain<2, 64, 16>());
-    if constexpr (kDepth == 64) return with(Plain<2, 64, 32>());
-    if constexpr (kDepth == 96) return with(Plain<2, 48, 32>());
-    if constexpr (kDepth == 128) return with(Plain<2, 32, 64>());
+    if constexpr (kDepth == 32) return with(Plain<2, 64, 16>(), Dropping<64, 16>());
+    if constexpr (kDepth == 64) return with(Plain<2, 64, 32>(), Dropping<48, 32>());
+    if constexpr (kDepth == 96) return with(Plain<2, 48, 32>(), Dropping<32, 32>());
+    if constexpr (kDepth == 128) return with(Plain<2, 32, 64>(), Dropping<32, 64>());
     if constexpr (kDepth == 256) return with(Plain<1, 32, 0>());
   }
 
@@ -47,10 +50,10 @@ struct Shapes {
       return Choice<KeyGradients<General<32>, (kDepth > 128)>,
                     KeyGradients<More, (kDepth > 64)>...>();
     };
-    if constexpr (kDepth == 32) return with(Plain<2, 48, 16>());
-    if constexpr (kDepth == 64) return with(Plain<2, 32, 0>());
-    if constexpr (kDepth == 96) return with(Plain<2, 64, 32>(), Plain<2, 48, 32>());
-    if constexpr (kDepth == 128) return with(Plain<2, 48, 32>(), Plain<2, 32, 32>());
+    if constexpr (kDepth == 32) return with(Plain<2, 48, 16>(), Dropping<48, 16>());
+    if constexpr (kDepth == 64) return with(Plain<2, 32, 0>(), Dropping<32, 0>());
+    if constexpr (kDepth == 96) return with(Plain<2, 64, 32>(), Plain<2, 48, 32>(), Dropping<48, 32>());
+    if constexpr (kDepth == 128) return with(Plain<2, 48, 32>(), Plain<2, 32, 32>(), Dropping<32, 32>());
     if constexpr (kDepth == 256) return with(Plain<1, 32, 32>());
   }
 };

@@ -16,29 +16,32 @@ _RESIDENT_BLOCKS = 2
 # An A100's shared memory holds two blocks of the keys' kernel only if they take the shorter step.
 _A100_SHARED_BYTES = 163 * 1024
 
-# By depth, the tiles of csrc/attention/portable/shapes.cuh: the rows that a block holds, and those
-# that it streams at a time. The first is the general kernel's.
-_Tiles = dict[int, list[tuple[int, int]]]
+# As `Kind` in csrc/attention/portable/portable.h.
+_PLAIN, _DROPPING, _GENERAL = range(3)
+
+# By depth and kind, the tiles of csrc/attention/portable/shapes.cuh: the rows that a block holds,
+# and those that it streams at a time.
+_Tiles = dict[int, tuple[list[tuple[int, int]], ...]]
 _FORWARD: _Tiles = {
-    32: [(64, 64), (128, 64)],
-    64: [(64, 64), (128, 128)],
-    96: [(64, 64), (128, 64)],
-    128: [(64, 64), (128, 64)],
-    256: [(64, 32), (64, 64)],
+    32: ([(128, 64)], [(128, 128)], [(64, 64)]),
+    64: ([(128, 128)], [(128, 96)], [(64, 64)]),
+    96: ([(128, 64)], [(128, 64)], [(64, 64)]),
+    128: ([(128, 64)], [(128, 48)], [(64, 64)]),
+    256: ([(64, 64)], [], [(64, 32)]),
 }
 _QUERY_GRADIENT: _Tiles = {
-    32: [(64, 64), (128, 64)],
-    64: [(64, 64), (128, 64)],
-    96: [(64, 64), (128, 48)],
-    128: [(64, 64), (128, 32)],
-    256: [(64, 32), (64, 32)],
+    32: ([(128, 64)], [(128, 64)], [(64, 64)]),
+    64: ([(128, 64)], [(128, 48)], [(64, 64)]),
+    96: ([(128, 48)], [(128, 32)], [(64, 64)]),
+    128: ([(128, 32)], [(128, 32)], [(64, 64)]),
+    256: ([(64, 32)], [], [(64, 32)]),
 }
 _KEY_GRADIENTS: _Tiles = {
-    32: [(64, 32), (128, 48)],
-    64: [(64, 32), (128, 32)],
-    96: [(64, 32), (64, 64), (64, 48)],
-    128: [(64, 32), (64, 48), (64, 32)],
-    256: [(32, 32), (32, 32)],
+    32: ([(128, 48)], [(128, 48)], [(64, 32)]),
+    64: ([(128, 32)], [(128, 32)], [(64, 32)]),
+    96: ([(64, 64), (64, 48)], [(64, 48)], [(64, 32)]),
+    128: ([(64, 48), (64, 32)], [(64, 32)], [(64, 32)]),
+    256: ([(32, 32)], [], [(32, 32)]),
 }
 
 
@@ -46,7 +49,7 @@ class Tiling(NamedTuple):
     """Fills a `Tiling`."""
 
     depth: int
-    general: bool
+    kind: int
     held: int
     step: int
     dealing: Dealing
@@ -89,15 +92,16 @@ def _tilings(card: Card, problem: Problem, tiles: _Tiles, heads: int, side: int)
     lanes = heads * (size.batch if problem.longest is None else 1)
     tokens = size.queries, size.keys
 
-    def tiling(general: bool, held: int, step: int) -> Tiling:
+    def tiling(kind: int, held: int, step: int) -> Tiling:
         pieces = piece_count(problem, held, tokens[side])
         section = deal(_RESIDENT_BLOCKS * card.multiprocessors, lanes, pieces).section
-        return Tiling(depth, general, held, step, Dealing(lanes * pieces, section))
+        return Tiling(depth, kind, held, step, Dealing(lanes * pieces, section))
 
-    general = tiling(True, *tiles[depth][0])
-    if problem.general:
+    general = tiling(_GENERAL, *tiles[depth][_GENERAL][0])
+    kind = _DROPPING if problem.only_drops else _GENERAL if problem.general else _PLAIN
+    if kind == _GENERAL or not tiles[depth][kind]:
         return [general]
-    plain = [tiling(False, *tile) for tile in tiles[depth][1:]]
+    plain = [tiling(kind, *tile) for tile in tiles[depth][kind]]
     if side and card.shared_bytes == _A100_SHARED_BYTES:
         plain.reverse()
     if general.held == plain[0].held:
