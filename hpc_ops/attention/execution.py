@@ -29,6 +29,8 @@ from hpc_ops.runtime.routing import FLOAT_DTYPES
 
 # Counts of tiles are 32-bit.
 _MAX_ROWS = 2**33
+# Of an atomic sum in fp32 that stays as accurate as fp32 slopes are.
+_MOST_TERMS = 64
 _NOT_PACKED = None, None
 SAVED = len(Saved._fields)
 
@@ -85,7 +87,9 @@ def prepare_backward(outputs: tuple[Any, ...], *args: Any) -> Kernel:
         if mask_grad is not None:
             # Atomic sums do not repeat, so each score then gets a place of its own.
             rows = lse.shape if deterministic else mask_grad.shape[:3]
-            sums = lse.new_zeros(*rows, round_up(size.keys, 4))[..., : size.keys]
+            is_long = out.dtype == torch.float32 and lse.numel() > _MOST_TERMS * math.prod(rows)
+            dtype = torch.float64 if is_long else torch.float32
+            sums = lse.new_zeros(*rows, round_up(size.keys, 4), dtype=dtype)[..., : size.keys]
         planes = masks.NO_PLANES if sums is None else masks.planes(sums)
         forward = call(args[SAVED:], out_source(out), lse, peaks)
         q, k, v = q_target(q_grad), k_target(k_grad), v_target(v_grad)

@@ -14,7 +14,7 @@ from hpc_ops.runtime.plans import Plan
 # Both passes of `mma` and of `wgmma` take any problem.
 ALGORITHMS = ("mma", "wgmma")
 # These take only the shapes that they are made for.
-SPECIALISTS = ("short", "decode")
+SPECIALISTS = ("short", "decode", "stored")
 
 
 def _propose_forward(card: Card, problem: Problem) -> Iterator[Plan]:

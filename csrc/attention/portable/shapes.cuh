@@ -16,7 +16,7 @@ struct Shapes {
   using Plain = BlockShape<T, kDepth, Kind::kPlain, kBands, kStep, kResident, kLead, kPadded>;
 
   template <int kStep, int kLead, bool kPadded = false>
-  using Dropping = BlockShape<T, kDepth, Kind::kDropping, 2, kStep, 2, kLead, kPadded>;
+  using Dropping = BlockShape<T, kDepth, Kind::kDropping, (kDepth > 128 ? 1 : 2), kStep, 2, kLead, kPadded>;
 
   template <int kStep>
   using General =
@@ -28,10 +28,10 @@ struct Shapes {
       return Choice<Forward<GeneralQueries>, Forward<More>...>();
     };
     if constexpr (kDepth == 32) return with(Plain<2, 64, 0, 3>(), Dropping<128, 16>());
-    if constexpr (kDepth == 64) return with(Plain<2, 128, 16, 2, true>(), Dropping<96, 16, true>());
+    if constexpr (kDepth == 64) return with(Plain<2, 128, 16, 2, true>(), Dropping<64, 16, true>());
     if constexpr (kDepth == 96) return with(Plain<2, 64, 32>(), Dropping<64, 32>());
     if constexpr (kDepth == 128) return with(Plain<2, 64, 32, 2, true>(), Dropping<48, 32, true>());
-    if constexpr (kDepth == 256) return with(Plain<1, 64, 32>());
+    if constexpr (kDepth == 256) return with(Plain<1, 64, 32>(), Dropping<64, 32>());
   }
 
   static auto query_gradient() {
@@ -39,22 +39,22 @@ struct Shapes {
       return Choice<QueryGradient<GeneralQueries>, QueryGradient<More>...>();
     };
     if constexpr (kDepth == 32) return with(Plain<2, 64, 16>(), Dropping<64, 16>());
-    if constexpr (kDepth == 64) return with(Plain<2, 64, 32>(), Dropping<48, 32>());
+    if constexpr (kDepth == 64) return with(Plain<2, 64, 32>(), Dropping<64, 32>());
     if constexpr (kDepth == 96) return with(Plain<2, 48, 32>(), Dropping<32, 32>());
-    if constexpr (kDepth == 128) return with(Plain<2, 32, 64>(), Dropping<32, 64>());
-    if constexpr (kDepth == 256) return with(Plain<1, 32, 0>());
+    if constexpr (kDepth == 128) return with(Plain<2, 32, 64>(), Dropping<32, 96>());
+    if constexpr (kDepth == 256) return with(Plain<1, 32, 0>(), Dropping<32, 0>());
   }
 
   static auto key_gradients() {
     const auto with = []<class... More>(More...) {
       return Choice<KeyGradients<General<32>, (kDepth > 128)>,
-                    KeyGradients<More, (kDepth > 64)>...>();
+                    KeyGradients<More, (kDepth * More::kStep > 2048)>...>();
     };
-    if constexpr (kDepth == 32) return with(Plain<2, 48, 16>(), Dropping<48, 16>());
-    if constexpr (kDepth == 64) return with(Plain<2, 32, 0>(), Dropping<32, 0>());
+    if constexpr (kDepth == 32) return with(Plain<2, 48, 16>(), Dropping<48, 16, true>());
+    if constexpr (kDepth == 64) return with(Plain<2, 32, 0>(), Dropping<32, 0, true>(), Dropping<64, 16>());
     if constexpr (kDepth == 96) return with(Plain<2, 64, 32>(), Plain<2, 48, 32>(), Dropping<48, 32>());
     if constexpr (kDepth == 128) return with(Plain<2, 48, 32>(), Plain<2, 32, 32>(), Dropping<32, 32>());
-    if constexpr (kDepth == 256) return with(Plain<1, 32, 32>());
+    if constexpr (kDepth == 256) return with(Plain<1, 32, 32>(), Dropping<32, 32>());
   }
 };
 

@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "attention/schedule.cuh"
+#include "attention/sm80/products.cuh"
 #include "attention/wide/statistics.cuh"
 #include "core/launch.cuh"
 #include "tile/sm80/instructions.cuh"
@@ -75,6 +76,7 @@ struct Block {
   using Held = Fragment[kWidth / 16][2];
   using Fetched = float4[kCopies];
   using Scores = float[kStep / 2];
+  using Rough = sm80::RoundedBand<kStep / 2>;
   using Sums = float[kWidth / 2];
 
   static __device__ __forceinline__ Shared& shared() {
@@ -179,6 +181,20 @@ struct Block {
       for (int n = 0; n < kWidth; n += 16) {
         multiply<true, false>(&sums[n / 2], a, line + k * kLineBytes + 2 * n, true);
         if (other) publish<kStep * kWidth / 256>(*other, 1 - tensor, (k * kWidth / 16 + n) / 16);
+      }
+    }
+  }
+
+  // Likewise, but only their highest parts, by weights in bf16.
+  static __device__ __forceinline__ void add_roughly(Sums& sums, const Rough& weights, int tensor) {
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t line = address(tensor, lane % 16, lane / 16 * 8);
+#pragma unroll
+    for (int k = 0; k < kStep; k += 16) {
+#pragma unroll
+      for (int n = 0; n < kWidth; n += 16) {
+        const Fragment rows = hpc::sm80::load_matrices<true>(line + k * kLineBytes + 2 * n);
+        sm80::multiply_squares<bf16>(&sums[n / 2], weights.squares[k / 16], rows);
       }
     }
   }

@@ -10,8 +10,12 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
                           const __grid_constant__ Schedule schedule,
                           const __grid_constant__ Dropout dropout, Refined refined) {
   await_prior_kernels();
-  Tile tile;
-  if (!schedule.deal(blockIdx.x, 0, tile)) return;
+  // Read again where it is needed, which frees registers.
+  __shared__ Tile tile;
+  Tile dealt;
+  if (!schedule.deal(blockIdx.x, 0, dealt)) return;
+  if (threadIdx.x == 0) tile = dealt;
+  __syncthreads();
   const AttentionCall& forward = call.forward;
   const Sequence& sequence = tile.sequence;
   const int row = tile.first + B::row() + lane_row();
@@ -21,7 +25,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
     B::hold(queries, 0, query_lines(forward.q, tile, forward.size.depth));
     B::hold(out_grads, 1, query_lines(call.grad, tile, forward.size.value_depth));
   };
-  typename B::Sums sums = {};
+  typename B::Sums sums = {}, centres = {};
   typename B::Scores grads = {};
   const auto open = [&](const auto& keys) { B::template score<false>(grads, out_grads, 1, &keys); };
   stream_keys<B, 1>(forward, tile, hold, open,
@@ -32,16 +36,18 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
                       B::join(scores, 0);
                       B::join(grads, 1);
                       make_scores<false>(scores, forward.scoring, sequence, place, is_altered);
-                      statistics.weigh<true>(scores, grads, 1.0f, forward.scoring, dropout,
+                      typename B::Rough weights;
+statistics.weigh<true>(scores, grads, weights.pairs(), 1.0f, forward.scoring, dropout,
                                              sequence.batch, place);
                       if (call.mask_grad.data && B::slab() == 0) {
-                        add_to_mask_gradient(grads, call.mask_grad, sequence, place);
+                        add_to_mask_sums(grads, call.mask_grad, refined, sequence, place);
                       }
-                      B::add(sums, grads, 0, &values);
+                      B::add_roughly(centres, weights, 0);
+B::add(sums, grads, 0, &values);
                     });
-  const float2 factors = statistics.close(forward, refined, tile.lane,
+  const float2 factors = statistics.close(sums, centres, forward, call.lse_grad, refined, tile.lane,
                                           sequence.statistic(forward.size, tile.lane, row),
-                                          B::slab() ? 0 : sequence.queries - row);
+                                          sequence.queries - row, B::slab() == 0);
   B::store(sums, factors, call.q_grad, sequence.batch, tile.lane, sequence.query_start + tile.first,
            sequence.queries - tile.first, forward.size.depth);
 }

@@ -2,6 +2,10 @@
 // scores otherwise, and its logarithms are rounded too. So the kernel that holds queries adds up
 // its own weights, divides by their total, and leaves better statistics for the one that holds
 // keys.
+//
+// A delta comes from forward's output, and so is a little off what these weights would give. The
+// gradient of q has that error times the row's mean key, which is large if the keys have much in
+// common. The slopes' total tells the error, and one more product in bf16 gives the mean.
 #pragma once
 
 #include "attention/delta.cuh"
@@ -50,47 +54,79 @@ class HeldStatistics {
     }
   }
 
-  // As `weigh_and_slope`. A score is first multiplied by `unit`.
+  // As `weigh_and_slope`. A score is first multiplied by `unit`. `rough` receives pairs of weights
+  // in bf16, before dropout.
   template <bool kGeneral, int kCount>
-  __device__ __forceinline__ void weigh(float (&scores)[kCount], float (&grads)[kCount], float unit,
-                                        const Scoring& scoring, const Dropout& dropout, int batch,
-                                        ScorePlace place) {
-    float added[2] = {};
+  __device__ __forceinline__ void weigh(float (&scores)[kCount], float (&grads)[kCount],
+                                        uint32_t* rough, float unit, const Scoring& scoring,
+                                        const Dropout& dropout, int batch, ScorePlace place) {
+    float added[2] = {}, slopes[2] = {}, before = 0.0f;
     const auto weight = [&](int i) {
       const float own = rows_[half_of(i)].weight(__fmul_rn(scores[i], unit), kMostPower);
       added[half_of(i)] += own;
-      return own;
+      if (i % 2) rough[i / 2] = pack_pair<bf16>(before, own);
+      return before = own;
     };
     weigh_and_slope<kGeneral, false>(scores, grads, scoring, dropout, batch, place, weight,
                                      [&](int i) { return rows_[half_of(i)].delta; });
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) slopes[half_of(i)] += grads[i];
     totals_[0] += added[0], totals_[1] += added[1];
+    slopes_[0] += slopes[0], slopes_[1] += slopes[1];
   }
 
-  // Returns what the sums for the gradient of q are to be multiplied by.
-  __device__ __forceinline__ float2 close(const AttentionCall& call, const Refined& refined,
-                                          int head, int64_t statistic, int rows_left) const {
+  // Mends the sums for the gradient of q, and returns what they are to be multiplied by. `centres`
+  // are the sums of the keys under the rough weights.
+  template <int kCount>
+  __device__ __forceinline__ float2 close(float (&sums)[kCount], const float (&centres)[kCount],
+                                          const AttentionCall& call, const float* lse_grad,
+                                          const Refined& refined, int head, int64_t statistic,
+                                          int rows_left, bool stores) const {
+    const auto add = [](float a, float b) { return a + b; };
     const float sink = call.scoring.sinks ? call.scoring.sinks[head] : -INFINITY;
-    float factors[2];
+    float factors[2], errors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const ExactStatistics& own = rows_[half];
-      float total = join_in_row(totals_[half], [](float a, float b) { return a + b; });
-      total += own.weight(sink, kMostPower);
+      const bool exists = 8 * half < rows_left;
+      const float sunk = own.weight(sink, kMostPower);
+      float total = join_in_row(totals_[half], add) + sunk;
       if (!(total > 0.0f)) total = 1.0f;
       factors[half] = __fdividef(call.scoring.scale, total);
-      if (threadIdx.x % 4 == 0 && 8 * half < rows_left) {
+      // With the sink's, exact slopes add up to the logarithm's gradient. Under a cap they do not.
+      errors[half] = __fdividef(fmaf(-sunk, own.delta, join_in_row(slopes_[half], add)), total);
+      if (lse_grad && exists) errors[half] -= lse_grad[statistic + 8 * half];
+      if (call.scoring.softcap != 0.0f) errors[half] = 0.0f;
+      if (stores && exists && threadIdx.x % 4 == 0) {
         // The larger part is subtracted from a score first.
         refined.peaks[statistic + 8 * half] = call.peaks ? own.peak : own.lse;
         refined.lse[statistic + 8 * half] = logf(total) + (call.peaks ? own.lse : 0.0f);
       }
     }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] = fmaf(-errors[half_of(i)], centres[i], sums[i]);
     return {factors[0], factors[1]};
   }
 
  private:
   ExactStatistics rows_[2];
-  float totals_[2] = {};
+  float totals_[2] = {}, slopes_[2] = {};
 };
+
+// As `add_to_mask_gradient`. Many terms, added one at a time, need fp64 to come out right in fp32.
+template <int kCount>
+__device__ __forceinline__ void add_to_mask_sums(const float (&slopes)[kCount], const Planes& sums,
+                                                 const Refined& refined, const Sequence& sequence,
+                                                 ScorePlace place) {
+  if (!refined.mask_grad_is_fp64) return add_to_mask_gradient(slopes, sums, sequence, place);
+  const int row = place.row + lane_row(), key = place.key + lane_column();
+  double* line = sums.row<double>(sequence.batch, place.head, row) + key;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (8 * half_of(i) < sequence.queries - row && column_of(i) < sequence.keys - key)
+      atomicAdd(line + 8 * half_of(i) * sums.row_stride + column_of(i), double{slopes[i]});
+  }
+}
 
 // For the queries of a step, in the shared memory of a block that holds keys.
 template <int kStep>

@@ -17,9 +17,10 @@ struct ForwardParams {
   Tiling tiling;
 };
 
-// Room for backward's own statistics, laid out as forward's: see statistics.cuh.
+// See statistics.cuh.
 struct Refined {
-  float *lse, *peaks;
+  float *lse, *peaks;  // Room for backward's own statistics, laid out as forward's.
+  bool mask_grad_is_fp64;
 };
 
 struct BackwardParams {

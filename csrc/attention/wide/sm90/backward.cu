@@ -84,7 +84,7 @@ struct QueryGradient : GradientShape<kWidth, kGeneral> {
     const auto row = [&] { return cursor.tile().first + 16 * cursor.warp + lane_row(); };
     while (cursor.open_next_tile()) {
       const QueryTile& tile = cursor.tile();
-      float sums[kWidth / 2] = {};
+      float sums[kWidth / 2] = {}, centres[kWidth / 2] = {};
       HeldStatistics statistics(call, extra.rows, tile.sequence, tile.head, row());
 #pragma unroll 1
       for (bool has_more = true; has_more;) {
@@ -94,15 +94,24 @@ struct QueryGradient : GradientShape<kWidth, kGeneral> {
         release(rings.values);
         if (!has_more) release(rings.held);
         cursor.make_scores(scores);
-        statistics.weigh<kGeneral>(scores, grads, cursor.score_unit(), call.scoring,
+        HeldOperand<Base::kKeys> weights;
+statistics.weigh<kGeneral>(scores, grads, weights.words, cursor.score_unit(), call.scoring,
                                    cursor.arguments.dropout, tile.sequence.batch, cursor.place());
         if (kGeneral && extra.mask_grad.data && !Base::half())
-          add_to_mask_gradient(grads, extra.mask_grad, tile.sequence, cursor.place());
-        add_rows<kWidth>(sums, grads, anew(cursor.template keys<true>()), rings.keys, turns);
+          add_to_mask_sums(grads, extra.mask_grad, extra.refined, tile.sequence, cursor.place());
+        const auto keys = anew(cursor.template keys<true>());
+        pin(weights.words);
+        pin(centres);
+        start_product<bf16, Base::kKeys>(centres, weights, keys, true);
+        add_rows<kWidth>(sums, grads, keys, rings.keys, turns, {1.0f, 1.0f}, [&] {
+        cute::warpgroup_wait<0>();
+        pin(centres);
+        pin(weights.words);
+});
       }
-      const float2 factors = statistics.close(call, extra.refined, tile.head,
+      const float2 factors = statistics.close(sums, centres, call, extra.rows.lse_grad, extra.refined, tile.head,
                                               tile.sequence.statistic(call.size, tile.head, row()),
-                                              Base::half() ? 0 : tile.sequence.queries - row());
+                                              tile.sequence.queries - row(), !Base::half());
       Base::store(cursor, sums, factors, 0);
     }
   }

@@ -45,12 +45,17 @@ __device__ __forceinline__ void join_scores(float (&scores)[kCount],
   }
 }
 
+struct NoMore {
+  __device__ void operator()() const {}
+};
+
 // sums = sums * corrections + weights * rows, in a turn of its own. The rows are the ring's stage,
 // which is then released. There are registers for kSlice columns of the product at a time.
-template <int kSlice, int kSums, int kCount, class Rows, class OwnTurns>
+// `once_cut` runs before those registers are taken.
+template <int kSlice, int kSums, int kCount, class Rows, class OwnTurns, class OnceCut = NoMore>
 __device__ __forceinline__ void add_rows(float (&sums)[kSums], const float (&weights)[kCount],
                                          const Rows& rows, Pipeline& ring, const OwnTurns& turns,
-                                         float2 corrections = {1.0f, 1.0f}) {
+                                         float2 corrections = {1.0f, 1.0f}, OnceCut once_cut = {}) {
   HeldOperand<2 * kCount> parts[kSplitParts];
 #pragma unroll
   for (int i = 0; i < kCount / 2; ++i) {
@@ -60,6 +65,7 @@ __device__ __forceinline__ void add_rows(float (&sums)[kSums], const float (&wei
   }
   const auto pin_parts = [&] { pin(parts[0].words), pin(parts[1].words), pin(parts[2].words); };
   pin_parts();
+  once_cut();
   ring.await_full();
   turns.await();
 #pragma unroll

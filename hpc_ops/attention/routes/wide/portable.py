@@ -72,9 +72,11 @@ class BackwardLaunch(NamedTuple):
         sum_parts(call, own, parts)
 
 
-def refined_statistics(call: BackwardCall) -> tuple[Tensor, Tensor]:
+def refined_statistics(call: BackwardCall) -> tuple[Tensor, Tensor, bool]:
     """Fills a `Refined`."""
-    return torch.empty_like(call.forward.lse), torch.empty_like(call.forward.lse)
+    lse, sums = call.forward.lse, call.mask_grad[0]
+    is_fp64 = sums is not None and sums.dtype == torch.float64
+    return torch.empty_like(lse), torch.empty_like(lse), is_fp64
 
 
 def forward_offers(card: Card, problem: Problem) -> Iterator[Offer]:
