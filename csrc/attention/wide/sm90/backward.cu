@@ -17,6 +17,8 @@ template <int kWidth, bool kGeneral>
 struct GradientShape
     : SplitShape<kWidth, kWidth == 64 ? 128 : 64, kWidth == 64 ? 64 : 32, kGeneral, 2> {
   static constexpr int kCount = GradientShape::kKeys / 2;
+  static constexpr int kProducerRegisters = kWidth == 64 ? 56 : 160;
+  static constexpr int kConsumerRegisters = kWidth == 64 ? 224 : 256;
   using OwnHalves = Halves<GradientShape::kMayHalve ? 2 * kCount : 8>;
 
   struct Shared : GradientShape::SplitShape::Shared {
@@ -75,6 +77,8 @@ template <int kWidth, bool kGeneral>
 struct QueryGradient : GradientShape<kWidth, kGeneral> {
   using Base = GradientShape<kWidth, kGeneral>;
 
+  static constexpr int kLoadsAhead = kWidth == 64 ? 4 : 16;
+
   static __device__ __forceinline__ void consume(QueryCursor<QueryGradient> cursor) {
     const typename Base::OwnTurns turns(cursor.warp / 4);
     typename Base::OwnHalves halves;
@@ -123,8 +127,6 @@ struct KeyGradients : GradientShape<kWidth, kGeneral> {
   using Base = GradientShape<kWidth, kGeneral>;
   using Statistics = StreamedStatistics<Base::kKeys>;
 
-  static constexpr int kProducerRegisters = kWidth == 64 ? 56 : 160;
-  static constexpr int kConsumerRegisters = kWidth == 64 ? 224 : 256;
   static constexpr int kSlice = kWidth == 96 ? 96 : 64;
   static constexpr int kLoadsAhead = kWidth == 64 ? 4 : 8;
 
