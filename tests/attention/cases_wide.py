@@ -31,6 +31,17 @@ CASES = [
         flash(f"fp32_waves_{depth}", heads(3, 24, 6, 700, 700, depth, causal=True), large=True)
         for depth in (32, 64, 128)
     ),
+    # These store their scores, in both passes.
+    flash(
+        "fp32_few_queries",
+        heads(1, 4, 1, 40, 2001, 72, 40, causal=True, softcap=2.0, sinks=bias(4), return_lse=True),
+        large=True,
+    ),
+    sdpa(
+        "fp32_few_keys",
+        heads(40, 32, 8, 5, 3, 128, attn_mask=bias(1, 32, 5, 3), enable_gqa=True),
+        large=True,
+    ),
     sdpa("fp32_positive", _positive, large=True),
     sdpa(
         "fp32_documents", heads(1, 2, 2, 2300, 2300, 64, attn_mask=documents(2300, 300)), large=True

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import hpc_ops
-from hpc_ops.attention.planning import ALGORITHMS
 from hpc_ops.profiling.accuracy import assert_accurate, upcast
 from tests.attention import formula
 from tests.contract import FLOATS, Make
@@ -17,14 +16,6 @@ from tests.contract.memory import offset, sliced, stepped, transposed
 @pytest.fixture(params=FLOATS, ids=str)
 def make(device, request):
     return Make(device, request.param)
-
-
-@pytest.fixture(params=[None, *(pytest.param(name, marks=pytest.mark.gpu) for name in ALGORITHMS)])
-def algorithm(request):
-    """These calls are tiny, so the default route alone would leave most kernels out."""
-    if request.param == "wgmma" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
-    return request.param
 
 
 @pytest.fixture
@@ -181,7 +172,7 @@ def test_rows_more_than_2_to_the_31_elements_apart(device, flash):
 
 @pytest.mark.parametrize(
     ("causal", "depth", "keys", "p"),
-    [(False, 128, 120, 0.25), (True, 128, 120, 0.25), (False, 64, 300, 0.75)],
+    [(False, 128, 120, 0.25), (True, 128, 120, 0.25), (False, 64, 300, 0.75), (True, 32, 150, 0.5), (False, 96, 150, 0.5), (False, 256, 70, 0.5)],
 )
 def test_dropout_drops_the_same_weights_in_both_passes(make, sdpa, causal, depth, keys, p):
     q, k, v = (make(2, 3, length, depth) for length in (150, keys, keys))

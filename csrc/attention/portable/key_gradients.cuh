@@ -16,8 +16,7 @@ __device__ __forceinline__ float load_if(bool wanted, const float* source, float
 }
 
 // With `kPaired`, two warps have the same keys and one gradient each, which leaves them registers
-// for twice the keys. The first hands its weights to the second. In a dropping kernel the second
-// has meanwhile drawn dropout's bits, and handed them to the first.
+// for twice the keys. The first hands its weights to the second.
 template <class Shape, bool kPaired>
 struct KeyGradients : Shape {
   using T = typename Shape::T;
@@ -27,10 +26,6 @@ struct KeyGradients : Shape {
   static constexpr int kBands = Shape::kBands, kCount = Shape::kCount, kStep = Shape::kStep;
   static constexpr bool kGeneral = Shape::kGeneral, kHoldsKeys = true;
   static constexpr int kTeams = kPaired ? kWarps / 2 : kWarps, kHeld = kTeams * Shape::kWarpRows;
-
-  static constexpr bool kSecondDraws = kPaired && Shape::kKind == Kind::kDropping;
-  // The barriers at which they are handed over.
-  static constexpr int kFactors = 1, kBits = 2;
 
   struct Statistics {
     float offsets[kStep], deltas[kStep], peaks[kStep];
@@ -88,14 +83,13 @@ struct KeyGradients : Shape {
                                         streamed(stage, is_second),
                                         [&] { next = fetch(backward, sequence, walk, stage ^ 1); });
       if (is_second) {
-        if constexpr (kSecondDraws) draw_for_first(arguments.dropout, sequence.batch, place);
-        take<kFactors>(factors);
+        take(factors);
         find_slopes(call.scoring, statistics[stage], factors, products, rounded);
       } else {
         make_scores<Shape, true>(products, call.scoring, sequence, place, is_altered,
                                  place.row < clear.begin || place.row + kStep > clear.end);
         weigh(arguments, statistics[stage], sequence.batch, place, products, rounded, factors);
-        if constexpr (kPaired) hand_over<kFactors>(factors);
+        if constexpr (kPaired) hand_over(factors);
       }
       add_weighted_rows<T>(sums, rounded, streamed(stage, !is_second));
       if constexpr (!kPaired) {
@@ -154,31 +148,12 @@ struct KeyGradients : Shape {
       } else {
         weigh_pairs<T, false>(scores[band], scoring, gain, statistics.offsets, own, own_factors);
       }
-      if (!kSecondDraws && Shape::drops(arguments.dropout)) {
+      if (Shape::drops(arguments.dropout)) {
         draw_pairs<true, kCount / 2>(
             arguments.dropout, batch, place_of_band<true>(place, band),
             [&](int i, uint32_t kept) { drop_pair(own[i], own_factors[i], kept); });
       }
     }
-    if constexpr (kSecondDraws) {
-      Rounded kept;
-      take<kBits>(kept);
-#pragma unroll
-      for (int i = 0; i < kBands * kCount / 2; ++i) {
-        const int band = i % kBands, pair = i / kBands;
-        drop_pair(weights[band].pairs()[pair], factors[band].pairs()[pair], kept[band].pairs()[pair]);
-      }
-    }
-  }
-
-  static __device__ __forceinline__ void draw_for_first(const Dropout& dropout, int batch, ScorePlace place) {
-    Rounded kept;
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      draw_pairs<true, kCount / 2>(dropout, batch, place_of_band<true>(place, band),
-                                   [&](int i, uint32_t halves) { kept[band].pairs()[i] = halves; });
-    }
-    hand_over<kBits>(kept);
   }
 
   static __device__ __forceinline__ void find_slopes(const Scoring& scoring,
@@ -195,19 +170,17 @@ struct KeyGradients : Shape {
     return block_memory<Shared>()->handed[square][threadIdx.x % (kTeams * kWarpSize)];
   }
 
-  template <int kBarrier>
   static __device__ __forceinline__ void hand_over(const Rounded& factors) {
 #pragma unroll
     for (int i = 0; i < kBands * kCount / 8; ++i) {
       const uint32_t* words = factors[i % kBands].squares[i / kBands].words;
       handed(i) = {words[0], words[1], words[2], words[3]};
     }
-    asm volatile("bar.arrive %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+    asm volatile("bar.arrive 1, %0;" ::"n"(kThreads) : "memory");
   }
 
-  template <int kBarrier>
   static __device__ __forceinline__ void take(Rounded& factors) {
-    asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+    asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 #pragma unroll
     for (int i = 0; i < kBands * kCount / 8; ++i) {
       const uint4 four = handed(i);

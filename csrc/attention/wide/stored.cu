@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 
 #include "attention/slopes.cuh"
 #include "attention/scores.cuh"
@@ -25,7 +24,7 @@ class ScoreRow {
  public:
   __device__ __forceinline__ ScoreRow(const AttentionCall& call, const RowTiling& tiling,
                                       const Dropout& dropout)
-      : index((blockIdx.x * int64_t{blockDim.x} + threadIdx.x) >> std::countr_zero<unsigned>(tiling.threads)),
+      : index(blockIdx.x * thread_quotient(blockDim.x, tiling.threads) + thread_quotient(threadIdx.x, tiling.threads)),
         exists(index < tiling.rows),
         call_(call),
         dropout_(dropout),
