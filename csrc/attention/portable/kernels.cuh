@@ -14,8 +14,7 @@ void launch_one_of(Choice<Passes...>, const Context& context, const Call& call,
   const auto offer = [&]<class Pass>(Pass) {
     constexpr int kBytes = sizeof(typename Pass::Shared);
     static_assert(kBytes <= 99 * 1024);
-    if (tiling.kind != Pass::kKind || tiling.held != Pass::kHeld ||
-        tiling.step != Pass::kStep) {
+    if (tiling.kind != Pass::kKind || tiling.held != Pass::kHeld || tiling.step != Pass::kStep) {
       return false;
     }
     const AttentionSize& size = forward.size;

@@ -161,8 +161,8 @@ struct KeyGradients : Shape {
                                                      const Scores& grads, Rounded& rounded) {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      slope_pairs<T, Shape::kMayDrop>(grads[band], scoring, statistics.deltas, factors[band].pairs(),
-                               rounded[band].pairs());
+      slope_pairs<T, Shape::kMayDrop>(grads[band], scoring, statistics.deltas,
+                                      factors[band].pairs(), rounded[band].pairs());
     }
   }
 

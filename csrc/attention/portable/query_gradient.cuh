@@ -91,13 +91,16 @@ struct QueryGradient : QueryShape<Shape, 2> {
     };
     if constexpr (Shape::kKind == Kind::kDropping) {
       // Clearing a gradient's upper half leaves under 2^-133 of it.
-      draw_pairs<false, kCount / 2>(arguments.dropout, sequence.batch, place, [&](int i, uint32_t kept) {
+      draw_pairs<false, kCount / 2>(
+          arguments.dropout, sequence.batch, place, [&](int i, uint32_t kept) {
 #pragma unroll
-        for (int j = 2 * i; j < 2 * i + 2; ++j) {
-          const uint32_t bits = __float_as_uint(grads[j]) & ((j % 2 ? kept : kept << 16) | 0xffff);
-          grads[j] = weight(j) * fmaf(__uint_as_float(bits), scoring.dropout.rescale, -rows[half_of(j)].delta);
-        }
-      });
+            for (int j = 2 * i; j < 2 * i + 2; ++j) {
+              const uint32_t bits =
+                  __float_as_uint(grads[j]) & ((j % 2 ? kept : kept << 16) | 0xffff);
+              grads[j] = weight(j) * fmaf(__uint_as_float(bits), scoring.dropout.rescale,
+                                          -rows[half_of(j)].delta);
+            }
+          });
       return;
     }
     weigh_and_slope<kGeneral, false>(scores, grads, scoring, arguments.dropout, sequence.batch,

@@ -15,12 +15,12 @@ struct Shapes {
   template <int kBands, int kStep, int kLead, int kResident = 2, bool kPadded = false>
   using Plain = BlockShape<T, kDepth, Kind::kPlain, kBands, kStep, kResident, kLead, kPadded>;
 
-  template <int kStep, int kLead, bool kPadded = false>
-  using Dropping = BlockShape<T, kDepth, Kind::kDropping, (kDepth > 128 ? 1 : 2), kStep, 2, kLead, kPadded>;
+  template <int kStep, int kLead, bool kPadded = false, int kBands = (kDepth > 128 ? 1 : 2)>
+  using Dropping = BlockShape<T, kDepth, Kind::kDropping, kBands, kStep, 2, kLead, kPadded>;
 
   template <int kStep>
-  using General =
-      BlockShape<T, kDepth, Kind::kGeneral, 1, kStep, (kDepth > 64 ? 2 : 3), (kDepth > 128 ? 0 : 16)>;
+  using General = BlockShape<T, kDepth, Kind::kGeneral, 1, kStep, (kDepth > 64 ? 2 : 3),
+                             (kDepth > 128 ? 0 : 16)>;
   using GeneralQueries = General<(kDepth > 128 ? 32 : 64)>;
 
   static auto forward() {
@@ -48,12 +48,15 @@ struct Shapes {
   static auto key_gradients() {
     const auto with = []<class... More>(More...) {
       return Choice<KeyGradients<General<32>, (kDepth > 128)>,
-                    KeyGradients<More, (kDepth * More::kStep > 2048)>...>();
+                    KeyGradients<More, (kDepth > 64)>...>();
     };
     if constexpr (kDepth == 32) return with(Plain<2, 48, 16>(), Dropping<48, 16, true>());
-    if constexpr (kDepth == 64) return with(Plain<2, 32, 0>(), Dropping<32, 0, true>(), Dropping<64, 16>());
-    if constexpr (kDepth == 96) return with(Plain<2, 64, 32>(), Plain<2, 48, 32>(), Dropping<48, 32>());
-    if constexpr (kDepth == 128) return with(Plain<2, 48, 32>(), Plain<2, 32, 32>(), Dropping<32, 32>());
+    if constexpr (kDepth == 64)
+      return with(Plain<2, 32, 0>(), Dropping<16, 0>(), Dropping<64, 16, false, 1>());
+    if constexpr (kDepth == 96)
+      return with(Plain<2, 64, 32>(), Plain<2, 48, 32>(), Dropping<48, 32>());
+    if constexpr (kDepth == 128)
+      return with(Plain<2, 48, 32>(), Plain<2, 32, 32>(), Dropping<32, 32>());
     if constexpr (kDepth == 256) return with(Plain<1, 32, 32>(), Dropping<32, 32>());
   }
 };

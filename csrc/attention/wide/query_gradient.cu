@@ -37,13 +37,13 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
                       B::join(grads, 1);
                       make_scores<false>(scores, forward.scoring, sequence, place, is_altered);
                       typename B::Rough weights;
-statistics.weigh<true>(scores, grads, weights.pairs(), 1.0f, forward.scoring, dropout,
-                                             sequence.batch, place);
+                      statistics.weigh<true>(scores, grads, weights.pairs(), 1.0f, forward.scoring,
+                                             dropout, sequence.batch, place);
                       if (call.mask_grad.data && B::slab() == 0) {
                         add_to_mask_sums(grads, call.mask_grad, refined, sequence, place);
                       }
                       B::add_roughly(centres, weights, 0);
-B::add(sums, grads, 0, &values);
+                      B::add(sums, grads, 0, &values);
                     });
   const float2 factors = statistics.close(sums, centres, forward, call.lse_grad, refined, tile.lane,
                                           sequence.statistic(forward.size, tile.lane, row),

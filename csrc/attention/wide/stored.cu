@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "attention/slopes.cuh"
 #include "attention/scores.cuh"
+#include "attention/slopes.cuh"
 #include "attention/wide/stored.h"
 #include "device/row_reducer.cuh"
 
@@ -24,7 +24,8 @@ class ScoreRow {
  public:
   __device__ __forceinline__ ScoreRow(const AttentionCall& call, const RowTiling& tiling,
                                       const Dropout& dropout)
-      : index(blockIdx.x * thread_quotient(blockDim.x, tiling.threads) + thread_quotient(threadIdx.x, tiling.threads)),
+      : index(blockIdx.x * thread_quotient(blockDim.x, tiling.threads) +
+              thread_quotient(threadIdx.x, tiling.threads)),
         exists(index < tiling.rows),
         call_(call),
         dropout_(dropout),
@@ -78,8 +79,8 @@ class ScoreRow {
     const uint64_t square = dropout_.counter(batch_, head_, row_ & -16, key & -16) / kWarpSize;
     const auto [words] =
         dropout_.square<false>(philox_, square * kWarpSize + row_ % 8 * 4 + key % 8 / 2);
-    const uint32_t pair = key & 8 ? (row_ & 8 ? words[3] : words[2])
-                                  : (row_ & 8 ? words[1] : words[0]);
+    const uint32_t pair =
+        key & 8 ? (row_ & 8 ? words[3] : words[2]) : (row_ & 8 ? words[1] : words[0]);
     return pair >> key % 2 * 16 & 1 ? call_.scoring.dropout.rescale : 0.0f;
   }
 
@@ -109,8 +110,9 @@ __global__ void __launch_bounds__(kMostThreads)
   Sums<1> own = {};
   row.for_keys([&](int key) { own.values[0] += expf(weights[key] - peak); });
   const float total = reducer.within_part(own).values[0] + expf(row.sink() - peak);
-  row.for_keys(
-      [&](int key) { weights[key] = normalised(expf(weights[key] - peak), total) * row.share(key); });
+  row.for_keys([&](int key) {
+    weights[key] = normalised(expf(weights[key] - peak), total) * row.share(key);
+  });
   if (!row.leads()) return;
   call.lse[row.index] = logf(total) + (call.peaks ? 0.0f : peak);
   if (call.peaks) call.peaks[row.index] = peak;

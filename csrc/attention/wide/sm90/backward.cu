@@ -99,7 +99,7 @@ struct QueryGradient : GradientShape<kWidth, kGeneral> {
         if (!has_more) release(rings.held);
         cursor.make_scores(scores);
         HeldOperand<Base::kKeys> weights;
-statistics.weigh<kGeneral>(scores, grads, weights.words, cursor.score_unit(), call.scoring,
+        statistics.weigh<kGeneral>(scores, grads, weights.words, cursor.score_unit(), call.scoring,
                                    cursor.arguments.dropout, tile.sequence.batch, cursor.place());
         if (kGeneral && extra.mask_grad.data && !Base::half())
           add_to_mask_sums(grads, extra.mask_grad, extra.refined, tile.sequence, cursor.place());
@@ -108,14 +108,15 @@ statistics.weigh<kGeneral>(scores, grads, weights.words, cursor.score_unit(), ca
         pin(centres);
         start_product<bf16, Base::kKeys>(centres, weights, keys, true);
         add_rows<kWidth>(sums, grads, keys, rings.keys, turns, {1.0f, 1.0f}, [&] {
-        cute::warpgroup_wait<0>();
-        pin(centres);
-        pin(weights.words);
-});
+          cute::warpgroup_wait<0>();
+          pin(centres);
+          pin(weights.words);
+        });
       }
-      const float2 factors = statistics.close(sums, centres, call, extra.rows.lse_grad, extra.refined, tile.head,
-                                              tile.sequence.statistic(call.size, tile.head, row()),
-                                              tile.sequence.queries - row(), !Base::half());
+      const float2 factors =
+          statistics.close(sums, centres, call, extra.rows.lse_grad, extra.refined, tile.head,
+                           tile.sequence.statistic(call.size, tile.head, row()),
+                           tile.sequence.queries - row(), !Base::half());
       Base::store(cursor, sums, factors, 0);
     }
   }
