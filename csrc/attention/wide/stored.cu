@@ -96,7 +96,7 @@ __device__ __forceinline__ float normalised(float term, float total) {
   return total == 0.0f ? 0.0f : __fdividef(term, total);
 }
 
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     stored_weights_kernel(const __grid_constant__ StoredWeightsParams params,
                           const __grid_constant__ RowTiling tiling,
                           const __grid_constant__ Dropout dropout) {
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kMostThreads)
 }
 
 // Takes nothing from the forward pass, whose scores may have been rounded otherwise.
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     stored_slopes_kernel(const __grid_constant__ StoredSlopesParams params,
                          const __grid_constant__ RowTiling tiling,
                          const __grid_constant__ Dropout dropout) {
