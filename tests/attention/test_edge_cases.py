@@ -172,7 +172,14 @@ def test_rows_more_than_2_to_the_31_elements_apart(device, flash):
 
 @pytest.mark.parametrize(
     ("causal", "depth", "keys", "p"),
-    [(False, 128, 120, 0.25), (True, 128, 120, 0.25), (False, 64, 300, 0.75), (True, 32, 150, 0.5), (False, 96, 150, 0.5), (False, 256, 70, 0.5)],
+    [
+        (False, 128, 120, 0.25),
+        (True, 128, 120, 0.25),
+        (False, 64, 300, 0.75),
+        (True, 32, 150, 0.5),
+        (False, 96, 150, 0.5),
+        (False, 256, 70, 0.5),
+    ],
 )
 def test_dropout_drops_the_same_weights_in_both_passes(make, sdpa, causal, depth, keys, p):
     q, k, v = (make(2, 3, length, depth) for length in (150, keys, keys))

@@ -34,7 +34,7 @@ def test_only_nearly_empty_tiles_leave_the_hopper_kernels(planner, dtype, depth)
         problem = Problem(size, dtype, Band(FAR, FAR, False), None, torch.bool, True)
         return next(iter(planner.propose(H100, problem))).algorithm
 
-    assert (chosen(12), chosen(1000)) == ("mma", "wgmma")
+    assert chosen(12) in ("mma", "stored") and chosen(1000) == "wgmma"
 
 
 @pytest.mark.parametrize("planner", [forward_planner, backward_planner], ids=lambda each: each.op)

@@ -134,7 +134,9 @@ def backward_offers(card: Card, problem: Problem, rival: float) -> Iterator[Offe
     if _may_pay(problem, _BACKWARD_COSTS, rival):
         size = problem.size
         planned = {
-            depth: tuple(zip(*(_planned(card, *pair) for pair in _factors(size, depth)), strict=True))
+            depth: tuple(
+                zip(*(_planned(card, *pair) for pair in _factors(size, depth)), strict=True)
+            )
             for depth in {size.depth, size.value_depth}
         }
         (key_times, keys), (value_times, values) = planned[size.depth], planned[size.value_depth]
