@@ -29,8 +29,8 @@ struct Shapes {
     };
     if constexpr (kDepth == 32) return with(Plain<2, 64, 0, 3>(), Dropping<128, 16>());
     if constexpr (kDepth == 64) return with(Plain<2, 128, 16, 2, true>(), Dropping<64, 16, true>());
-    if constexpr (kDepth == 96) return with(Plain<2, 64, 32>(), Dropping<64, 32>());
-    if constexpr (kDepth == 128) return with(Plain<2, 64, 32, 2, true>(), Dropping<48, 32, true>());
+    if constexpr (kDepth == 96) return with(Plain<2, 64, 32>(), Dropping<48, 32>());
+    if constexpr (kDepth == 128) return with(Plain<2, 64, 32, 2, true>(), Dropping<32, 32, true>());
     if constexpr (kDepth == 256) return with(Plain<1, 64, 32>(), Dropping<64, 32>());
   }
 
@@ -51,8 +51,7 @@ struct Shapes {
                     KeyGradients<More, (kDepth > 64)>...>();
     };
     if constexpr (kDepth == 32) return with(Plain<2, 48, 16>(), Dropping<48, 16, true>());
-    if constexpr (kDepth == 64)
-      return with(Plain<2, 32, 0>(), Dropping<16, 0>(), Dropping<64, 16, false, 1>());
+    if constexpr (kDepth == 64) return with(Plain<2, 32, 0>(), Dropping<64, 16, false, 1>());
     if constexpr (kDepth == 96)
       return with(Plain<2, 64, 32>(), Plain<2, 48, 32>(), Dropping<48, 32>());
     if constexpr (kDepth == 128)

@@ -54,7 +54,7 @@ def _is_faster(card: Card, problem: Problem) -> bool:
         return False
     group = size.heads // size.kv_heads
     # In fp32 a step has no tensor cores, and so few keys would leave all but two warps idle.
-    if problem.dtype.itemsize == 4 and group == 1 and size.keys <= 32 and size.depth > 64:
+    if problem.dtype.itemsize == 4 and size.keys <= 32 and size.depth > 64:
         return False
     row_tiles = ceil_div(launches.packed_rows(size), launches.TILE_ROWS)
     tiles = size.batch * size.kv_heads * row_tiles
