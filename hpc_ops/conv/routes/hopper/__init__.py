@@ -14,6 +14,8 @@ from hpc_ops.conv.routes.hopper.operands import format_of
 from hpc_ops.runtime.cards import Card
 
 _OFFERED = 5
+# On networks' 1x1 layers, the gathering kernel measures so much over its model.
+_POINTWISE_US = 1.2
 # A larger gradient in NCHW is stored in NHWC and copied, which is faster than scattering it.
 _SCATTERED_ELEMENTS = 200_000
 # A backward pass asks for each gradient's plans alone, and then together.
@@ -48,7 +50,9 @@ def offers(card: Card, problem: Problem, count: int = _OFFERED) -> list[Offer]:
 def _best(card: Card, problem: Problem, count: int) -> list[_Timed]:
     if problem.kind != GRADIENTS:
         ways = _correlations if problem.kind == WEIGHT_GRADIENT else _gathers
-        return [*ways(card, problem).best(count)]
+        is_product = ways is _gathers and problem.geometry.is_pointwise
+        extra = _POINTWISE_US * (is_product and problem.dtype.itemsize == 2)
+        return [(time + extra, config) for time, config in ways(card, problem).best(count)]
     if format_of(problem.x) != format_of(problem.x_grad):
         return []
     first = problem._replace(kind=INPUT_GRADIENT, x=None, weight_grad=None, biased=False)
