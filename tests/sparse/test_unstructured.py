@@ -10,6 +10,7 @@ from expecttest import assert_expected_inline
 from hypothesis import given
 from hypothesis import strategies as st
 
+import hpc_ops
 from examples import graph_convolution
 from hpc_ops import sparse
 from hpc_ops.profiling.accuracy import assert_accurate
@@ -269,6 +270,15 @@ def test_dense_rows_past_32_bit_offsets(device):
     far.copy_(torch.arange(24).view(3, 8))
     out = sparse.mm(_csr(device, [0, 1, 2], [0, 2]).bfloat16(), far)
     assert torch.equal(out, far[::2])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("strict", "algorithm"), [(False, "cusparse"), (True, "balanced")])
+def test_a_large_unprepared_matrix_times_a_vector(device, strict, algorithm):
+    matrix = torch.ones(2048, 2048, device=device).to_sparse_csr()
+    with hpc_ops.settings(strict=strict), hpc_ops.explain() as calls:
+        out = sparse.mm(matrix, torch.ones(2048, device=device))
+    assert (out == 2048).all() and [call.algorithm for call in calls] == [algorithm]
 
 
 def test_the_example_learns(device):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hpc_ops.quant.dispatch import planned_among, run
+from hpc_ops.runtime import config, plans
 from hpc_ops.runtime.errors import bad_argument, check_choice
 from hpc_ops.runtime.planner import without_config
 from hpc_ops.runtime.routing import announce_reference, lowered, obstacle
@@ -16,6 +17,8 @@ from hpc_ops.sparse.unstructured.planning import ALGORITHMS
 from hpc_ops.sparse.unstructured.sources import is_plain_sparse, stored
 
 _TORCH_DTYPES = torch.float32, torch.float64, torch.complex64, torch.complex128
+# From here on, cuSPARSE multiplies an unprepared matrix by a vector up to a sixth faster.
+_CUSPARSE_ENTRIES = 2**22
 
 
 @planned_among(*ALGORITHMS)
@@ -42,7 +45,7 @@ def mm(
         values, pattern, is_transposed = mat1.values, mat1.pattern, mat1.is_transposed
     else:
         layout, _, outer, inner, values, _ = stored(NAME, "mat1", mat1)
-        if _suits_torch(values, mat2):
+        if _suits_torch(values, mat2) or (algorithm is None and _suits_cusparse(mat1, mat2)):
             return torch.matmul(mat1, mat2)
         pattern = Pattern(
             starts_of(outer, shape[0]) if layout == torch.sparse_coo else outer, inner
@@ -65,3 +68,19 @@ def _suits_torch(values: Tensor, dense: Tensor) -> bool:
     if reason is not None:
         announce_reference(NAME, reason, (values, dense))
     return reason is not None
+
+
+def _suits_cusparse(matrix: Tensor, dense: Tensor) -> bool:
+    """It has no fast backward, need not repeat its bits, and relies on checked indices."""
+    suits = (
+        matrix._nnz() >= _CUSPARSE_ENTRIES
+        and (matrix.layout, matrix.dtype, dense.dtype) == (torch.sparse_csr, *[torch.float32] * 2)
+        and dense.dim() == 1
+        and dense.is_cuda
+        and not (config.current.strict or matrix.requires_grad or dense.requires_grad)
+        and not (torch.is_autocast_enabled("cuda") or torch.are_deterministic_algorithms_enabled())
+        and not torch.cuda.is_current_stream_capturing()
+    )
+    if suits:
+        plans.report(plans.Plan("cusparse", "it is faster unprepared", vendor=True, op=NAME))
+    return suits
