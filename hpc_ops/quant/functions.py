@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from hpc_ops.quant.conversion import fake_quantize_op, quantize_both_op, quantize_op
-from hpc_ops.quant.dispatch import planned_among, run
 from hpc_ops.quant.formats import (
     Block,
     Granularity,
@@ -18,6 +17,7 @@ from hpc_ops.quant.formats import (
 )
 from hpc_ops.quant.tensor import QuantizedTensor
 from hpc_ops.runtime.errors import bad_argument
+from hpc_ops.runtime.holders import planned_among, run
 
 # The scales and the zero points if they are given, the stored dtype, the block, and `symmetric`.
 Request = tuple[Tensor | None, Tensor | None, torch.dtype, Block, bool]

@@ -15,11 +15,11 @@ from hpc_ops.quant.conversion import (
     quantized_by_reference,
     quantized_outputs,
 )
-from hpc_ops.quant.dispatch import planned_among, run
 from hpc_ops.quant.formats import Granularity
 from hpc_ops.quant.functions import Request, held, request
 from hpc_ops.quant.tensor import QuantizedTensor
 from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
+from hpc_ops.runtime.holders import planned_among, run
 from hpc_ops.runtime.prepared import Kernel, PreparedOp
 
 # What torch uses for 16-bit inputs too, since it computes them in fp32.

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpc_ops.quant.dispatch import planned_among, run
 from hpc_ops.quant.formats import (
     EIGHT_BIT_DTYPES,
     INT8,
@@ -21,6 +20,7 @@ from hpc_ops.quant.routes import eight, weights
 from hpc_ops.quant.tensor import QuantizedTensor
 from hpc_ops.runtime.activations import activation_named
 from hpc_ops.runtime.errors import bad_argument
+from hpc_ops.runtime.holders import planned_among, run
 from hpc_ops.runtime.routing import FLOAT_DTYPES, lowered
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from hpc_ops.quant.conversion import dequantize_op
-from hpc_ops.quant.dispatch import run
 from hpc_ops.quant.formats import (
     PER_TENSOR,
     STORED_AS,
@@ -18,6 +17,7 @@ from hpc_ops.quant.formats import (
     column_count,
     granularity_of,
 )
+from hpc_ops.runtime.holders import run
 
 
 @dataclass(eq=False, repr=False)

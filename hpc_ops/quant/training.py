@@ -11,12 +11,12 @@ from hpc_ops import gemm
 from hpc_ops.gemm.epilogue_gradient import epilogue_gradient
 from hpc_ops.quant import launches, reference
 from hpc_ops.quant.conversion import empty_parts
-from hpc_ops.quant.dispatch import planned_among, run
 from hpc_ops.quant.formats import FP8, PER_ROW, PER_TENSOR, Block, granularity_of, row_count
 from hpc_ops.quant.functions import fake_quantize, quantize, quantize_with_transpose
 from hpc_ops.quant.layer import linear
 from hpc_ops.quant.product import product
 from hpc_ops.runtime.errors import bad_argument, check_choice, check_dtype, check_shape
+from hpc_ops.runtime.holders import planned_among, run
 from hpc_ops.runtime.op import Gradient, Op
 from hpc_ops.runtime.routing import lowered
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hpc_ops.quant.dispatch import planned_among
 from hpc_ops.runtime.errors import bad_argument, check_choice
+from hpc_ops.runtime.holders import planned_among
 from hpc_ops.runtime.planner import without_config
 from hpc_ops.runtime.routing import lowered
 from hpc_ops.sparse.structured.conversion import compress_op, fault_op, prune_op, run

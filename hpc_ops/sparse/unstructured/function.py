@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpc_ops.quant.dispatch import planned_among, run
 from hpc_ops.runtime import config, plans
 from hpc_ops.runtime.errors import bad_argument, check_choice
+from hpc_ops.runtime.holders import planned_among, run
 from hpc_ops.runtime.planner import without_config
 from hpc_ops.runtime.routing import announce_reference, lowered, obstacle
 from hpc_ops.sparse.unstructured.matrix import SparseMatrix

@@ -1,4 +1,4 @@
-"""Routing for functions whose tensors come inside a `QuantizedTensor`, out of `public`'s sight."""
+"""Routing for functions whose tensors come inside a holder, out of the sight of `public`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
