@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpc_ops.quant import dispatch
 from hpc_ops.quant.problem import TYPE_CODES
+from hpc_ops.runtime import holders
 from hpc_ops.runtime.errors import bad_argument, check_dtype, check_shape
 from hpc_ops.runtime.layout import aligned_copy
 from hpc_ops.runtime.library import launch
@@ -37,7 +37,7 @@ class Move(IntEnum):
 def run(name: str, op: Op, *args: Any) -> Any:
     """The op, or its reference where there is no kernel."""
     dtype = args[0].dtype
-    return dispatch.run(name, op, torch.float32 if dtype == torch.int8 else dtype, *args)
+    return holders.run(name, op, torch.float32 if dtype == torch.int8 else dtype, *args)
 
 
 def _launch(
