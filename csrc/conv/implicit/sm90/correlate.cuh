@@ -42,7 +42,7 @@ class CorrelationBlock {
   static constexpr bool kHasParts = kMethod == Method::kParts;
   static constexpr bool kConverts = kMethod == Method::kTf32;
   static constexpr bool kCanPassBack = !kHasParts && !kConverts;
-  static constexpr int kRunSteps = 4;  // Of parts. Longer runs truncate more than fp32 rounds.
+  static constexpr int kRunSteps = 2;  // Of parts. Longer runs truncate more than fp32 rounds.
   static constexpr int kHalves = 1 + kConverts;
   using Barrier = cutlass::arch::ClusterBarrier;
   static constexpr int kQuads = kSquares * GradientTiles::kSquareQuads;
